@@ -36,8 +36,8 @@ struct alignas(16) Tile {
   }
 };
 
-// How the values of a group map to the entries of a table.
-enum class Grouping : uint32_t { kShared, kAdjacent, kScattered };
+// How the values of a group map to the entries of a table. A kHuge one has more than 2^32.
+enum class Grouping : uint32_t { kShared, kAdjacent, kScattered, kHuge };
 
 // Axis::entry for the positions of one chunk, by two multiplications. A chunk passes at most one multiple of
 // a divisor larger than itself, so such a divisor can be replaced by kChunk, with the start moved to match.
@@ -55,7 +55,7 @@ class AxisView {
       view.grouping_ = axis.inner % kGroup == 0 ? Grouping::kShared
                        : adjacent               ? Grouping::kAdjacent
                                                 : Grouping::kScattered;
-      if (axis.count > UINT32_MAX) view.grouping_ = Grouping::kScattered;
+      if (axis.count > UINT32_MAX) view.grouping_ = Grouping::kHuge;
     }
     return view;
   }
@@ -67,7 +67,7 @@ class AxisView {
     return first_ + runs + wraps_.quotient(runs) * minus_count_;
   }
 
-  // &table[entry(position)], in 32-bit arithmetic, unless the axis is kScattered.
+  // &table[entry(position)], in 32-bit arithmetic, unless the axis is kHuge.
   template <class T>
   COMET_DEVICE const T* in(const T* table, int position) const {
     const uint32_t runs = runs_.quotient(uint32_t(position));

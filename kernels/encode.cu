@@ -38,26 +38,11 @@ struct Storage {
   uint64_t offset;  // of the chunk in the stream
 };
 
-COMET_DEVICE void write_steps(const EncodeJob& job, const Spacing& spacing) {
-  const uint64_t entries = job.header.step_axis.count;
-  const uint64_t padded = entries + (step_bytes(job.header.dtype) == 4 ? entries % 2 : 0);
-#pragma unroll 1
-  for (uint64_t entry = uint64_t(blockIdx.x) * kThreads + threadIdx.x; entry < padded;
-       entry += uint64_t(gridDim.x) * kThreads) {
-    visit_quantizer(job.header, [&](auto quantizer) {
-      using Q = decltype(quantizer);
-      using Real = typename Q::Real;
-      const Real step = entry < entries ? Q::grid(bound_entry<Real>(job, entry), spacing).step : 0;
-      reinterpret_cast<Real*>(job.stream + job.header.steps_at())[entry] = step;
-    });
-  }
-}
-
 class ChunkEncoder {
  public:
   COMET_DEVICE ChunkEncoder(const EncodeJob& job, const Workspace& workspace, Storage& storage)
       : job_(job),
-        grids_(workspace.grids),
+        workspace_(workspace),
         header_(workspace.header),
         storage_(storage),
         extent_(storage.extent) {
@@ -91,7 +76,9 @@ class ChunkEncoder {
   COMET_DEVICE const void* values() const {
     return static_cast<const uint8_t*>(job_.values) + extent_.values_at;
   }
-  COMET_DEVICE Source source() const { return {job_, grids_, storage_.view, values(), extent_.count}; }
+  COMET_DEVICE Source source() const {
+    return {workspace_, job_.header.step_axis.count > 1, storage_.view, values(), extent_.count};
+  }
 
   // Takes room at the stream's end, so that no block waits for another. Holds a barrier.
   COMET_DEVICE uint8_t* place(int size, ChunkKind kind) const {
@@ -112,13 +99,14 @@ class ChunkEncoder {
     predict(header_, job_.stream, storage_.view, tile);
     if (extent_.count % kBlock) {
       const int position = extent_.count + thread_index();
-      if (position < extent_.blocks * kBlock) tile[position] = header_.width ? padding_residual(header_) : 0;
+      if (position < extent_.blocks * kBlock) tile[position] = uint32_t(header_.origin);
       __syncthreads();
     }
 
     bool packs = true, written = false;
     if (header_.width) {
-      const HuffmanEncoder huffman(header_, tile, extent_.blocks, storage_.huffman);
+      const HuffmanEncoder huffman(header_.window(), workspace_.patience, tile, extent_.blocks,
+                                   storage_.huffman);
       packs = !huffman.suits();
       written = !packs && write_coded(huffman);
     }
@@ -147,7 +135,7 @@ class ChunkEncoder {
   // Every uint8 has a code, so values here have an even size, and positions are aligned. Holds a barrier.
   COMET_DEVICE void write_outliers() const {
     uint8_t* chunk = job_.stream + storage_.offset;
-    const ChunkHeader head = {uint16_t(storage_.outliers.count), 0, 0, 0};
+    const ChunkHeader head = {uint16_t(storage_.outliers.count), 0, 0, 0, 0};
     const uint32_t marked = storage_.outliers.words[thread_index()];
     int index = int(block_sums(__popc(marked), storage_.scan).before);
     uint16_t* positions = reinterpret_cast<uint16_t*>(chunk + head.positions_at(extent_.value_size));
@@ -162,7 +150,7 @@ class ChunkEncoder {
   }
 
   const EncodeJob& job_;
-  const Grids& grids_;
+  const Workspace& workspace_;
   const Header& header_;
   Storage& storage_;
   const Extent& extent_;
@@ -170,18 +158,13 @@ class ChunkEncoder {
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     encode_kernel(const EncodeJob job, const Workspace* __restrict__ workspace) {
-  if (blockIdx.x <= job.header.step_axis.count / kThreads) {
-    write_steps(job, workspace->grids.spacing);
-  }
-  if (job.header.count > 0) ChunkEncoder(job, *workspace, shared_storage<Storage>()).run();
+  ChunkEncoder(job, *workspace, shared_storage<Storage>()).run();
 }
 
 }  // namespace
 
 void launch_encode(const EncodeJob& job, const Workspace* workspace, Target target) {
-  // A stream without values still has its steps.
-  const uint64_t blocks = greater<uint64_t>(job.header.chunks(), 1);
-  launch<Storage>("launch the encode kernel", encode_kernel, blocks, target, job, workspace);
+  launch<Storage>("launch the encode kernel", encode_kernel, job.header.chunks(), target, job, workspace);
 }
 
 }  // namespace comet::cuda

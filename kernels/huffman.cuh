@@ -3,30 +3,20 @@
 
 #include "bitpack.cuh"
 #include "prefix_code.cuh"
+#include "symbols.cuh"
 
 namespace comet::cuda {
 
 // The largest bit section, a word of padding, and the three words that a reader holds at its end.
 constexpr int kSectionWords = kMaxHuffmanBytes / 4 + 4;
-
-// Calls `visitor` with a symbol's field width as a constant.
-template <class Visitor>
-COMET_DEVICE void visit_width(int width, Visitor visitor) {
-  if (width == 1) {
-    visitor(std::integral_constant<int, 1>());
-  } else if (width == 2) {
-    visitor(std::integral_constant<int, 2>());
-  } else if (width == 4) {
-    visitor(std::integral_constant<int, 4>());
-  } else {
-    visitor(std::integral_constant<int, 8>());
-  }
-}
+constexpr int kShiftWords = sizeof(Shifts) / 4;
 
 struct HuffmanEncoderStorage {
   alignas(16) uint32_t section[kSectionWords];
   uint32_t table[kSymbols];
   uint32_t block_totals[kBlocks];
+  uint32_t shifts[kBlocks];
+  uint32_t lows[kBlocks];  // of each block's window
 
   // A barrier must pass before an encoder is made.
   COMET_DEVICE void prepare(const uint32_t* codes) {
@@ -42,16 +32,18 @@ class HuffmanEncoder {
   static constexpr ChunkKind kKind = ChunkKind::kHuffman;
 
   // Holds barriers.
-  COMET_DEVICE HuffmanEncoder(const Header& header, Tile& tile, int blocks, HuffmanEncoderStorage& storage)
-      : tile_(tile),
-        storage_(storage),
-        blocks_(blocks),
-        low_(uint32_t(header.window_low)),
-        width_(header.width),
-        shift_(header.shift) {
+  COMET_DEVICE HuffmanEncoder(Window window, int patience, Tile& tile, int blocks,
+                              HuffmanEncoderStorage& storage)
+      : tile_(tile), storage_(storage), blocks_(blocks), width_(window.width) {
+    const int shift = block_shift(load_wide<kShare>(tile_.run()), window, patience);
+    if (own_lane() == 0) {
+      storage.shifts[own_block()] = own_block() < blocks ? shift : 0;
+      storage.lows[own_block()] = window.low(shift);
+    }
+    __syncthreads();
     Tally tally = {};
     if (own_block() < blocks) {
-      visit_width(width_, [&](auto width) { tally = look_up<decltype(width)::value>(); });
+      visit_field_width(width_, [&](auto width) { tally = look_up<decltype(width)::value>(); });
     }
     escaped_ = tally.escaped;
     bool unfit = false;
@@ -67,6 +59,7 @@ class HuffmanEncoder {
     before_ = from_lane(end - block_total, own_block()) + within - own;
     total_ = from_lane(end, kWarp - 1);
     lane_length_ = block_total % kEscape;
+    low_words_ = int(warp_sum(storage.shifts[lane_index()])) * kLanes;
     length_base_ = warp_min(lane_index() < blocks ? lane_length_ : UINT32_MAX);
     length_bits_ = bit_width(warp_max(lane_length_) - length_base_);
     const bool too_large = escapes() > kMaxEscapes || section_bytes() > kMaxHuffmanBytes;
@@ -77,7 +70,7 @@ class HuffmanEncoder {
   COMET_DEVICE bool suits() const { return suits_; }
 
   COMET_DEVICE ChunkHeader header() const {
-    return {0, uint16_t(escapes()), uint16_t(length_base_), uint16_t(length_bits_)};
+    return {0, uint16_t(escapes()), uint16_t(length_base_), uint8_t(length_bits_), low_words_ > 0};
   }
   COMET_DEVICE int body_bytes() const { return 4 * section_at() + section_bytes(); }
 
@@ -90,7 +83,7 @@ class HuffmanEncoder {
     }
     if (own_block() < blocks_) {
       SectionWriter writer(storage_.section, blocks_ * length_bits_ + before_ % kEscape);
-      visit_width(width_, [&](auto width) {
+      visit_field_width(width_, [&](auto width) {
 #pragma unroll
         for (int k = 0; k < 2 * decltype(width)::value; ++k)
           writer.append(pairs_.at[k] >> 8, pairs_.at[k] & 0xff);
@@ -101,18 +94,14 @@ class HuffmanEncoder {
 
   // `words` includes the chunk's padding.
   COMET_DEVICE void write(uint32_t* body, int words) const {
-    uint32_t* escape = body + before_ / kEscape;
+    uint32_t* escape = body + escapes_at() + before_ / kEscape;
 #pragma unroll 1
     for (uint32_t rest = escaped_; rest;) {
       const int k = take_lowest(rest);
       *escape++ = Escape::of(thread_index() * kShare + k, high_part(k)).word;
     }
-    if (shift_ > 0 && own_block() < blocks_) {
-      const uint32_t mask = low_mask(shift_);
-      Share lows;
-#pragma unroll
-      for (int k = 0; k < kShare; ++k) lows.at[k] = (tile_.in_lane(k) - low_) & mask;
-      pack_bundles<2>(lows, 0, shift_, body, escapes() + own_block() * shift_ * kLanes);
+    if (low_words_ > 0) {
+      write_low_bits(body);
     }
     uint32_t* section = body + section_at();
 #pragma unroll 1
@@ -147,31 +136,41 @@ class HuffmanEncoder {
 
   template <int kWidth>
   COMET_DEVICE Tally look_up() {
-    constexpr int kFields = 8 / kWidth;
     const Share run = load_wide<kShare>(tile_.run());
     Tally tally = {};
 #pragma unroll
-    for (int index = 0; index < kShare / kFields; ++index) {
-      uint32_t symbol = 0;
-#pragma unroll
-      for (int field = 0; field < kFields; ++field) {
-        const int k = index * kFields + field;
-        const uint32_t z = (run.at[k] - low_) >> shift_;
-        tally.ored |= run.at[k];
-        if (z >= 1 << kWidth) tally.escaped |= 1u << k;
-        symbol += z % (1 << kWidth) << field * kWidth;
-      }
+    for (uint32_t residual : run.at) tally.ored |= residual;
+    tally.escaped = for_each_symbol<kWidth>(run, low(), shift(), [&](int index, uint32_t symbol) {
       const uint32_t entry = storage_.table[symbol];
       uint32_t& pair = pairs_.at[index / 2];
       pair = index % 2 ? pair + ((entry & ~0xffu) << (pair & 31)) + (entry & 0xff) : entry;
       tally.bits += entry & 0xff;
-    }
+    });
     return tally;
   }
 
-  COMET_DEVICE int32_t high_part(int k) const { return int32_t(tile_.run()[k] - low_) >> (width_ + shift_); }
+  // The whole block takes part.
+  COMET_DEVICE void write_low_bits(uint32_t* body) const {
+    if (thread_index() < kBlocks / 2) {
+      const uint32_t* pair = &storage_.shifts[2 * thread_index()];
+      reinterpret_cast<Shifts*>(body)->pairs[thread_index()] = uint8_t(pair[0] | pair[1] << 4);
+    }
+    const int at = kShiftWords + escapes() + LowBitsLayout::of(storage_.shifts[lane_index()]).own_at;
+    if (shift() > 0) {
+      const uint32_t mask = low_mask(shift());
+      Share lows;
+#pragma unroll
+      for (int k = 0; k < kShare; ++k) lows.at[k] = (tile_.in_lane(k) - low()) & mask;
+      pack_bundles<2>(lows, 0, shift(), body, at);
+    }
+  }
+
+  COMET_DEVICE int shift() const { return int(storage_.shifts[own_block()]); }
+  COMET_DEVICE uint32_t low() const { return storage_.lows[own_block()]; }
+  COMET_DEVICE int32_t high_part(int k) const { return int32_t(tile_.run()[k] - low()) >> (width_ + shift()); }
   COMET_DEVICE int escapes() const { return int(total_ / kEscape); }
-  COMET_DEVICE int section_at() const { return escapes() + blocks_ * shift_ * kLanes; }  // in words
+  COMET_DEVICE int escapes_at() const { return low_words_ > 0 ? kShiftWords : 0; }  // in words
+  COMET_DEVICE int section_at() const { return escapes_at() + escapes() + low_words_; }
   COMET_DEVICE int section_bytes() const {
     return int(divide_up(blocks_ * length_bits_ + total_ % kEscape, 8u));
   }
@@ -179,8 +178,8 @@ class HuffmanEncoder {
   Tile& tile_;
   HuffmanEncoderStorage& storage_;
   int blocks_;
-  uint32_t low_;
-  int width_, shift_;
+  int width_;
+  int low_words_;
   Array<uint32_t, kShare / 2> pairs_ = {};  // table entries, each with the codes of two symbols
   uint32_t escaped_;
   uint32_t before_, total_;  // bits and escapes
@@ -250,14 +249,19 @@ COMET_DEVICE void decode_section(const uint32_t* section, int words, ChunkHeader
 COMET_DEVICE void decode_huffman(const Header& header, ChunkHeader chunk, const uint32_t* body, int words,
                                  int blocks, const DecodeTable& table, HuffmanDecoderStorage& storage,
                                  Tile& tile) {
-  const int width = header.width, shift = header.shift;
-  const uint32_t low = uint32_t(header.window_low), unit = 1u << shift;
-  const int section_at = chunk.escapes + blocks * shift * kLanes;
+  const int width = header.width, escapes_at = chunk.shifted * kShiftWords;
+  const Shifts& shifts = *reinterpret_cast<const Shifts*>(body);
+  LowBitsLayout layout = {};
+  if (chunk.shifted) {
+    layout = LowBitsLayout::of(shifts.of(lane_index()));
+  }
+  const int shift = layout.own_shift, section_at = escapes_at + chunk.escapes + layout.words;
+  const uint32_t low = header.window().low(shift), unit = 1u << shift;
   const bool used = own_block() < blocks;
   decode_section(body + section_at, words - section_at, chunk, blocks, width, table, storage);
 
   Share run;
-  visit_width(width, [&](auto constant) {
+  visit_field_width(width, [&](auto constant) {
     constexpr int kWidth = decltype(constant)::value, kFields = 32 / kWidth;
 #pragma unroll
     for (int word = 0; word < kWidth; ++word) {
@@ -272,15 +276,16 @@ COMET_DEVICE void decode_huffman(const Header& header, ChunkHeader chunk, const 
   store_wide(tile.run(), run);
   __syncthreads();
 
-  if (shift > 0) {
-    const uint32_t block_at = chunk.escapes + (used ? own_block() : 0) * shift * kLanes;
-    unpack_bundles<2>(body, block_at, shift, [&](int k, uint32_t bits) { tile.in_lane(k) += bits; });
+  if (chunk.shifted) {
+    unpack_bundles<2>(body, escapes_at + chunk.escapes + layout.own_at, shift,
+                      [&](int k, uint32_t bits) { tile.in_lane(k) += bits; });
     __syncthreads();
   }
 #pragma unroll 1
   for (int index = thread_index(); index < chunk.escapes; index += kThreads) {
-    const Escape escape = {body[index]};
-    tile[escape.position()] += escape.addend(width + shift);
+    const Escape escape = {body[escapes_at + index]};
+    tile[escape.position()] +=
+        escape.addend(width + (chunk.shifted ? shifts.of(escape.position() / kBlock) : 0));
   }
   __syncthreads();
 }

@@ -26,11 +26,15 @@ class DeviceGuard {
 
 }  // namespace
 
+uint64_t workspace_bytes(const Header& header) {
+  return sizeof(Workspace) + header.step_axis.count * 4 * step_bytes(header.dtype);
+}
+
 void encode(const EncodeJob& job, void* workspace, Target target) {
   const DeviceGuard guard(target.device);
   launch_survey(job, static_cast<Workspace*>(workspace), target);
   launch_plan(job, static_cast<Workspace*>(workspace), target);
-  launch_encode(job, static_cast<Workspace*>(workspace), target);
+  if (job.header.count > 0) launch_encode(job, static_cast<Workspace*>(workspace), target);
 }
 
 void decode(const DecodeJob& job, Target target) {

@@ -13,8 +13,8 @@ struct Target {
   uintptr_t stream;  // a cudaStream_t
 };
 
-// Bytes of scratch that encode() needs, whatever the job.
-constexpr size_t kWorkspaceBytes = 74 << 10;
+// Of the scratch that encode() needs.
+uint64_t workspace_bytes(const Header& header);
 
 // `workspace` is 16-byte aligned. The stream's size is its header's first field once the kernels have run.
 void encode(const EncodeJob& job, void* workspace, Target target);

@@ -3,94 +3,88 @@
 
 #include "prefix_code.cuh"
 #include "runtime.cuh"
+#include "symbols.cuh"
 
 namespace comet::cuda {
 namespace {
 
-constexpr int kChoiceGroups = 512;   // enough to tell predictors apart; the window and the code use all
+constexpr int kCounted = 8;          // of a run: enough to tell predictors apart, and where residuals lie
 constexpr float kBitUnits = 64;      // bits are summed as integers, so that their order does not matter
 constexpr uint32_t kSeenWeight = 4;  // of a symbol in the sample, against 1 for each symbol that may yet come
 static_assert(kResidualBins == kThreads);
 
 struct Storage {
   Header header;
-  uint32_t trials[kPredictors][kResidualBins];
-  uint32_t trial_bits[kPredictors];
-  uint32_t histogram[kResidualBins];
+  uint32_t histograms[kPredictors][kResidualBins];
+  uint32_t bits[kPredictors];
   uint32_t below[kResidualBins + 1];
-  uint32_t bits;
-  uint32_t best_window;
-  uint32_t symbols[kSymbols];
+  uint32_t symbols[4][kSymbols];  // for each width
+  uint32_t coded[4], uncoded[4];
   ScanStorage scan;
   LengthStorage lengths;
   CanonicalStorage canonical;
 };
 
-COMET_DEVICE Group<uint32_t> sampled_residuals(const EncodeJob& job, const Workspace& workspace, int group,
-                                               Predictor predictor) {
-  Array<uint32_t, kSampleRow> row;
+// The first kCount residuals of this thread's run of the sample. Threads past its end repeat its last block.
+template <int kCount>
+COMET_DEVICE Array<uint32_t, kCount> sampled_residuals(const EncodeJob& job, const Workspace& workspace,
+                                                       Predictor predictor) {
+  const Sample sample(job);
+  const int block = lesser(own_block(), sample.blocks - 1), first = block * kBlock + own_lane() * kShare;
+  const int left = first - (own_lane() > 0);  // a block's first code is taken to equal the one before
+  auto run = load_wide<kCount>(&workspace.sample[0][first]);
+  uint32_t before = workspace.sample[0][left];
+  if (uses_up(predictor)) {
+    const auto above = load_wide<kCount>(&workspace.sample[1][first]);
+    before -= workspace.sample[1][left];
 #pragma unroll
-  for (int k = 0; k < kSampleRow; ++k) {
-    row.at[k] =
-        workspace.sample[k][group] - (uses_up(predictor) ? workspace.sample[kSampleRow + k][group] : 0);
+    for (int k = 0; k < kCount; ++k) run.at[k] -= above.at[k];
   }
-  Group<uint32_t> residuals;
+  if (uses_left(predictor)) {
 #pragma unroll
-  for (int k = 0; k < kGroup; ++k) residuals.at[k] = row.at[k + 1] - (uses_left(predictor) ? row.at[k] : 0);
+    for (int k = kCount - 1; k > 0; --k) run.at[k] -= run.at[k - 1];
+    run.at[0] -= before;
+  }
   if (predictor == Predictor::kChannel) {
-    const Axis axis = job.header.centre_axis;
     const auto* centres = reinterpret_cast<const int16_t*>(job.stream + job.header.centres_at());
-    const uint64_t start = Sample(job).start(group), run = start / axis.inner;
-    uint64_t entry = run % axis.count, within = start - run * axis.inner;
+    const uint64_t start = sample.start(block) + first % kBlock;
+    const AxisView view = AxisView::of(job.header.centre_axis, start / kChunk);
 #pragma unroll
-    for (uint32_t& residual : residuals.at) {
-      residual -= uint32_t(centres[entry]);
-      within = within + 1 == axis.inner ? 0 : within + 1;
-      if (within == 0) entry = entry + 1 == axis.count ? 0 : entry + 1;
-    }
+    for (int k = 0; k < kCount; ++k) run.at[k] -= uint32_t(centres[view.entry(int(start % kChunk) + k)]);
   }
-  return residuals;
+  return run;
 }
 
-COMET_DEVICE void count_residuals(const Group<uint32_t>& residuals, uint32_t* histogram) {
-#pragma unroll
-  for (uint32_t residual : residuals.at) atomicAdd(&histogram[residual_bin(int32_t(residual))], 1u);
+// Adds a number from each thread to `total`.
+COMET_DEVICE void add_up(uint32_t number, uint32_t& total) {
+  const uint32_t sum = warp_sum(number);
+  if (lane_index() == 0) atomicAdd(&total, sum);
 }
 
-// Adds this warp's bins to an estimate of the bits that `total` residuals take.
-COMET_DEVICE void add_bits(const uint32_t* histogram, uint32_t total, uint32_t& bits) {
-  const uint32_t sum =
-      warp_sum(uint32_t(kBitUnits * bin_bits(thread_index(), histogram[thread_index()], total)));
-  if (lane_index() == 0) atomicAdd(&bits, sum);
+// In bits a value, once the predictor has been tried.
+COMET_DEVICE float entropy(const EncodeJob& job, const Storage& storage, int predictor) {
+  return float(storage.bits[predictor]) / (kBitUnits * float(Sample(job).blocks * kLanes * kCounted));
 }
 
 COMET_DEVICE Predictor choose_predictor(const EncodeJob& job, const Workspace& workspace, Storage& storage) {
-  const int groups = Sample(job).groups;
+  const int blocks = Sample(job).blocks;
   Predictor best = Predictor(__ffs(job.predictors) - 1);
-  if (has_choice(job) && groups > 0) {
-    const int stride = divide_up(groups, kChoiceGroups);
-    const uint32_t total = divide_up(groups, stride) * kGroup;
-#pragma unroll 1
-    for (uint32_t rest = job.predictors; rest;) {
-      const int p = take_lowest(rest);
-#pragma unroll 1
-      for (int group = thread_index() * stride; group < groups; group += kThreads * stride) {
-        count_residuals(sampled_residuals(job, workspace, group, Predictor(p)), storage.trials[p]);
-      }
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (uint32_t rest = job.predictors; rest;) {
-      const int p = take_lowest(rest);
-      add_bits(storage.trials[p], total, storage.trial_bits[p]);
-    }
-    __syncthreads();
+  if (blocks > 0) {
     float least = infinity<float>();
 #pragma unroll 1
     for (uint32_t rest = job.predictors; rest;) {
       const int p = take_lowest(rest);
-      const float cost = float(storage.trial_bits[p]) / (kBitUnits * float(total)) +
-                         predictor_cost(Predictor(p), job.header);
+      uint32_t* histogram = storage.histograms[p];
+      if (own_block() < blocks) {
+        const auto residuals = sampled_residuals<kCounted>(job, workspace, Predictor(p));
+#pragma unroll
+        for (uint32_t residual : residuals.at) atomicAdd(&histogram[residual_bin(int32_t(residual))], 1u);
+      }
+      __syncthreads();
+      const float bits = bin_bits(thread_index(), histogram[thread_index()], blocks * kLanes * kCounted);
+      add_up(uint32_t(kBitUnits * bits), storage.bits[p]);
+      __syncthreads();
+      const float cost = entropy(job, storage, p) + predictor_cost(Predictor(p), job.header);
       best = cost < least ? Predictor(p) : best;
       least = lesser(cost, least);
     }
@@ -98,72 +92,58 @@ COMET_DEVICE Predictor choose_predictor(const EncodeJob& job, const Workspace& w
   return best;
 }
 
-// The sample's residuals stay in registers from the choice of the window to the count of the symbols.
-using Residuals = Array<Group<uint32_t>, kSampleGroups / kThreads>;
-
-// Ends with a barrier, after which the window is in storage.header.
-COMET_DEVICE void choose_window(const Residuals& residuals, int groups, Storage& storage) {
-#pragma unroll
-  for (int k = 0; k < kSampleGroups / kThreads; ++k) {
-    if (k * kThreads + thread_index() < groups) count_residuals(residuals.at[k], storage.histogram);
+// Counts the sample's symbols in one window. Ends with a barrier.
+COMET_DEVICE Trial try_window(const Share& run, int blocks, Window window, int patience, Storage& storage) {
+  const int slot = bit_width(window.width) - 1, shift = block_shift(run, window, patience);
+  uint32_t* counts = storage.symbols[slot];
+  uint32_t uncoded = 0;
+  if (own_block() < blocks) {
+    visit_field_width(window.width, [&](auto width) {
+      const uint32_t escaped = for_each_symbol<decltype(width)::value>(
+          run, window.low(shift), shift, [&](int, uint32_t symbol) { atomicAdd(&counts[symbol], 1u); });
+      uncoded = kShare * shift + 8 * sizeof(Escape) * __popc(escaped);
+    });
   }
+  add_up(uncoded, storage.uncoded[slot]);
   __syncthreads();
-  const int bin = thread_index();
-  const uint32_t total = groups * kGroup;
-  add_bits(storage.histogram, total, storage.bits);
-  storage.below[bin] = block_sums(storage.histogram[bin], storage.scan).before;
-  if (bin == 0) storage.below[kResidualBins] = total;
+  const float bits = symbol_bits(counts[thread_index()], blocks * kBlock * window.width / 8);
+  add_up(uint32_t(kBitUnits * bits), storage.coded[slot]);
   __syncthreads();
-
-  // Positive floats order as their bits do. The bin in the low byte leaves a single winner.
-  Window window = {};
-  uint32_t key = UINT32_MAX;
-  if (storage.histogram[bin] > 0) {
-    window = best_window_from(bin, storage.below, float(storage.bits) / (kBitUnits * float(total)));
-    key = (bit_cast<uint32_t>(window.cost) & ~0xffu) | bin;
-    atomicMin(&storage.best_window, key);
-  }
-  __syncthreads();
-  if (key == storage.best_window) {
-    set_window(storage.header, window, storage.below);
-  }
-  __syncthreads();
+  return {window.width, float(storage.coded[slot]) / kBitUnits, float(storage.uncoded[slot])};
 }
 
-// Ends with a barrier.
-COMET_DEVICE void count_symbols(const Residuals& residuals, int groups, Storage& storage) {
-  const uint32_t low = uint32_t(storage.header.window_low);
-  const int width = storage.header.width, shift = storage.header.shift;
-#pragma unroll
-  for (int k = 0; k < kSampleGroups / kThreads; ++k) {
-    uint64_t fields = 0;
-#pragma unroll
-    for (int j = kGroup - 1; j >= 0; --j)
-      fields = fields << width | ((residuals.at[k].at[j] - low) >> shift & low_mask(width));
-    const int symbols = k * kThreads + thread_index() < groups ? width : 0;
+// Returns the count of this thread's symbol. Ends with a barrier, after which the window is in
+// storage.header.
+COMET_DEVICE uint32_t choose_window(const EncodeJob& job, Predictor predictor, Workspace& workspace,
+                                    Storage& storage) {
+  const Sums sums = block_sums(storage.histograms[int(predictor)][thread_index()], storage.scan);
+  storage.below[thread_index()] = sums.before;
+  if (thread_index() == 0) storage.below[kResidualBins] = sums.total;
+  __syncthreads();
+  const Spread spread(storage.below);
+  const Share run = sampled_residuals<kShare>(job, workspace, predictor);
+  Trial best = {0, infinity<float>(), 0};
 #pragma unroll 1
-    for (int j = 0; j < symbols; ++j) {
-      atomicAdd(&storage.symbols[fields >> 8 * j & 0xff], 1u);
-    }
+  for (int width = narrowest_width(entropy(job, storage, int(predictor))); width > 0;) {
+    const Trial trial = try_window(run, Sample(job).blocks, spread.window(width), spread.patience(), storage);
+    if (trial.cost() < best.cost()) best = trial;
+    width = trial.is_last() ? 0 : 2 * width;
+  }
+  if (thread_index() == 0) {
+    set_window(storage.header, spread.window(best.width));
+    workspace.patience = spread.patience();
   }
   __syncthreads();
+  return storage.symbols[bit_width(best.width) - 1][thread_index()];
 }
 
 COMET_DEVICE void build_code(const EncodeJob& job, Predictor predictor, Workspace& workspace,
                              Storage& storage) {
-  const int groups = Sample(job).groups;
-  Residuals residuals;
-#pragma unroll
-  for (int k = 0; k < kSampleGroups / kThreads; ++k) {
-    residuals.at[k] =
-        sampled_residuals(job, workspace, lesser(k * kThreads + thread_index(), groups - 1), predictor);
-  }
-  choose_window(residuals, groups, storage);
-  count_symbols(residuals, groups, storage);
+  const uint32_t count = choose_window(job, predictor, workspace, storage);
 
   // The barriers above also put every read of unwanted centres before the lengths that overwrite them.
   const int symbol = thread_index();
-  const int length = code_length(kSeenWeight * storage.symbols[symbol] + 1, storage.lengths);
+  const int length = code_length(kSeenWeight * count + 1, storage.lengths);
   workspace.codes[symbol] =
       table_entry(in_stream_order(canonical_place(length, storage.canonical).start), length);
   const uint32_t next = from_lane(length, lane_index() | 1);
@@ -173,22 +153,19 @@ COMET_DEVICE void build_code(const EncodeJob& job, Predictor predictor, Workspac
 __global__ void __launch_bounds__(kThreads, 1) plan_kernel(const EncodeJob job, Workspace* workspace) {
   Storage& storage = shared_storage<Storage>();
 #pragma unroll
-  for (int p = 0; p < kPredictors; ++p) storage.trials[p][thread_index()] = 0;
-  storage.histogram[thread_index()] = storage.symbols[thread_index()] = 0;
-  if (thread_index() < kPredictors) storage.trial_bits[thread_index()] = 0;
-  if (thread_index() == 0) {
-    storage.bits = 0;
-    storage.best_window = UINT32_MAX;
-  }
+  for (auto& histogram : storage.histograms) histogram[thread_index()] = 0;
+#pragma unroll
+  for (auto& counts : storage.symbols) counts[thread_index()] = 0;
+  if (thread_index() < kPredictors) storage.bits[thread_index()] = 0;
+  if (thread_index() < 4) storage.coded[thread_index()] = storage.uncoded[thread_index()] = 0;
   __syncthreads();
 
   const Predictor predictor = choose_predictor(job, *workspace, storage);
   if (thread_index() == 0) {
     Header& header = storage.header = job.header;
     set_predictor(header, predictor);
-    header.window_low = header.width = header.shift = 0;
-    if (header.mode != Mode::kGate && header.mode != Mode::kInteger)
-      header.low = workspace->grids.spacing.unit;
+    set_window(header, {});
+    if (header.mode != Mode::kGate && header.mode != Mode::kInteger) header.low = workspace->spacing.unit;
   }
   if (wants_table(job)) {
     build_code(job, predictor, *workspace, storage);

@@ -1,7 +1,7 @@
 // Values to a tile of codes and back: the only stage that depends on the dtype and the mode.
 //
-// A whole, aligned chunk whose groups each have one bound goes a group at a time. Any other goes a value at
-// a time, with adjacent threads on adjacent values.
+// A whole, aligned chunk goes a group at a time. Any other goes a value at a time, with adjacent threads on
+// adjacent values.
 #pragma once
 
 #include "../src/job.h"
@@ -10,26 +10,33 @@
 
 namespace comet::cuda {
 
-template <class Real>
-COMET_DEVICE Real bound_entry(const EncodeJob& job, uint64_t entry) {
-  return job.bounds ? static_cast<const Real*>(job.bounds)[entry] : Real(1);
-}
-
-COMET_DEVICE bool goes_in_groups(const void* values, int count, const AxisView& steps) {
-  return count == kChunk && is_aligned(values, sizeof(uint4)) && steps.grouping() == Grouping::kShared;
+// Calls in_groups(whether a group's values may differ in their bounds, as a constant), or else singly().
+// Doubles have no registers to spare for a bound each.
+template <class Q, class InGroups, class Singly>
+COMET_DEVICE void choose_path(const void* values, int count, const AxisView& steps, InGroups in_groups,
+                              Singly singly) {
+  constexpr bool kMayVary = Q::kBounded && std::is_same_v<typename Q::Real, float>;
+  const bool whole = count == kChunk && is_aligned(values, sizeof(uint4));
+  if (whole && steps.grouping() == Grouping::kShared) {
+    in_groups(std::false_type());
+  } else if (kMayVary && whole && steps.grouping() != Grouping::kHuge) {
+    in_groups(std::bool_constant<kMayVary>());
+  } else {
+    singly();
+  }
 }
 
 // A chunk of input.
 struct Source {
-  const EncodeJob& job;
-  const Grids& grids;
+  const Workspace& workspace;
+  bool tabled;  // there is more than one bound
   const ChunkView& view;
   const void* values;
   int count;
 
   template <class Q>
   COMET_DEVICE Grid<typename Q::Real> grid(int position) const {
-    return Q::grid(bound_entry<typename Q::Real>(job, view.steps.entry(position)), grids.spacing);
+    return load_grid(workspace.grids<typename Q::Real>() + view.steps.entry(position));
   }
 };
 
@@ -62,7 +69,7 @@ COMET_DEVICE Attempt attempt_code(const Q& quantizer, typename Q::Stored value, 
   }
 }
 
-template <class Q>
+template <bool kVaries, class Q>
 COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile& tile,
                                   OutlierMap& outliers) {
   using Stored = typename Q::Stored;
@@ -70,15 +77,16 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
   using Word = typename PackedGroup<Stored>::Word;
   const Word first = Word(repeated(bit_cast<BitsOf<Stored>>(values[0]), sizeof(Stored)));
   const Dither dither = source.view.dither;
-  const bool tabled = source.job.header.step_axis.count > 1;
-  Grid<typename Q::Real> grid = source.grids.first<typename Q::Real>();
+  const auto* grids = source.workspace.grids<typename Q::Real>();
+  const AxisView& axis = source.view.steps;
+  auto grid = load_grid(grids);
   Word differences = 0;
   uint32_t* slots = tile.group(0);
 #pragma unroll 1
   for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
     const auto group = PackedGroup<Stored>::load(values + start);
-    if (tabled) {
-      grid = source.grid<Q>(start);
+    if (!kVaries && source.tabled) {
+      grid = load_grid(axis.in(grids, start));
     }
 #pragma unroll
     for (Word word : group.words.at) differences |= word ^ first;
@@ -88,6 +96,7 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
     bool any = false;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
+      if constexpr (kVaries) grid = load_grid(axis.in(grids, start + k));
       const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither.at(start + k));
       codes.at[k] = uint32_t(attempt.code);
       any |= refused.at[k] = !attempt.accepted;
@@ -112,37 +121,22 @@ COMET_DEVICE bool quantize_singly(const Q& quantizer, const Source& source, Tile
   using Stored = typename Q::Stored;
   const Stored* values = static_cast<const Stored*>(source.values);
   const auto first = bit_cast<BitsOf<Stored>>(values[0]);
-  const Dither dither = source.view.dither;
-  const AxisView axis = source.view.steps;
-  const Spacing spacing = source.grids.spacing;
-  const int count = source.count;
-  Grid<typename Q::Real> grid = source.grids.first<typename Q::Real>();
-  uint64_t grid_entry = 0;
   bool differs = false;
-  // Values a span apart share a bound when the number of columns divides the span, as in channels_last.
 #pragma unroll 1
-  for (int column = thread_index(); column < kSpan; column += kThreads) {
-    int slot = Tile::slot(column);
-#pragma unroll 1
-    for (int position = column; position < kChunk; position += kSpan, slot += Tile::kSpanWords) {
-      uint32_t code = 0;
-      if (position < count) {
-        const Stored value = values[position];
-        const uint64_t entry = axis.entry(position);
-        if (entry != grid_entry) {
-          grid = Q::grid(bound_entry<typename Q::Real>(source.job, entry), spacing);
-          grid_entry = entry;
-        }
-        differs |= bit_cast<BitsOf<Stored>>(value) != first;
-        const Attempt attempt = attempt_code(quantizer, value, grid, dither.at(position));
-        if (attempt.accepted) {
-          code = uint32_t(attempt.code);
-        } else {
-          outliers.mark(position, 1);
-        }
+  for (int position = thread_index(); position < kChunk; position += kThreads) {
+    uint32_t code = 0;
+    if (position < source.count) {
+      const Stored value = values[position];
+      differs |= bit_cast<BitsOf<Stored>>(value) != first;
+      const Attempt attempt =
+          attempt_code(quantizer, value, source.grid<Q>(position), source.view.dither.at(position));
+      if (attempt.accepted) {
+        code = uint32_t(attempt.code);
+      } else {
+        outliers.mark(position, 1);
       }
-      tile.words[slot] = code;
     }
+    tile[position] = code;
   }
   return differs;
 }
@@ -151,11 +145,14 @@ COMET_DEVICE bool quantize_singly(const Q& quantizer, const Source& source, Tile
 // values differs from the chunk's first.
 template <class Q>
 COMET_DEVICE bool quantize(const Q& quantizer, const Source& source, Tile& tile, OutlierMap& outliers) {
-  if (goes_in_groups(source.values, source.count, source.view.steps)) {
-    return quantize_groups(quantizer, source, tile, outliers);
-  } else {
-    return quantize_singly(quantizer, source, tile, outliers);
-  }
+  bool differs = false;
+  choose_path<Q>(
+      source.values, source.count, source.view.steps,
+      [&](auto varies) {
+        differs = quantize_groups<decltype(varies)::value>(quantizer, source, tile, outliers);
+      },
+      [&] { differs = quantize_singly(quantizer, source, tile, outliers); });
+  return differs;
 }
 
 // Writes what a decoder would make of the chunk, padded with zeros to 8 bytes.
@@ -193,23 +190,25 @@ COMET_DEVICE void dequantize(const Q& quantizer, const Header& header, const uin
   const auto* steps = reinterpret_cast<const typename Q::Real*>(stream + header.steps_at());
   const Dither dither = view.dither;
   const AxisView axis = view.steps;
-  if (goes_in_groups(sink.values, sink.count, axis)) {
+  const auto in_groups = [&](auto varies) {
     const auto kept = typename PackedGroup<Stored>::Word(sink.kept);
     const uint32_t* slots = tile.group(0);
 #pragma unroll 1
     for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
-      const auto step = Q::kBounded ? *axis.in(steps, start) : 0;
+      auto step = Q::kBounded ? *axis.in(steps, start) : 0;
       const Group<uint32_t> codes = load_wide<kGroup>(slots);
       PackedGroup<Stored> group = {};
 #pragma unroll
       for (int k = 0; k < kGroup; ++k) {
+        if constexpr (decltype(varies)::value) step = *axis.in(steps, start + k);
         group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither.at(start + k)));
       }
 #pragma unroll
       for (auto& word : group.words.at) word &= kept;
       group.store(static_cast<Stored*>(sink.values) + start);
     }
-  } else {
+  };
+  const auto singly = [&] {
     int slot = Tile::slot(thread_index());
 #pragma unroll 1
     for (int position = thread_index(); position < sink.count;
@@ -218,7 +217,8 @@ COMET_DEVICE void dequantize(const Q& quantizer, const Header& header, const uin
       const Stored value = quantizer.decode(int32_t(tile.words[slot]), step, dither.at(position));
       static_cast<Bits*>(sink.values)[position] = bit_cast<Bits>(value) & Bits(sink.kept);
     }
-  }
+  };
+  choose_path<Q>(sink.values, sink.count, axis, in_groups, singly);
 }
 
 }  // namespace comet::cuda

@@ -1,16 +1,16 @@
-// The encoder's first kernel: the spacing, a sample of codes, and the channels' centres.
+// The encoder's first kernel: the spacing, a sample of codes, each bound's grid, and the channels' centres.
 //
 // Codes depend on the spacing and blocks cannot wait for each other, so every block finds it for itself.
-// The first blocks then fill the sample, and the others find the centres.
+// The first blocks then fill the sample, and the others the tables.
 #include "collective.cuh"
-#include "quantize.cuh"
 #include "runtime.cuh"
 
 namespace comet::cuda {
 namespace {
 
-constexpr int kCodesPerThread = 2;  // of the sample; each costs a trip to memory, one after the other
-constexpr int kMostCentreBlocks = 256;
+constexpr int kCodesPerThread = 4;  // of the sample; they are adjacent, and so cost one trip to memory
+constexpr int kGridsPerThread = 8;
+constexpr int kMostTableBlocks = 256;
 constexpr int kMostCentreSamples = 32;
 static_assert(kSurveyGroups == kThreads && kExponentBins == kThreads);
 
@@ -21,6 +21,11 @@ struct Storage {
   int32_t sums[kWarps][kWarp];
   int32_t counts[kWarps][kWarp];
 };
+
+template <class Real>
+COMET_DEVICE Real bound_entry(const EncodeJob& job, uint64_t entry) {
+  return job.bounds ? static_cast<const Real*>(job.bounds)[entry] : Real(1);
+}
 
 template <class E>
 COMET_DEVICE void survey_spacing(const EncodeJob& job, Storage& storage) {
@@ -34,7 +39,8 @@ COMET_DEVICE void survey_spacing(const EncodeJob& job, Storage& storage) {
   if (threadIdx.x < survey_groups(count)) {
     const uint64_t start = survey_start(threadIdx.x, count), end = lesser(start + kSurveyGroup, count);
     const auto* values = static_cast<const typename E::Stored*>(job.values);
-    const auto pivot = E::load(values[survey_pivot(threadIdx.x, count)]);
+    const auto pivot =
+        E::load(values[job.scale == Scale::kMagnitude ? survey_pivot(threadIdx.x, count) : start]);
 #pragma unroll 1
     for (uint64_t index = start; index < end; ++index) {
       const auto x = E::load(values[index]);
@@ -72,12 +78,22 @@ COMET_DEVICE Spacing find_spacing(const EncodeJob& job, Storage& storage) {
   return storage.spacing;
 }
 
-COMET_DEVICE void write_grids(const EncodeJob& job, Spacing spacing, Grids& grids) {
-  grids.spacing = spacing;
-  visit_quantizer(job.header, [&](auto quantizer) {
-    using Q = decltype(quantizer);
-    grids.set_first(Q::grid(bound_entry<typename Q::Real>(job, 0), spacing));
-  });
+// The stream gets the steps, with their padding, and the workspace the whole grids.
+COMET_DEVICE void write_grids(const EncodeJob& job, Spacing spacing, int block, int blocks,
+                              Workspace& workspace) {
+  const uint64_t entries = job.header.step_axis.count;
+#pragma unroll 1
+  for (uint64_t entry = block * kThreads + thread_index(); entry < entries; entry += blocks * kThreads) {
+    visit_quantizer(job.header, [&](auto quantizer) {
+      using Q = decltype(quantizer);
+      using Real = typename Q::Real;
+      const auto grid = Q::grid(bound_entry<Real>(job, entry), spacing);
+      Real* steps = reinterpret_cast<Real*>(job.stream + job.header.steps_at());
+      workspace.set_grid(entry, grid);
+      steps[entry] = grid.step;
+      if (entry + 1 == entries && !is_aligned(steps + entries, 8)) steps[entries] = 0;
+    });
+  }
 }
 
 COMET_DEVICE int32_t code_at(const EncodeJob& job, Spacing spacing, uint64_t index) {
@@ -90,19 +106,21 @@ COMET_DEVICE int32_t code_at(const EncodeJob& job, Spacing spacing, uint64_t ind
   });
 }
 
-COMET_DEVICE void fill_sample(const EncodeJob& job, Spacing spacing, int blocks, Workspace& workspace) {
+COMET_DEVICE void fill_sample(const EncodeJob& job, Spacing spacing, Workspace& workspace) {
   const Sample sample(job);
+  const int item = (blockIdx.x * kThreads + thread_index()) * kCodesPerThread, size = sample.blocks * kBlock;
+  if (item < sample.rows * size) {
+    const int row = item >= size, first = item - row * size;
+    const uint64_t start = sample.start(first / kBlock) + first % kBlock;
 #pragma unroll 1
-  for (int item = blockIdx.x * kThreads + threadIdx.x; item < sample.groups * sample.rows;
-       item += blocks * kThreads) {
-    const int group = item / sample.rows, row = item % sample.rows;
-    const uint64_t start = sample.start(group);
-    const int offset = row % kSampleRow - 1 - (row < kSampleRow ? 0 : int(job.header.lag));
-    int32_t code = 0;
-    if (int(start % kChunk) + offset >= 0) {
-      code = code_at(job, spacing, start + offset);
+    for (int k = 0; k < kCodesPerThread; ++k) {
+      const int offset = k - row * int(job.header.lag);
+      int32_t code = 0;
+      if (int(start % kChunk) + offset >= 0) {
+        code = code_at(job, spacing, start + offset);
+      }
+      workspace.sample[row][first + k] = code == kOutlier ? 0 : uint32_t(code);
     }
-    workspace.sample[row][group] = code == kOutlier ? 0 : uint32_t(code);
   }
 }
 
@@ -147,11 +165,15 @@ __global__ void __launch_bounds__(kThreads, 2)
     survey_kernel(const EncodeJob job, Workspace* workspace, int sample_blocks) {
   Storage& storage = shared_storage<Storage>();
   const Spacing spacing = find_spacing(job, storage);
-  if (blockIdx.x == 0 && thread_index() == 0) write_grids(job, spacing, workspace->grids);
-  if (int(blockIdx.x) < sample_blocks) {
-    fill_sample(job, spacing, sample_blocks, *workspace);
+  const int block = int(blockIdx.x) - sample_blocks, blocks = int(gridDim.x) - sample_blocks;
+  if (block < 0) {
+    fill_sample(job, spacing, *workspace);
   } else {
-    find_centres(job, spacing, int(blockIdx.x) - sample_blocks, int(gridDim.x) - sample_blocks, storage);
+    if (block == 0 && thread_index() == 0) workspace->spacing = spacing;
+    write_grids(job, spacing, block, blocks, *workspace);
+    if (job.allows(Predictor::kChannel)) {
+      find_centres(job, spacing, block, blocks, storage);
+    }
   }
 }
 
@@ -159,10 +181,13 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void launch_survey(const EncodeJob& job, Workspace* workspace, Target target) {
   const Sample sample(job);
-  const int sample_blocks = greater(divide_up(sample.groups * sample.rows, kThreads * kCodesPerThread), 1);
+  const int sample_blocks = divide_up(sample.rows * sample.blocks * kBlock, kThreads * kCodesPerThread);
   const uint64_t channels = job.allows(Predictor::kChannel) ? job.header.centre_axis.count : 0;
-  const uint64_t centre_blocks = lesser<uint64_t>(divide_up<uint64_t>(channels, kWarp), kMostCentreBlocks);
-  launch<Storage>("launch the survey kernel", survey_kernel, sample_blocks + centre_blocks, target, job,
+  const uint64_t wanted =
+      greater(divide_up<uint64_t>(channels, kWarp),
+              divide_up<uint64_t>(job.header.step_axis.count, kThreads * kGridsPerThread));
+  const uint64_t table_blocks = lesser<uint64_t>(wanted, kMostTableBlocks);
+  launch<Storage>("launch the survey kernel", survey_kernel, sample_blocks + table_blocks, target, job,
                   workspace, sample_blocks);
 }
 

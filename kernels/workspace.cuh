@@ -8,37 +8,33 @@
 
 namespace comet::cuda {
 
-constexpr int kSampleGroups = 1024;
-constexpr int kSampleRow = kGroup + 1;  // a group's codes, after the one on their left
-
-struct Grids {
+// A grid for each bound follows it, padded to four Reals.
+struct alignas(16) Workspace {
+  // From the survey. The sample's second row holds the codes that lie `lag` before those of the first.
+  uint32_t sample[2][kChunk];
   Spacing spacing;
-  // The grid of the first bound, which is most often the only one, in the dtype's Real.
-  Grid<float> narrow;
-  Grid<double> wide;
-
-  template <class Real>
-  COMET_DEVICE Grid<Real> first() const {
-    if constexpr (std::is_same_v<Real, float>) {
-      return narrow;
-    } else {
-      return wide;
-    }
-  }
-  COMET_DEVICE void set_first(Grid<float> grid) { narrow = grid; }
-  COMET_DEVICE void set_first(Grid<double> grid) { wide = grid; }
-};
-
-struct Workspace {
-  // From the survey. Rows from kSampleRow on hold the codes that lie `lag` before the others.
-  Grids grids;
-  uint32_t sample[2 * kSampleRow][kSampleGroups];
 
   // From the plan. The stream's own header is not read while blocks add to its size.
   Header header;
+  int patience;
   uint32_t codes[kSymbols];
+
+  template <class Real>
+  COMET_DEVICE const Array<Real, 4>* grids() const {
+    return reinterpret_cast<const Array<Real, 4>*>(this + 1);
+  }
+  template <class Real>
+  COMET_DEVICE void set_grid(uint64_t entry, Grid<Real> grid) {
+    store_wide(reinterpret_cast<Real*>(this + 1) + 4 * entry,
+               Array<Real, 4>{{grid.step, grid.inverse, grid.limit, 0}});
+  }
 };
-static_assert(sizeof(Workspace) <= kWorkspaceBytes);
+
+template <class Real>
+COMET_DEVICE Grid<Real> load_grid(const Array<Real, 4>* from) {
+  const auto pair = load_wide<2>(from->at);  // loading the padding too would take a register
+  return {pair.at[0], pair.at[1], from->at[2]};
+}
 
 COMET_SHARED bool wants_table(const EncodeJob& job) {
   return job.huffman && job.header.count >= kMinHuffmanValues;
@@ -46,18 +42,18 @@ COMET_SHARED bool wants_table(const EncodeJob& job) {
 
 COMET_SHARED bool has_choice(const EncodeJob& job) { return job.predictors & (job.predictors - 1); }
 
-// The groups whose codes the plan is made from.
+// The blocks of 256 values whose codes the plan is made from: as many as make one chunk.
 struct Sample {
-  uint64_t whole_groups;  // in the tensor
-  int groups;
+  uint64_t whole_blocks;  // in the tensor
+  int blocks;
   int rows;
 
   COMET_SHARED explicit Sample(const EncodeJob& job)
-      : whole_groups(job.header.count / kGroup),
-        groups(wants_table(job) || has_choice(job) ? int(lesser<uint64_t>(whole_groups, kSampleGroups)) : 0),
-        rows(job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp) ? 2 * kSampleRow : kSampleRow) {}
+      : whole_blocks(job.header.count / kBlock),
+        blocks(wants_table(job) || has_choice(job) ? int(lesser<uint64_t>(whole_blocks, kBlocks)) : 0),
+        rows(job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp) ? 2 : 1) {}
 
-  COMET_SHARED uint64_t start(int group) const { return sample_place(group, groups, whole_groups) * kGroup; }
+  COMET_SHARED uint64_t start(int block) const { return sample_place(block, blocks, whole_blocks) * kBlock; }
 };
 
 }  // namespace comet::cuda

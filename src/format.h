@@ -6,6 +6,8 @@
 // zero. In memory the chunks lie in the order in which they were finished; the byte form sorts them.
 #pragma once
 
+#include <type_traits>
+
 #include "portable.h"
 
 namespace comet {
@@ -17,7 +19,7 @@ constexpr int kBlocks = kChunk / kBlock;
 constexpr int kLanes = 8;  // a block's bits are packed in this many interleaved sequences of words
 constexpr int kSymbols = 256;
 constexpr int kMaxCodeBits = 12;
-constexpr int kMaxShift = 16;
+constexpr int kMaxShift = 15;
 constexpr int kMaxEscapes = kChunk / 8;
 constexpr int kMaxHuffmanBytes = kChunk;  // of a chunk's bit section, stream lengths included
 constexpr int kMinLag = 16;
@@ -57,6 +59,16 @@ struct Axis {
   COMET_SHARED uint64_t entry(uint64_t index) const { return count == 1 ? 0 : index / inner % count; }
 };
 
+// The residuals that a Huffman symbol can name. Each block keeps its own number of low bits raw, its `shift`,
+// which widens the window about `origin`. So one table serves quiet channels and loud ones.
+struct Window {
+  uint32_t origin;
+  int width;
+  uint32_t bias;  // the field of the origin; under 2^width
+
+  COMET_SHARED uint32_t low(int shift) const { return origin - (bias << shift); }
+};
+
 struct Header {
   uint64_t size;  // of the whole stream, in bytes
   uint64_t count;
@@ -67,16 +79,17 @@ struct Header {
   // decoding does not need, and `high` is 0.
   double low;
   double high;
-  int32_t window_low;  // the residual that Huffman chunks code as 0
-  uint32_t lag;        // 0 unless the predictor uses it
+  int32_t origin;  // see Window
+  uint32_t lag;    // 0 unless the predictor uses it
   Dtype dtype;
   Mode mode;
   Predictor predictor;
   uint8_t width;  // bits of a residual in a Huffman symbol: 1, 2, 4 or 8, or 0 in a stream without a table
-  uint8_t shift;  // low bits of a residual that Huffman chunks keep raw
+  uint8_t bias;
   uint8_t chunk_log2;
   uint16_t reserved;
 
+  COMET_SHARED Window window() const { return {uint32_t(origin), width, bias}; }
   COMET_SHARED uint64_t chunks() const { return divide_up<uint64_t>(count, kChunk); }
   COMET_SHARED int values_in(uint64_t chunk) const {
     return int(lesser<uint64_t>(kChunk, count - chunk * kChunk));
@@ -114,12 +127,12 @@ struct ChunkEntry {
 //   ChunkHeader | outlier values | outlier positions (uint16, ascending) | padding to 4 bytes | body
 //
 //   bitpack body:  a BlockWidth for each block | padding to 4 bytes | each block's packed words
-//   Huffman body:  escapes (uint32, ascending) | each block's low `shift` bits, packed | bit section
+//   Huffman body:  Shifts, if `shifted` | escapes (uint32, ascending) | each block's low bits | bit section
 //
 // Packing at w bits: value 8k + l of a block takes bits [kw, kw + w) of lane l, whose word j is the
 // block's word 8j + l.
 //
-// With z = residual - window_low, a Huffman symbol is a byte of 8 / width adjacent fields
+// With z = residual - window.low(shift), a Huffman symbol is a byte of 8 / width adjacent fields
 // (z >> shift) mod 2^width, the first lowest. The bit section is read from each byte's lowest bit. It holds
 // each block's length in bits, less `length_base`, in `length_bits` bits; then the blocks' codes without
 // gaps. Codes are canonical (by length, then symbol), and their highest bit comes first.
@@ -127,7 +140,8 @@ struct ChunkHeader {
   uint16_t outliers;
   uint16_t escapes;
   uint16_t length_base;
-  uint16_t length_bits;
+  uint8_t length_bits;
+  uint8_t shifted;  // 0 stands for a shift of 0 in every block
 
   // Byte offsets within the chunk.
   COMET_SHARED int positions_at(int value_size) const { return 8 + outliers * value_size; }
@@ -137,7 +151,31 @@ struct ChunkHeader {
 };
 static_assert(sizeof(ChunkHeader) == 8);
 
+// Calls `visitor` with a Huffman symbol's field width as a constant.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visitor>
+COMET_SHARED void visit_field_width(int width, Visitor visitor) {
+  if (width == 1) {
+    visitor(std::integral_constant<int, 1>());
+  } else if (width == 2) {
+    visitor(std::integral_constant<int, 2>());
+  } else if (width == 4) {
+    visitor(std::integral_constant<int, 4>());
+  } else {
+    visitor(std::integral_constant<int, 8>());
+  }
+}
+
 COMET_SHARED constexpr int packed_bytes(int width) { return width * kBlock / 8; }
+
+// Four bits for each block, even blocks in the low half.
+struct Shifts {
+  uint8_t pairs[kBlocks / 2];
+
+  COMET_SHARED int of(int block) const { return pairs[block / 2] >> block % 2 * 4 & 15; }
+};
 
 // A bitpack block stores residual + bias() in bits() bits.
 struct BlockWidth {
@@ -164,11 +202,5 @@ struct Escape {
     return uint32_t(int32_t(word) >> kChunkLog2) << window_bits;
   }
 };
-
-// A residual that pads a Huffman chunk without escaping, and is likely to have a short code.
-COMET_SHARED uint32_t padding_residual(const Header& header) {
-  const uint32_t low = uint32_t(header.window_low);
-  return (0u - low) >> (header.width + header.shift) ? low : 0;
-}
 
 }  // namespace comet

@@ -21,38 +21,31 @@ struct BitSection {
     }
   }
 
-  // Decodes `per_block` symbols from each block, and leaves in `starts` where each block ended. The look-ups
-  // within a block depend on each other, so kTogether blocks advance side by side. `symbols` has room for
-  // whole groups of that many.
-  COMET_SHARED void decode(const DecodeTable& table, int blocks, int per_block, uint8_t* symbols) {
-    for (int block = blocks; block % kTogether; ++block) starts[block] = 0;
-    if (per_block == kBlock) return decode_with<kBlock>(table, blocks, symbols);
-    if (per_block == kBlock / 2) return decode_with<kBlock / 2>(table, blocks, symbols);
-    if (per_block == kBlock / 4) return decode_with<kBlock / 4>(table, blocks, symbols);
-    decode_with<kBlock / 8>(table, blocks, symbols);
-  }
-
- private:
+  // The look-ups within a block depend on each other, so this many blocks advance side by side.
   static constexpr int kTogether = 8;
 
-  template <int kPerBlock>
-  COMET_SHARED void decode_with(const DecodeTable& table, int blocks, uint8_t* symbols) {
-    for (int first = 0; first < blocks; first += kTogether) {
-      uint32_t* at = starts + first;
-      uint8_t* to = symbols + first * kPerBlock;
-      for (const uint8_t* end = to + kPerBlock; to < end; to += 4) {
-        uint64_t bits[kTogether];  // under a marker bit, whose place shows how many were used
+  // Writes the table's entry for each symbol of kTogether blocks from `first`, and leaves in `starts` where
+  // each block ended. Blocks past the last give entries that mean nothing. The stores are volatile lest
+  // the compiler gather them into vectors, which is slower.
+  template <int kWidth>
+  COMET_SHARED void decode(const DecodeTable& table, int first, int blocks, uint16_t* entries) {
+    constexpr int kPerBlock = kBlock * kWidth / 8;
+    for (int block = blocks; block < first + kTogether; ++block) starts[block] = 0;
+    uint32_t* at = starts + first;
+    for (uint16_t* to = entries; to < entries + kPerBlock; to += 4) {
+      uint64_t bits[kTogether];  // under a marker bit, whose place shows how many were used
 #pragma GCC unroll 8
-        for (int k = 0; k < kTogether; ++k) bits[k] = peek_bits(bytes, at[k]) | uint64_t{1} << 63;
+      for (int k = 0; k < kTogether; ++k) bits[k] = peek_bits(bytes, at[k]) | uint64_t{1} << 63;
 #pragma GCC unroll 32
-        for (int turn = 0; turn < 4 * kTogether; ++turn) {
-          const int k = turn % kTogether;
-          const uint32_t entry = table.entry[bits[k] & low_mask(kMaxCodeBits)];
-          bits[k] >>= entry & 63;
-          to[k * kPerBlock + turn / kTogether] = uint8_t(entry >> 8);
-        }
+      for (int turn = 0; turn < 4 * kTogether; ++turn) {
+        const int k = turn % kTogether;
+        const uint32_t entry = table.entry[bits[k] & low_mask(kMaxCodeBits)];
+        bits[k] >>= entry & 63;
+        *static_cast<volatile uint16_t*>(to + k * kPerBlock + turn / kTogether) = uint16_t(entry);
+      }
 #pragma GCC unroll 8
-        for (int k = 0; k < kTogether; ++k) at[k] += __builtin_clzll(bits[k]);
+      for (int k = 0; k < kTogether; ++k) {
+        *static_cast<volatile uint32_t*>(at + k) = at[k] + __builtin_clzll(bits[k]);
       }
     }
   }

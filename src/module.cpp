@@ -95,7 +95,7 @@ void bind_cuda(py::module_& module) {
 #ifdef COMET_CUDA
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.attr("HAS_CUDA") = true;
-  module.attr("WORKSPACE_BYTES") = cuda::kWorkspaceBytes;
+  module.def("cuda_workspace_bytes", [](const EncodeJob& job) { return cuda::workspace_bytes(job.header); });
   module.def("cuda_unavailable_reason", cuda::unavailable_reason);
   module.def(
       "cuda_encode",

@@ -33,8 +33,8 @@ void validate_header(const Header& header, uint64_t size) {
           "the stream's channels do not fit its values");
   require(uses_up(header.predictor) ? header.lag >= kMinLag && header.lag <= kMaxLag : header.lag == 0,
           "the stream's row length is out of range");
-  require(header.width <= 8 && (header.width & (header.width - 1)) == 0 && header.shift <= kMaxShift,
-          "the stream's residual width is out of range");
+  require(header.width <= 8 && (header.width & (header.width - 1)) == 0 && header.bias >> header.width == 0,
+          "the stream's residual width or bias is out of range");
   const double most = header.dtype == Dtype::kFloat64 ? Ieee<double>::kMax : Ieee<float>::kMax;
   require(header.mode != Mode::kGate || (std::abs(header.low) <= most && std::abs(header.high) <= most),
           "the stream's thresholds are not finite");
@@ -59,7 +59,8 @@ void validate_positions(int entries, int limit, Position position) {
 
 // Each returns the bytes that the body uses.
 int validate_bitpack(const uint8_t* body, int room, ChunkHeader head, int blocks) {
-  require((head.escapes | head.length_base | head.length_bits) == 0, "a bitpack chunk has Huffman fields");
+  require((head.escapes | head.length_base | head.length_bits | head.shifted) == 0,
+          "a bitpack chunk has Huffman fields");
   int size = round_up(blocks, 4);
   require(size <= room, "a chunk is too short for its widths");
   for (int block = 0; block < blocks; ++block) {
@@ -73,11 +74,19 @@ int validate_bitpack(const uint8_t* body, int room, ChunkHeader head, int blocks
 int validate_huffman(const Header& header, const DecodeTable& table, const uint8_t* body, int room,
                      ChunkHeader head, int blocks) {
   require(header.width != 0, "a Huffman chunk is in a stream without a table");
-  require(head.escapes <= kMaxEscapes && head.length_bits <= 12, "a Huffman chunk's header is out of range");
-  const int front = 4 * head.escapes + blocks * packed_bytes(header.shift);
+  require(head.escapes <= kMaxEscapes && head.length_bits <= 12 && head.shifted <= 1,
+          "a Huffman chunk's header is out of range");
+  const int escapes_at = head.shifted * sizeof(Shifts);
+  require(escapes_at <= room, "a chunk is too short for its shifts");
+  const Shifts shifts = head.shifted ? load<Shifts>(body) : Shifts{};
+  int front = escapes_at + 4 * head.escapes;
+  for (int block = 0; block < kBlocks; ++block) {
+    require(block < blocks || shifts.of(block) == 0, "a chunk has shifts for blocks that it lacks");
+    front += packed_bytes(shifts.of(block));
+  }
   require(front <= room && room - front < kMaxHuffmanBytes + 8, "a Huffman chunk's size is out of range");
   validate_positions(head.escapes, blocks * kBlock,
-                     [&](int i) { return load<Escape>(body + 4 * i).position(); });
+                     [&](int i) { return load<Escape>(body + escapes_at + 4 * i).position(); });
 
   const int size = std::min(room - front, kMaxHuffmanBytes);
   BitSection section;
@@ -85,8 +94,12 @@ int validate_huffman(const Header& header, const DecodeTable& table, const uint8
   require(section.starts[blocks] <= 8u * size, "a chunk is too short for its codes");
   uint32_t ends[kBlocks];
   std::copy_n(section.starts + 1, blocks, ends);
-  uint8_t symbols[kChunk];
-  section.decode(table, blocks, kBlock * header.width / 8, symbols);
+  uint16_t entries[BitSection::kTogether * kBlock];
+  visit_field_width(header.width, [&](auto width) {
+    for (int first = 0; first < blocks; first += BitSection::kTogether) {
+      section.decode<width>(table, first, blocks, entries);
+    }
+  });
   require(std::equal(ends, ends + blocks, section.starts), "a block's codes do not match its length");
   return front + divide_up(int(ends[blocks - 1]), 8);
 }

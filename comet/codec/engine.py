@@ -91,7 +91,7 @@ class CudaEngine:
         """Scratch that will start with the stream, whose first 8 bytes are its size. Does not wait."""
         job = _job(values, recipe)
         room = -(-job.capacity() // 16) * 16
-        scratch = empty_bytes(room + _native.WORKSPACE_BYTES, self.device)
+        scratch = empty_bytes(room + _native.cuda_workspace_bytes(job), self.device)
         self._launch(_native.cuda_encode, job, scratch.data_ptr(), scratch.data_ptr() + room)
         return scratch
 

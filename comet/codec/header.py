@@ -19,13 +19,13 @@ class Header(NamedTuple):
     centre_count: int
     unit: float
     high: float
-    window_low: int
+    origin: int
     lag: int
     dtype: int
     mode: int
     predictor: int
     width: int
-    shift: int
+    bias: int
     chunk_log2: int
     reserved: int
 

@@ -58,48 +58,56 @@ __attribute__((flatten)) void add_block(const uint8_t* packed, int bits, uint32_
   unpack_fields(packed, bits, residuals, [](Lanes& to, const Lanes& field) { to += field; });
 }
 
-struct BitpackBody {
-  BlockWidth widths[kBlocks];
-  int size;
+// Takes a chunk's blocks in order.
+class BitpackWriter {
+ public:
+  static constexpr ChunkKind kKind = ChunkKind::kBitpack;
 
-  void measure(const uint32_t* residuals, int blocks) {
-    memset(widths, 0, sizeof widths);
-    size = round_up(blocks, 4);
-    for (int block = 0; block < blocks; ++block, residuals += kBlock) {
-      uint32_t ored = 0, folded = 0;
-      for (int i = 0; i < kBlock; ++i) {
-        ored |= residuals[i];
-        folded |= residuals[i] ^ uint32_t(int32_t(residuals[i]) >> 31);
-      }
-      widths[block] = BlockWidth::covering(ored, folded);
-      size += packed_bytes(widths[block].bits());
+  void add(const uint32_t* residuals) {
+    uint32_t ored = 0, folded = 0;
+    for (int i = 0; i < kBlock; ++i) {
+      ored |= residuals[i];
+      folded |= residuals[i] ^ uint32_t(int32_t(residuals[i]) >> 31);
     }
+    const BlockWidth width = widths_[blocks_++] = BlockWidth::covering(ored, folded);
+    if (width.bits()) pack_block(residuals, width.bias(), width.bits(), words_ + filled_);
+    filled_ += packed_bytes(width.bits());
   }
 
-  void write(const uint32_t* residuals, int blocks, uint8_t* body) const {
-    memcpy(body, widths, round_up(blocks, 4));
-    body += round_up(blocks, 4);
-    for (int block = 0; block < blocks; ++block) {
-      const BlockWidth width = widths[block];
-      if (width.bits()) pack_block(residuals + block * kBlock, width.bias(), width.bits(), body);
-      body += packed_bytes(width.bits());
-    }
+  ChunkHeader header() const { return {}; }
+  int body_bytes() const { return round_up(blocks_, 4) + filled_; }
+
+  void write(uint8_t* body) const {
+    memcpy(body, widths_, round_up(blocks_, 4));
+    memcpy(body + round_up(blocks_, 4), words_, filled_);
   }
+
+ private:
+  int blocks_ = 0, filled_ = 0;
+  BlockWidth widths_[kBlocks] = {};
+  alignas(64) uint8_t words_[kBlocks * packed_bytes(32)];
 };
 
-__attribute__((flatten)) void read_bitpack_body(const uint8_t* body, int blocks, uint32_t* residuals) {
-  const uint8_t* packed = body + round_up(blocks, 4);
-  for (int block = 0; block < blocks; ++block, residuals += kBlock) {
-    const BlockWidth width = {body[block]};
+class BitpackReader {
+ public:
+  BitpackReader(const uint8_t* body, int blocks) : widths_(body), packed_(body + round_up(blocks, 4)) {}
+
+  // Blocks are read in order.
+  __attribute__((flatten)) void read(int block, uint32_t* residuals) {
+    const BlockWidth width = {widths_[block]};
     if (width.bits() == 0) {
       memset(residuals, 0, kBlock * sizeof *residuals);
-      continue;
+      return;
     }
-    unpack_fields(packed, width.bits(), residuals,
+    unpack_fields(packed_, width.bits(), residuals,
                   [bias = width.bias()](Lanes& to, const Lanes& field) { to = field - bias; });
-    packed += packed_bytes(width.bits());
+    packed_ += packed_bytes(width.bits());
   }
-}
+
+ private:
+  const uint8_t* widths_;
+  const uint8_t* packed_;
+};
 
 }  // namespace
 }  // namespace comet::cpu

@@ -1,186 +1,161 @@
-// Residuals to packed symbols to Huffman codes, and back.
+// The body of a Huffman chunk.
 #pragma once
 
 #include "../huffman_reader.h"
 #include "bitpack.h"
 #include "stages.h"
+#include "symbols.h"
 
 namespace comet::cpu {
 namespace {
 
-// Joins each pair of fields of `width` bits into one, in `count` bytes.
-template <int kWidth>
-COMET_SHARED void join_pairs(const uint8_t* __restrict fields, int count, uint8_t* __restrict joined) {
-  for (int i = 0; i < count; ++i) {
-    const uint16_t pair = load<uint16_t>(fields + 2 * i);
-    joined[i] = uint8_t(pair | pair >> (8 - kWidth));
-  }
-}
-
-template <int kWidth>
-COMET_SHARED void split_pairs(const uint8_t* __restrict joined, int count, uint8_t* __restrict fields) {
-  for (int i = 0; i < count; ++i) {
-    const uint16_t both = joined[i];
-    store(fields + 2 * i, uint16_t((both | both << (8 - kWidth)) & low_mask(kWidth) * 0x101));
-  }
-}
-
-// Two buffers that the fields go back and forth between. Both directions return the one with the result.
-struct Fields {
-  alignas(64) uint8_t first[kChunk];
-  alignas(64) uint8_t second[kChunk / 2];
-
-  const uint8_t* join(int count, int width) {
-    if (width == 8) return first;
-    if (width == 4) return join_pairs<4>(first, count / 2, second), second;
-    if (width == 2) {
-      join_pairs<2>(first, count / 2, second);
-      return join_pairs<4>(second, count / 4, first), first;
-    }
-    join_pairs<1>(first, count / 2, second);
-    join_pairs<2>(second, count / 4, first);
-    return join_pairs<4>(first, count / 8, second), second;
-  }
-
-  uint8_t* symbols(int width) { return width == 8 || width == 2 ? first : second; }
-
-  // From symbols(width) into `first`.
-  void split(int count, int width) {
-    if (width == 4) split_pairs<4>(second, count / 2, first);
-    if (width == 2) {
-      split_pairs<4>(first, count / 4, second);
-      split_pairs<2>(second, count / 2, first);
-    }
-    if (width == 1) {
-      split_pairs<4>(second, count / 8, first);
-      split_pairs<2>(first, count / 4, second);
-      split_pairs<1>(second, count / 2, first);
-    }
-  }
-};
-
-class HuffmanBody {
+// Takes a chunk's blocks in order.
+class HuffmanWriter {
  public:
-  int size;
+  static constexpr ChunkKind kKind = ChunkKind::kHuffman;
 
-  // Codes the residuals into this object. Returns false if the chunk is better bitpacked. `ahead` is
-  // memory to fetch meanwhile, `ahead_bytes` for each block: this stage leaves the memory bus idle.
-  bool measure(const Encoder& encoder, const uint32_t* residuals, int blocks, const uint8_t* ahead,
-               int ahead_bytes, ChunkHeader& chunk) {
-    const Header& header = encoder.job.header;
-    if (!narrow(header, residuals, blocks)) return false;
-    const uint8_t* symbols = fields_.join(blocks * kBlock, header.width);
-    const int per_block = kBlock * header.width / 8;
+  explicit HuffmanWriter(const Encoder& encoder) : encoder_(encoder), window_(encoder.job.header.window()) {}
 
-    BitWriter writer = {codes_};
-    uint32_t shortest = UINT32_MAX, longest = 0;
-    for (int block = 0; block < blocks; ++block) {
-      const uint32_t start = writer.position(codes_);
-      const int stride = ahead_bytes / (per_block / 8);
-      for (int done = 0; done < per_block; done += 8, symbols += 8, ahead += stride) {
-        __builtin_prefetch(ahead, 0, 2);
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) {
-          writer.put(encoder.table.code[symbols[i]], encoder.table.length[symbols[i]]);
-          if (i % 4 == 3) writer.flush();
-        }
-      }
-      lengths_[block] = writer.position(codes_) - start;
-      shortest = lesser(shortest, lengths_[block]);
-      longest = greater(longest, lengths_[block]);
-    }
-    code_bits_ = writer.position(codes_);
-    const int length_bits = bit_width(longest - shortest);
-    section_bytes_ = divide_up<int>(blocks * length_bits + code_bits_, 8);
-    if (section_bytes_ > kMaxHuffmanBytes - 8) return false;  // its padding counts too
-    chunk = {chunk.outliers, uint16_t(escape_count_), uint16_t(shortest), uint16_t(length_bits)};
-    size = 4 * escape_count_ + blocks * packed_bytes(header.shift) + section_bytes_;
-    return true;
+  void add(const uint32_t* residuals) {
+    const Fit fit = fit_block(residuals, window_, encoder_.patience);
+    const uint32_t low = window_.low(fit.shift);
+    all_zero_ &= fit.all_zero;
+    if (fit.escapes && fits_) list_escapes(residuals, low, window_.width + fit.shift);
+    if (fit.shift) pack_block(residuals, 0 - low, fit.shift, low_bits_ + low_bytes_);
+    low_bytes_ += packed_bytes(fit.shift);
+    shifts_.pairs[blocks_ / 2] |= uint8_t(fit.shift << blocks_ % 2 * 4);
+
+    alignas(64) uint8_t symbols[kBlock];
+    visit_field_width(window_.width,
+                      [&](auto width) { make_symbols<width>(residuals, low, fit.shift, symbols); });
+    const uint32_t start = code_bits();
+    put_codes(symbols, kBlock * window_.width / 8);
+    const uint32_t length = lengths_[blocks_++] = code_bits() - start;
+    shortest_ = lesser(shortest_, length);
+    longest_ = greater(longest_, length);
   }
 
-  void write(const Header& header, const uint32_t* residuals, int blocks, ChunkHeader chunk, uint8_t* body) {
-    memcpy(body, escapes_, 4 * escape_count_);
-    body += 4 * escape_count_;
-    for (int block = 0; header.shift && block < blocks; ++block, body += packed_bytes(header.shift)) {
-      pack_block(residuals + block * kBlock, 0u - uint32_t(header.window_low), header.shift, body);
-    }
-    uint8_t* section = fields_.first;
+  // If not, the chunk is bitpacked. The section's padding counts too.
+  bool suits() const { return fits_ && !all_zero_ && section_bytes() <= kMaxHuffmanBytes - 8; }
+
+  ChunkHeader header() const {
+    return {0, uint16_t(escape_count_), uint16_t(shortest_), uint8_t(length_bits()), low_bytes_ > 0};
+  }
+  int body_bytes() const { return shift_bytes() + 4 * escape_count_ + low_bytes_ + section_bytes(); }
+
+  void write(uint8_t* body) const {
+    const auto append = [&](const void* from, size_t size) {
+      memcpy(body, from, size);
+      body += size;
+    };
+    append(&shifts_, shift_bytes());
+    append(escapes_, 4 * escape_count_);
+    append(low_bits_, low_bytes_);
+    uint8_t section[kMaxHuffmanBytes + 16];
     BitWriter writer = {section};
-    for (int block = 0; block < blocks; ++block) {
-      writer.put(lengths_[block] - chunk.length_base, chunk.length_bits);
+    for (int block = 0; block < blocks_; ++block) {
+      writer.put(lengths_[block] - shortest_, length_bits());
       writer.flush();
     }
     if (writer.filled == 0) {  // as in every whole chunk
-      memcpy(body, section, writer.next - section);
-      memcpy(body + (writer.next - section), codes_, divide_up(code_bits_, 8u));
+      append(section, writer.next - section);
+      append(codes_, divide_up(code_bits(), 8u));
       return;
     }
-    for (uint32_t bit = 0; bit < code_bits_; bit += 8) {
+    for (uint32_t bit = 0; bit < code_bits(); bit += 8) {
       writer.put(codes_[bit / 8], 8);
       writer.flush();
     }
-    memcpy(body, section, section_bytes_);
+    append(section, section_bytes());
   }
 
  private:
-  // Takes each residual's field, and lists the escapes.
-  bool narrow(const Header& header, const uint32_t* residuals, int blocks) {
-    const uint32_t low = header.window_low, shift = header.shift, mask = low_mask(header.width);
-    const int bits = header.width + header.shift;
-    escape_count_ = 0;
-    bool fits = true;
-    for (int block = 0; block < blocks && fits; ++block) {
-      const uint32_t* __restrict from = residuals + block * kBlock;
-      uint8_t* __restrict to = fields_.first + block * kBlock;
-      uint32_t ored = 0;
-      for (int i = 0; i < kBlock; ++i) {
-        const uint32_t offset = from[i] - low;
-        ored |= offset;
-        to[i] = uint8_t(offset >> shift & mask);
-      }
-      if (ored >> bits == 0) continue;
-      for_each_rare([=](int i) { return (from[i] - low) >> bits != 0; },
-                    [&](int i) {
-                      const int32_t high = int32_t(from[i] - low) >> bits;
-                      fits &= Escape::fits(high);
-                      escapes_[escape_count_++] = Escape::of(block * kBlock + i, high);
-                    });
-      fits &= escape_count_ <= kMaxEscapes;
-    }
-    return fits;
+  uint32_t code_bits() const { return writer_.position(codes_); }
+  int length_bits() const { return bit_width(longest_ - shortest_); }
+  int shift_bytes() const { return low_bytes_ ? sizeof(Shifts) : 0; }
+  int section_bytes() const { return divide_up<int>(blocks_ * length_bits() + code_bits(), 8); }
+
+  void list_escapes(const uint32_t* residuals, uint32_t low, int bits) {
+    for_each_rare([=](int i) { return residuals[i] - low >= 1u << bits; },
+                  [&](int i) {
+                    const int32_t high = int32_t(residuals[i] - low) >> bits;
+                    fits_ &= Escape::fits(high);
+                    escapes_[escape_count_++] = Escape::of(blocks_ * kBlock + i, high);
+                  });
+    fits_ &= escape_count_ <= kMaxEscapes;
   }
 
-  Fields fields_;
-  uint8_t codes_[kChunk * kMaxCodeBits / 8 + 8];
-  Escape escapes_[kMaxEscapes + kBlock];
+  __attribute__((noinline)) void put_codes(const uint8_t* symbols, int count) {
+    const EncodeTable& table = encoder_.table;
+    BitWriter writer = writer_;
+    for (const uint8_t* end = symbols + count; symbols < end; symbols += 16) {
+#pragma GCC unroll 16
+      for (int i = 0; i < 16; ++i) {
+        const uint8_t symbol = symbols[i];
+        writer.put(table.code[symbol], table.length[symbol]);
+        if (i % 4 == 3) writer.flush();
+      }
+    }
+    writer_ = writer;
+  }
+
+  const Encoder& encoder_;
+  const Window window_;
+  int blocks_ = 0, escape_count_ = 0, low_bytes_ = 0;
+  uint32_t shortest_ = UINT32_MAX, longest_ = 0;
+  bool fits_ = true, all_zero_ = true;
+  Shifts shifts_ = {};
   uint32_t lengths_[kBlocks];
-  uint32_t code_bits_;
-  int escape_count_;
-  int section_bytes_;
+  Escape escapes_[kMaxEscapes + kBlock];
+  alignas(64) uint8_t low_bits_[kBlocks * packed_bytes(kMaxShift)];
+  uint8_t codes_[kChunk * kMaxCodeBits / 8 + 8];
+  BitWriter writer_ = {codes_};
 };
 
-void read_huffman_body(const Decoder& decoder, const uint8_t* body, int size, ChunkHeader chunk, int blocks,
-                       uint32_t* __restrict residuals) {
-  const Header& header = decoder.header;
-  const uint8_t* low_bits = body + 4 * chunk.escapes;
-  const uint8_t* codes = low_bits + blocks * packed_bytes(header.shift);
-  BitSection section;
-  Fields fields;
-  section.read(codes, int(body + size - codes), chunk, blocks);
-  section.decode(decoder.table, blocks, kBlock * header.width / 8, fields.symbols(header.width));
-  fields.split(blocks * kBlock, header.width);
+class HuffmanReader {
+ public:
+  HuffmanReader(const Decoder& decoder, const uint8_t* body, int size, ChunkHeader head, int blocks)
+      : table_(decoder.table),
+        window_(decoder.header.window()),
+        blocks_(blocks),
+        shifts_(head.shifted ? load<Shifts>(body) : Shifts{}),
+        escape_(body + head.shifted * sizeof(Shifts)),
+        escapes_end_(escape_ + 4 * head.escapes),
+        low_bits_(escapes_end_) {
+    const uint8_t* codes = low_bits_;
+    for (int block = 0; head.shifted && block < blocks; ++block) codes += packed_bytes(shifts_.of(block));
+    section_.read(codes, int(body + size - codes), head, blocks);
+  }
 
-  const uint32_t low = header.window_low, shift = header.shift;
-  for (int block = 0; block < blocks; ++block) {
-    uint32_t* to = residuals + block * kBlock;
-    for (int i = 0; i < kBlock; ++i) to[i] = (uint32_t(fields.first[block * kBlock + i]) << shift) + low;
-    if (shift) add_block(low_bits + block * packed_bytes(shift), shift, to);
+  // Blocks are read in order.
+  void read(int block, uint32_t* residuals) {
+    const int shift = shifts_.of(block), place = block % BitSection::kTogether;
+    visit_field_width(window_.width, [&](auto width) {
+      if (place == 0) decode<width>(block);
+      make_residuals<width>(entries_ + place * kBlock * width / 8, window_.low(shift), shift, residuals);
+    });
+    if (shift) add_block(low_bits_, shift, residuals);
+    low_bits_ += packed_bytes(shift);
+    for (; escape_ < escapes_end_ && load<Escape>(escape_).position() / kBlock == block; escape_ += 4) {
+      const auto escape = load<Escape>(escape_);
+      residuals[escape.position() % kBlock] += escape.addend(window_.width + shift);
+    }
   }
-  for (int i = 0; i < chunk.escapes; ++i) {
-    const Escape escape = load<Escape>(body + 4 * i);
-    residuals[escape.position()] += escape.addend(header.width + header.shift);
+
+ private:
+  template <int kWidth>
+  __attribute__((noinline)) void decode(int first) {
+    section_.decode<kWidth>(table_, first, blocks_, entries_);
   }
-}
+
+  const DecodeTable& table_;
+  const Window window_;
+  const int blocks_;
+  const Shifts shifts_;
+  const uint8_t *escape_, *escapes_end_, *low_bits_;
+  BitSection section_;
+  alignas(64) uint16_t entries_[BitSection::kTogether * kBlock];
+};
 
 }  // namespace
 }  // namespace comet::cpu

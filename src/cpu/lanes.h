@@ -4,6 +4,10 @@
 #include "../bits.h"
 #include "../format.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #ifdef __clang__
 #define COMET_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -19,13 +23,27 @@ typedef uint32_t Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_a
 // A macro, since clang takes a reference that a function returns to have those 32 bytes all the same.
 #define lanes_at(address) (*(Lanes*)(address))
 
+// A chunk goes through all the stages a tile at a time, which stays in the first cache.
+constexpr int kTile = 2048;
+
+// A bit for each of 64 bytes that are 0 or 255.
+COMET_SHARED uint64_t bits_of(const uint8_t* flags) {
+  uint64_t bits = 0;
+#ifdef __SSE2__
+  for (int i = 0; i < 64; i += 16) bits |= uint64_t(_mm_movemask_epi8(load<__m128i>(flags + i))) << i;
+#else
+  for (int i = 0; i < 64; ++i) bits |= uint64_t(flags[i] & 1) << i;
+#endif
+  return bits;
+}
+
 // Calls visit(i) in ascending order for each i of a block at which test(i) holds, which is seldom.
 template <class Test, class Visit>
 COMET_SHARED void for_each_rare(Test test, Visit visit) {
   alignas(64) uint8_t flags[kBlock];
-  for (int i = 0; i < kBlock; ++i) flags[i] = test(i);
-  for (int i = 0; i < kBlock; i += 8) {
-    for (uint64_t set = load<uint64_t>(flags + i); set; set &= set - 1) visit(i + __builtin_ctzll(set) / 8);
+  for (int i = 0; i < kBlock; ++i) flags[i] = test(i) ? 255 : 0;
+  for (int i = 0; i < kBlock; i += 64) {
+    for (uint64_t set = bits_of(flags + i); set; set &= set - 1) visit(i + __builtin_ctzll(set));
   }
 }
 
@@ -42,7 +60,6 @@ COMET_SHARED void for_each_run(Axis axis, uint64_t start, int count, Visit visit
   }
 }
 
-constexpr int kTile = 1024;
 constexpr int kTileSlack = 16;
 
 // The table's entry for each of up to kTile values: in `buffer` (kTile + kTileSlack long), or in place.
@@ -59,16 +76,17 @@ COMET_SHARED const T* expand(const T* table, Axis axis, uint64_t start, int coun
   }
   uint64_t entry = start % axis.count;
   if (entry + count <= axis.count) return table + entry;
-  for (int done = 0; done < count; entry = 0) {
-    const int length = int(lesser<uint64_t>(axis.count - entry, count - done));
-    memcpy(buffer + done, table + entry, length * sizeof(T));
-    done += length;
+  const int period = int(lesser<uint64_t>(axis.count, count)), rest = int(axis.count - entry);
+  memcpy(buffer, table + entry, rest * sizeof(T));
+  memcpy(buffer + rest, table, (period - rest) * sizeof(T));
+  for (int done = period; done < count; done *= 2) {
+    memcpy(buffer + done, buffer, lesser(done, count - done) * sizeof(T));
   }
   return buffer;
 }
 
-// Calls visit(offset, length, at), where at(i) is convert(the entry of value offset + i). Long runs convert
-// once; short ones are expanded, so that the loop in `visit` is always long enough to vectorise.
+// Calls visit(offset, length, at) over a tile, where at(i) is convert(the entry of value offset + i). Long
+// runs convert once; short ones are expanded, so that the loop in `visit` is always long enough to vectorise.
 template <class T, class Convert, class Visit>
 COMET_SHARED void for_each_span(const T* table, Axis axis, uint64_t start, int count, Convert convert,
                                 Visit visit) {
@@ -79,11 +97,8 @@ COMET_SHARED void for_each_span(const T* table, Axis axis, uint64_t start, int c
     return;
   }
   alignas(64) T buffer[kTile + kTileSlack];
-  for (int offset = 0; offset < count; offset += kTile) {
-    const int length = lesser(kTile, count - offset);
-    const T* entries = expand(table, axis, start + offset, length, buffer);
-    visit(offset, length, [entries, convert](int i) { return convert(entries[i]); });
-  }
+  const T* entries = expand(table, axis, start, count, buffer);
+  visit(0, count, [entries, convert](int i) { return convert(entries[i]); });
 }
 
 }  // namespace

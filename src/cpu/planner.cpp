@@ -1,6 +1,7 @@
 #include "planner.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <vector>
 
@@ -79,126 +80,164 @@ void write_centres(const Q& quantizer, const Encoder& encoder) {
   }
 }
 
-// The residuals of runs of adjacent values under each predictor that the job allows.
-class Sample {
+// Up to a block of adjacent values, as codes and as each predictor's residuals.
+class Run {
  public:
-  static constexpr int kRun = 16;
-
-  Sample(const Encoder& encoder, const Stages& stages) {
-    const EncodeJob& job = encoder.job;
-    const Header& header = job.header;
-    const uint64_t whole_runs = header.count / kRun;
-    const auto runs = uint32_t(std::min(whole_runs, std::clamp<uint64_t>(whole_runs / 128, 16, 1024) * 2));
-    const bool up = job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp);
-    size_ = runs * kRun;
-    residuals_.resize(kPredictors * size_);
-
-    std::vector<uint64_t> starts(runs);
-    for (uint32_t run = 0; run < runs; ++run) {
-      prefetch(job, starts[run] = sample_place(run, runs, whole_runs) * kRun);
-      if (up && starts[run] >= header.lag) prefetch(job, starts[run] - header.lag);
-    }
-    const auto quantize = [&](uint64_t start, uint32_t* codes) {
-      if (stages.quantize(encoder, start, kRun, reinterpret_cast<int32_t*>(codes))) {
-        std::replace(codes, codes + kRun, uint32_t(kOutlier), 0u);
+  Run(const Encoder& encoder, const Stages& stages, uint64_t start, int count, bool up)
+      : job_(encoder.job), start_(start), count_(count) {
+    const auto quantize = [&](uint64_t from, uint32_t* codes) {
+      if (stages.quantize(encoder, from, count, reinterpret_cast<int32_t*>(codes))) {
+        std::replace(codes, codes + count, uint32_t(kOutlier), 0u);
       }
     };
-    for (uint32_t run = 0; run < runs; ++run) {
-      const uint64_t start = starts[run];
-      const auto row = [&](Predictor predictor) { return &residuals_[int(predictor) * size_ + run * kRun]; };
-      uint32_t* codes = row(Predictor::kNone);
-      uint32_t above[kRun] = {};
-      quantize(start, codes);
-      if (up && start % kChunk >= header.lag) quantize(start - header.lag, above);
-      for (int i = 0; i < kRun; ++i) row(Predictor::kUp)[i] = codes[i] - above[i];
-      subtract_left(codes, row(Predictor::kLeft));
-      subtract_left(row(Predictor::kUp), row(Predictor::kLeftUp));
-      if (job.allows(Predictor::kChannel)) subtract_centres(job, start, codes, row(Predictor::kChannel));
+    quantize(start, codes_);
+    if (up && start % kChunk >= job_.header.lag) {
+      quantize(start - job_.header.lag, above_);
+    } else if (up) {
+      std::fill_n(above_, count, 0);
     }
   }
 
-  uint32_t size() const { return size_; }
-  const uint32_t* residuals(Predictor predictor) const { return residuals_.data() + int(predictor) * size_; }
-
- private:
-  // The run's first residual is unknown, and another stands in for it.
-  static void subtract_left(const uint32_t* codes, uint32_t* residuals) {
-    for (int i = 1; i < kRun; ++i) residuals[i] = codes[i] - codes[i - 1];
-    residuals[0] = residuals[kRun - 1];
+  void predict(Predictor predictor, uint32_t* __restrict residuals) const {
+    const int count = count_;
+    if (predictor == Predictor::kChannel) return subtract_centres(residuals);
+    uint32_t down[kBlock];
+    for (int i = 0; uses_up(predictor) && i < count; ++i) down[i] = codes_[i] - above_[i];
+    const uint32_t* from = uses_up(predictor) ? down : codes_;
+    if (uses_left(predictor)) {
+      for (int i = 1; i < count; ++i) residuals[i] = from[i] - from[i - 1];
+      residuals[0] = residuals[count - 1];  // the first is unknown, and another stands in for it
+    } else {
+      std::copy_n(from, count, residuals);
+    }
   }
 
-  static void subtract_centres(const EncodeJob& job, uint64_t start, const uint32_t* codes,
-                               uint32_t* residuals) {
-    const Axis axis = job.header.centre_axis;
-    const auto* centres = reinterpret_cast<const int16_t*>(job.stream + job.header.centres_at());
-    uint64_t entry = axis.entry(start), within = start % axis.inner;
-    for (int i = 0; i < kRun; ++i) {
-      residuals[i] = codes[i] - uint32_t(centres[entry]);
+ private:
+  void subtract_centres(uint32_t* __restrict residuals) const {
+    const Axis axis = job_.header.centre_axis;
+    const auto* centres = reinterpret_cast<const int16_t*>(job_.stream + job_.header.centres_at());
+    uint64_t entry = axis.entry(start_), within = start_ % axis.inner;
+    for (int i = 0; i < count_; ++i) {
+      residuals[i] = codes_[i] - uint32_t(centres[entry]);
       if (++within < axis.inner) continue;
       within = 0;
       if (++entry == axis.count) entry = 0;
     }
   }
 
-  uint32_t size_;
-  std::vector<uint32_t> residuals_;
+  const EncodeJob& job_;
+  const uint64_t start_;
+  const int count_;
+  uint32_t codes_[kBlock], above_[kBlock];
 };
 
-struct Distribution {
-  uint32_t below[kResidualBins + 1] = {};
-  float entropy = 0;
-
-  Distribution(const uint32_t* residuals, uint32_t size) {
-    uint32_t counts[2][kResidualBins] = {};  // two, so that equal neighbours do not wait for each other
-    for (uint32_t i = 0; i < size; ++i) {
-      ++counts[i % 2][residuals[i] + 16 < 32 ? residuals[i] + kZeroBin : residual_bin(int32_t(residuals[i]))];
+// Calls visit(run) for runs of `length` values: a 64th of the tensor, but from `fewest` to `most` runs.
+template <class Visit>
+void for_each_sampled_run(const Encoder& encoder, const Stages& stages, int length, uint64_t fewest,
+                          uint64_t most, bool up, Visit visit) {
+  const EncodeJob& job = encoder.job;
+  const uint64_t whole = job.header.count / length;
+  const auto runs = uint32_t(std::min(whole, std::clamp(whole / 64, fewest, most)));
+  std::vector<uint64_t> starts(runs);
+  for (uint32_t run = 0; run < runs; ++run) starts[run] = sample_place(run, runs, whole) * length;
+  constexpr uint32_t kAhead = 4;
+  for (uint32_t run = 0; run < runs + kAhead; ++run) {
+    for (int i = 0; run < runs && i < length; i += 16) {
+      prefetch(job, starts[run] + i);
+      if (up && starts[run] >= job.header.lag) prefetch(job, starts[run] + i - job.header.lag);
     }
-    for (int bin = 0; bin < kResidualBins; ++bin) {
-      const uint32_t count = counts[0][bin] + counts[1][bin];
-      below[bin + 1] = below[bin] + count;
-      entropy += bin_bits(bin, count, size);
-    }
-    entropy /= float(std::max(size, 1u));
+    if (run >= kAhead) visit(Run(encoder, stages, starts[run - kAhead], length, up));
   }
+}
+
+class Histogram {
+ public:
+  // `count` is even, and at most a block.
+  void add(const uint32_t* residuals, int count) {
+    int bins[kBlock];
+    for (int i = 0; i < count; ++i) bins[i] = residual_bin(int32_t(residuals[i]));
+    for (int i = 0; i < count; i += 2) ++counts_[bins[i]][0], ++counts_[bins[i + 1]][1];
+    total_ += count;
+  }
+
+  // In bits a value.
+  float entropy() const {
+    float bits = 0;
+    for (int bin = 0; bin < kResidualBins; ++bin) bits += bin_bits(bin, count(bin), total_);
+    return bits / float(std::max(total_, 1u));
+  }
+
+  Spread spread() const {
+    uint32_t below[kResidualBins + 1] = {};
+    for (int bin = 0; bin < kResidualBins; ++bin) below[bin + 1] = below[bin] + count(bin);
+    return Spread(below);
+  }
+
+ private:
+  uint32_t count(int bin) const { return counts_[bin][0] + counts_[bin][1]; }
+
+  uint32_t counts_[kResidualBins][2] = {};  // two, so that equal neighbours do not wait for each other
+  uint32_t total_ = 0;
 };
 
-Predictor choose_predictor(const EncodeJob& job, const Sample& sample) {
+// Many short runs tell the predictors apart, and show where the residuals lie.
+Predictor choose_predictor(const Encoder& encoder, const Stages& stages, Histogram* histograms) {
+  constexpr int kRun = 32;
+  const EncodeJob& job = encoder.job;
+  const bool up = job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp);
+  const uint64_t fewest = std::clamp<uint64_t>(job.header.count / 256, 8, 32);
+  for_each_sampled_run(encoder, stages, kRun, fewest, job.header.count >> 21 ? 192 : 64, up,
+                       [&](const Run& run) {
+                         for (int index = 0; index < kPredictors; ++index) {
+                           if (!job.allows(Predictor(index))) continue;
+                           uint32_t residuals[kRun];
+                           run.predict(Predictor(index), residuals);
+                           histograms[index].add(residuals, kRun);
+                         }
+                       });
   Predictor best = Predictor::kNone;
   float least = infinity<float>();
   for (int index = 0; index < kPredictors; ++index) {
-    const auto predictor = Predictor(index);
-    if (!job.allows(predictor)) continue;
-    if (job.predictors == 1 << index) return predictor;
-    const float bits = Distribution(sample.residuals(predictor), sample.size()).entropy +
-                       predictor_cost(predictor, job.header);
-    if (bits < least) best = predictor, least = bits;
+    if (!job.allows(Predictor(index))) continue;
+    const float bits = histograms[index].entropy() + predictor_cost(Predictor(index), job.header);
+    if (bits < least) best = Predictor(index), least = bits;
   }
   return best;
 }
 
-void choose_window(Header& header, const Distribution& distribution) {
-  Window best = {infinity<float>(), 0, 0};
-  for (int bin = 0; bin < kResidualBins; ++bin) {
-    if (distribution.below[bin + 1] == distribution.below[bin]) continue;
-    if (2 * distribution.below[bin] > distribution.below[kResidualBins]) break;
-    const Window window = best_window_from(bin, distribution.below, distribution.entropy);
-    if (window.cost < best.cost) best = window;
-  }
-  set_window(header, best, distribution.below);
-}
+// Whole blocks are sampled, since each has a shift of its own.
+void build_code(Encoder& encoder, const Stages& stages, const Histogram& histogram) {
+  Header& header = encoder.job.header;
+  constexpr int kMostBlocks = 96;
+  std::vector<uint32_t> sample;
+  sample.reserve(kMostBlocks * kBlock);
+  for_each_sampled_run(encoder, stages, kBlock, 16, kMostBlocks, uses_up(header.predictor),
+                       [&](const Run& run) {
+                         sample.resize(sample.size() + kBlock);
+                         run.predict(header.predictor, &sample[sample.size() - kBlock]);
+                       });
 
-void write_code_lengths(const EncodeJob& job, const uint32_t* residuals, uint32_t size) {
-  const Header& header = job.header;
-  uint32_t counts[kSymbols] = {};
-  for (uint32_t i = 0; i < size;) {
-    uint32_t symbol = 0;
-    for (int bit = 0; bit < 8; bit += header.width) {
-      symbol |= ((residuals[i++] - uint32_t(header.window_low)) >> header.shift & low_mask(header.width))
-                << bit;
+  const Spread spread = histogram.spread();
+  encoder.patience = spread.patience();
+  std::array<uint32_t, kSymbols> best_counts;
+  float least = infinity<float>();
+  for (int width = narrowest_width(histogram.entropy());; width *= 2) {
+    std::array<uint32_t, kSymbols> counts = {};
+    Trial trial = {width, 0, 0};
+    for (size_t at = 0; at < sample.size(); at += kBlock) {
+      trial.uncoded +=
+          stages.count_symbols(&sample[at], spread.window(width), encoder.patience, counts.data());
     }
-    ++counts[symbol];
+    for (const uint32_t count : counts) trial.coded += symbol_bits(count, sample.size() * width / 8);
+    if (trial.cost() < least) {
+      least = trial.cost();
+      best_counts = counts;
+      set_window(header, spread.window(width));
+    }
+    if (trial.is_last()) break;
   }
-  build_code_lengths(counts, job.stream + header.lengths_at());
+  build_code_lengths(best_counts.data(), encoder.job.stream + header.lengths_at());
+  encoder.table.build(encoder.job.stream + header.lengths_at());
 }
 
 }  // namespace
@@ -221,14 +260,9 @@ void plan(Encoder& encoder, const Stages& stages) {
   if (!huffman && (job.predictors & (job.predictors - 1)) == 0) {
     set_predictor(header, Predictor(bit_width(job.predictors) - 1));
   } else {
-    const Sample sample(encoder, stages);
-    set_predictor(header, choose_predictor(job, sample));
-    if (huffman) {
-      const uint32_t* residuals = sample.residuals(header.predictor);
-      choose_window(header, Distribution(residuals, sample.size()));
-      write_code_lengths(job, residuals, sample.size());
-      encoder.table.build(job.stream + header.lengths_at());
-    }
+    Histogram histograms[kPredictors];
+    set_predictor(header, choose_predictor(encoder, stages, histograms));
+    if (huffman) build_code(encoder, stages, histograms[int(header.predictor)]);
   }
   header.size = header.chunks_at();
   store(job.stream, header);

@@ -1,4 +1,4 @@
-// Codes to residuals and back, in place.
+// Codes to residuals and back, a tile at a time.
 #pragma once
 
 #include "lanes.h"
@@ -6,24 +6,9 @@
 namespace comet::cpu {
 namespace {
 
-// A chunk's codes. The zeros in front stand for the codes before the chunk.
-struct Codes {
-  alignas(64) uint32_t zeros[16] = {};
-  uint32_t at[kChunk];
-
-  COMET_SHARED int32_t* as_signed() { return reinterpret_cast<int32_t*>(at); }
-};
-
-// Runs backwards, so that each code is read before it is replaced. `count` is a multiple of kLanes.
-void subtract_earlier(Codes& codes, int count, int distance) {
-  uint8_t* first = reinterpret_cast<uint8_t*>(&codes) + sizeof codes.zeros;
-  for (int i = count - kLanes; i + kLanes > distance; i -= kLanes) {
-    lanes_at(first + 4 * i) -= lanes_at(first + 4 * (i - distance));
-  }
-}
-
-void add_left(uint32_t* codes, int count) {
-  Lanes carry = {};
+// Returns the last sum.
+uint32_t add_left(uint32_t* codes, int count, uint32_t before) {
+  Lanes carry = Lanes{} + before;
   for (int i = 0; i < count; i += kLanes) {
     const Lanes zero = {};
     Lanes sums = lanes_at(codes + i);
@@ -33,11 +18,12 @@ void add_left(uint32_t* codes, int count) {
     lanes_at(codes + i) = sums + carry;
     carry += COMET_SHUFFLE(sums, sums, 7, 7, 7, 7, 7, 7, 7, 7);
   }
+  return carry[0];
 }
 
 // Row by row, so that a load meets a whole earlier store; the row's last few codes go one at a time.
 void add_up(uint32_t* codes, int count, int lag) {
-  for (int row = lag; row < count; row += lag) {
+  for (int row = 0; row < count; row += lag) {
     const int end = lesser(row + lag, count);
     int i = row;
     for (; i + kLanes <= end; i += kLanes) lanes_at(codes + i) += lanes_at(codes + i - lag);
@@ -46,31 +32,62 @@ void add_up(uint32_t* codes, int count, int lag) {
 }
 
 template <int kSign>
-__attribute__((flatten)) void add_centres(const Header& header, const uint8_t* stream, uint64_t chunk,
-                                          uint32_t* codes) {
+__attribute__((flatten)) void add_centres(const Header& header, const uint8_t* stream, uint64_t start,
+                                          int count, uint32_t* codes) {
   for_each_span(
-      reinterpret_cast<const int16_t*>(stream + header.centres_at()), header.centre_axis, chunk * kChunk,
-      header.values_in(chunk), [](int16_t centre) { return uint32_t(kSign * centre); },
+      reinterpret_cast<const int16_t*>(stream + header.centres_at()), header.centre_axis, start, count,
+      [](int16_t centre) { return uint32_t(kSign * centre); },
       [&](int offset, int length, auto centre_at) {
         uint32_t* __restrict run = codes + offset;
         for (int i = 0; i < length; ++i) run[i] += centre_at(i);
       });
 }
 
-// Both directions work on whole blocks, whose padding must be initialised.
-void predict(const Header& header, const uint8_t* stream, uint64_t chunk, Codes& codes) {
-  const int count = round_up(header.values_in(chunk), kBlock);
-  if (header.predictor == Predictor::kChannel) add_centres<-1>(header, stream, chunk, codes.at);
-  if (uses_left(header.predictor)) subtract_earlier(codes, count, 1);
-  if (uses_up(header.predictor)) subtract_earlier(codes, count, header.lag);
-}
+// One chunk's tiles, in order. It keeps the earlier ones only if the predictor looks back.
+class Prediction {
+ public:
+  Prediction(const Header& header, const uint8_t* stream)
+      : header_(header), stream_(stream), left_(uses_left(header.predictor)), up_(uses_up(header.predictor)) {
+    memset(words_ + kFront - header.lag - 1, 0, 4 * (header.lag + 1));
+  }
 
-void undo_prediction(const Header& header, const uint8_t* stream, uint64_t chunk, Codes& codes) {
-  const int count = round_up(header.values_in(chunk), kBlock);
-  if (header.predictor == Predictor::kChannel) add_centres<1>(header, stream, chunk, codes.at);
-  if (uses_up(header.predictor)) add_up(codes.at, count, header.lag);
-  if (uses_left(header.predictor)) add_left(codes.at, count);
-}
+  // Where to put the codes, or the residuals, of the tile from the value at `start`.
+  uint32_t* tile(uint64_t start) { return words_ + kFront + (left_ || up_ ? start % kChunk : 0); }
+
+  // Returns the residuals of the tile's `count` codes.
+  uint32_t* subtract(uint64_t start, int count) {
+    uint32_t* codes = tile(start);
+    if (header_.predictor == Predictor::kChannel) add_centres<-1>(header_, stream_, start, count, codes);
+    if (!left_ && !up_) return codes;
+    const uint32_t* near = codes - (up_ ? header_.lag : 1);
+    if (left_ && up_) {
+#pragma GCC ivdep
+      for (int i = 0; i < count; ++i) residuals_[i] = codes[i] - codes[i - 1] - near[i] + near[i - 1];
+    } else {
+#pragma GCC ivdep
+      for (int i = 0; i < count; ++i) residuals_[i] = codes[i] - near[i];
+    }
+    return residuals_;
+  }
+
+  // In place. The residuals must fill whole blocks.
+  void add(uint64_t start, int count) {
+    uint32_t* codes = tile(start);
+    if (header_.predictor == Predictor::kChannel) add_centres<1>(header_, stream_, start, count, codes);
+    if (left_) carry_ = add_left(codes, round_up(count, kBlock), carry_);
+    if (up_) add_up(codes, count, header_.lag);
+  }
+
+ private:
+  static constexpr int kFront = kMaxLag + 16;  // for zeros that stand for the codes before the chunk
+
+  const Header& header_;
+  const uint8_t* stream_;
+  bool left_, up_;
+  uint32_t carry_ = 0;
+  alignas(64) uint32_t words_[kFront + kChunk];
+  alignas(64) uint32_t residuals_[kTile];
+};
 
 }  // namespace
 }  // namespace comet::cpu

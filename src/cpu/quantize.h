@@ -72,29 +72,29 @@ COMET_SHARED auto kept_bits(bool magnitudes) {
 
 template <class Q>
 __attribute__((flatten, noinline)) void dequantize_as(const Q quantizer, const Header& header,
-                                                      const uint8_t* stream, uint64_t chunk,
+                                                      const uint8_t* stream, uint64_t start, int count,
                                                       const int32_t* codes, bool magnitudes, void* values) {
-  const Dither dither = Dither::of(header.seed, chunk);
+  const Dither dither = Dither::of(header.seed, start / kChunk);
   const auto kept = kept_bits<typename Q::Stored>(magnitudes);
   using Bits = std::remove_const_t<decltype(kept)>;
   for_each_grid_span<Q>(
-      stream + header.steps_at(), header.step_axis, chunk * kChunk, header.values_in(chunk),
-      [](typename Q::Real step) { return step; },
+      stream + header.steps_at(), header.step_axis, start, count, [](typename Q::Real step) { return step; },
       [&](int offset, int length, auto step_at) {
         const int32_t* __restrict from = codes + offset;
         Bits* __restrict to = static_cast<Bits*>(values) + offset;
+        const uint32_t position = start % kChunk + offset;
 #pragma GCC ivdep
         for (int i = 0; i < length; ++i) {
-          to[i] = bit_cast<Bits>(quantizer.decode(from[i], step_at(i), dither.at(offset + i))) & kept;
+          to[i] = bit_cast<Bits>(quantizer.decode(from[i], step_at(i), dither.at(position + i))) & kept;
         }
       });
 }
 
-// `values` is the chunk's own first value.
-void dequantize(const Header& header, const uint8_t* stream, uint64_t chunk, const int32_t* codes,
+// `values` is the place of the value at `start`.
+void dequantize(const Header& header, const uint8_t* stream, uint64_t start, int count, const int32_t* codes,
                 bool magnitudes, void* values) {
   visit_quantizer(header, [&](auto quantizer) {
-    dequantize_as(quantizer, header, stream, chunk, codes, magnitudes, values);
+    dequantize_as(quantizer, header, stream, start, count, codes, magnitudes, values);
   });
 }
 

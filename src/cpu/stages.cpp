@@ -13,88 +13,128 @@
 namespace comet::cpu {
 namespace {
 
-// Takes room for a chunk at the stream's end, and zeroes its padding.
-uint8_t* place_chunk(const EncodeJob& job, uint64_t chunk, ChunkKind kind, int bytes) {
-  const int size = round_up(bytes, 8);
-  const uint64_t offset =
-      __atomic_fetch_add(&reinterpret_cast<Header*>(job.stream)->size, size, __ATOMIC_RELAXED);
-  store(job.stream + job.header.directory_at() + 8 * chunk, ChunkEntry::of(offset, size, kind));
-  store<uint64_t>(job.stream + offset + size - 8, 0);
-  return job.stream + offset;
-}
-
-// Replaces each kOutlier by 0, and returns how many positions it wrote.
-int take_outliers(uint32_t* codes, int blocks, uint16_t* positions) {
-  int count = 0;
-  for (int first = 0; first < blocks * kBlock; first += kBlock) {
-    for_each_rare([=](int i) { return int32_t(codes[first + i]) == kOutlier; },
-                  [&](int i) {
-                    codes[first + i] = 0;
-                    positions[count++] = uint16_t(first + i);
-                  });
-  }
-  return count;
-}
-
 bool all_equal(const void* values, int count, int size) {
   return memcmp(values, static_cast<const uint8_t*>(values) + size, (count - 1) * size) == 0;
 }
 
-void encode_chunk(const Encoder& encoder, uint64_t chunk) {
-  const EncodeJob& job = encoder.job;
-  const Header& header = job.header;
-  const int count = header.values_in(chunk), blocks = divide_up(count, kBlock);
-  const int size = value_bytes(header.dtype);
-  const uint8_t* values = static_cast<const uint8_t*>(job.values) + chunk * kChunk * size;
-  if (all_equal(values, count, size)) {
-    memcpy(place_chunk(job, chunk, ChunkKind::kConstant, size), values, size);
-    return;
-  }
+// Asks for the block of values a tile ahead, since the stages between two tiles leave the memory bus idle.
+template <int kForWriting>
+COMET_SHARED void prefetch_block(const void* values, uint64_t index, uint64_t count, int size) {
+  if (index + kTile + kBlock > count) return;
+  const uint8_t* ahead = static_cast<const uint8_t*>(values) + (index + kTile) * size;
+  for (int at = 0; at < kBlock * size; at += 64) __builtin_prefetch(ahead + at, kForWriting, 2);
+}
 
-  Codes codes;
-  uint16_t positions[kChunk];
-  ChunkHeader head = {};
-  for (int i = count; i < blocks * kBlock; ++i) codes.at[i] = 0;
-  if (quantize(encoder, chunk * kChunk, count, codes.as_signed())) {
-    head.outliers = uint16_t(take_outliers(codes.at, blocks, positions));
-  }
-  predict(header, job.stream, chunk, codes);
-  for (int i = count; i < blocks * kBlock; ++i) codes.at[i] = header.width ? padding_residual(header) : 0;
+class ChunkEncoder {
+ public:
+  ChunkEncoder(const Encoder& encoder, uint64_t chunk)
+      : encoder_(encoder),
+        job_(encoder.job),
+        start_(chunk * kChunk),
+        count_(job_.header.values_in(chunk)),
+        size_(value_bytes(job_.header.dtype)),
+        values_(static_cast<const uint8_t*>(job_.values) + start_ * size_) {}
 
-  HuffmanBody huffman;
-  BitpackBody bitpack;
-  const bool more = (chunk + 2) * kChunk <= header.count;
-  const bool is_huffman = header.width && !(codes.at[0] == 0 && all_equal(codes.at, blocks * kBlock, 4)) &&
-                          huffman.measure(encoder, codes.at, blocks, more ? values + kChunk * size : values,
-                                          more ? kBlock * size : 0, head);
-  if (!is_huffman) bitpack.measure(codes.at, blocks);
-  const int coded = head.body_at(size) + (is_huffman ? huffman.size : bitpack.size);
-
-  if (round_up(coded, 8) >= round_up(count * size, 8)) {
-    uint8_t* raw = place_chunk(job, chunk, ChunkKind::kRaw, count * size);
-    if (head.outliers == count) {
-      memcpy(raw, values, count * size);
+  void run() {
+    if (all_equal(values_, count_, size_)) {
+      memcpy(place(ChunkKind::kConstant, size_), values_, size_);
       return;
     }
-    undo_prediction(header, job.stream, chunk, codes);
-    dequantize(header, job.stream, chunk, codes.as_signed(), false, raw);
-    for (int i = 0; i < head.outliers; ++i)
-      memcpy(raw + positions[i] * size, values + positions[i] * size, size);
-    return;
+    if (job_.header.width) {
+      HuffmanWriter huffman(encoder_);
+      fill(huffman);
+      if (huffman.suits()) return write(huffman);
+    }
+    BitpackWriter bitpack;
+    fill(bitpack);
+    write(bitpack);
   }
 
-  uint8_t* to = place_chunk(job, chunk, is_huffman ? ChunkKind::kHuffman : ChunkKind::kBitpack, coded);
-  store<uint32_t>(to + head.body_at(size) - 4, 0);
-  store(to, head);
-  for (int i = 0; i < head.outliers; ++i)
-    memcpy(to + sizeof head + i * size, values + positions[i] * size, size);
-  memcpy(to + head.positions_at(size), positions, 2 * head.outliers);
-  if (is_huffman) {
-    huffman.write(header, codes.at, blocks, head, to + head.body_at(size));
-  } else {
-    bitpack.write(codes.at, blocks, to + head.body_at(size));
+ private:
+  // Takes room at the stream's end, and zeroes its padding.
+  uint8_t* place(ChunkKind kind, int bytes) const {
+    const int size = round_up(bytes, 8);
+    const uint64_t offset =
+        __atomic_fetch_add(&reinterpret_cast<Header*>(job_.stream)->size, size, __ATOMIC_RELAXED);
+    store(job_.stream + job_.header.directory_at() + 8 * (start_ / kChunk),
+          ChunkEntry::of(offset, size, kind));
+    store<uint64_t>(job_.stream + offset + size - 8, 0);
+    return job_.stream + offset;
   }
-}
+
+  // Replaces each kOutlier of a block by 0, and notes its position.
+  void take_outliers(uint32_t* codes, int first) {
+    for_each_rare([=](int i) { return int32_t(codes[i]) == kOutlier; },
+                  [&](int i) {
+                    codes[i] = 0;
+                    positions_[outliers_++] = uint16_t(first + i);
+                  });
+  }
+
+  template <class Writer>
+  void fill(Writer& writer) {
+    Prediction prediction(job_.header, job_.stream);
+    outliers_ = 0;
+    for (int first = 0; first < count_; first += kTile) {
+      const int count = lesser(kTile, count_ - first), padded = round_up(count, kBlock);
+      uint32_t* codes = prediction.tile(start_ + first);
+      for (int i = count; i < padded; ++i) codes[i] = 0;
+      if (quantize(encoder_, start_ + first, count, reinterpret_cast<int32_t*>(codes))) {
+        for (int at = 0; at < padded; at += kBlock) take_outliers(codes + at, first + at);
+      }
+      uint32_t* residuals = prediction.subtract(start_ + first, count);
+      for (int i = count; i < padded; ++i) residuals[i] = job_.header.origin;
+      for (int at = 0; at < padded; at += kBlock) {
+        prefetch_block<0>(job_.values, start_ + first + at, job_.header.count, size_);
+        writer.add(residuals + at);
+      }
+    }
+  }
+
+  template <class Writer>
+  void write(const Writer& writer) const {
+    ChunkHeader head = writer.header();
+    head.outliers = uint16_t(outliers_);
+    const int body_at = head.body_at(size_), bytes = body_at + writer.body_bytes();
+    if (round_up(bytes, 8) >= round_up(count_ * size_, 8)) return write_raw();
+    uint8_t* to = place(Writer::kKind, bytes);
+    store<uint32_t>(to + body_at - 4, 0);
+    store(to, head);
+    for (int i = 0; i < outliers_; ++i) {
+      memcpy(to + sizeof head + i * size_, values_ + positions_[i] * size_, size_);
+    }
+    memcpy(to + head.positions_at(size_), positions_, 2 * outliers_);
+    writer.write(to + body_at);
+  }
+
+  // What a decoder would make of the chunk.
+  void write_raw() const {
+    uint8_t* raw = place(ChunkKind::kRaw, count_ * size_);
+    if (outliers_ == count_) {
+      memcpy(raw, values_, count_ * size_);
+      return;
+    }
+    for (int first = 0; first < count_; first += kTile) {
+      const int count = lesser(kTile, count_ - first);
+      int32_t codes[kTile];
+      quantize(encoder_, start_ + first, count, codes);
+      dequantize(job_.header, job_.stream, start_ + first, count, codes, false, raw + first * size_);
+    }
+    for (int i = 0; i < outliers_; ++i) {
+      memcpy(raw + positions_[i] * size_, values_ + positions_[i] * size_, size_);
+    }
+  }
+
+  const Encoder& encoder_;
+  const EncodeJob& job_;
+  const uint64_t start_;
+  const int count_, size_;
+  const uint8_t* values_;
+  int outliers_ = 0;
+  uint16_t positions_[kChunk];
+};
+
+void encode_chunk(const Encoder& encoder, uint64_t chunk) { ChunkEncoder(encoder, chunk).run(); }
 
 // Copies `count` values that are stored exactly, `stride` values apart.
 void copy_exact(const Decoder& decoder, const uint8_t* from, int stride, int count, uint8_t* to) {
@@ -116,6 +156,26 @@ void copy_exact(const Decoder& decoder, const uint8_t* from, int stride, int cou
               : copy(uint64_t());
 }
 
+template <class Reader>
+void decode_tiles(const Decoder& decoder, uint64_t chunk, Reader&& reader) {
+  const Header& header = decoder.header;
+  const DecodeJob& job = decoder.job;
+  const int size = value_bytes(header.dtype);
+  Prediction prediction(header, job.stream);
+  for (int first = 0; first < header.values_in(chunk); first += kTile) {
+    const uint64_t start = chunk * kChunk + first;
+    const int count = lesser(kTile, header.values_in(chunk) - first);
+    uint32_t* codes = prediction.tile(start);
+    for (int at = 0; at < count; at += kBlock) {
+      prefetch_block<1>(job.values, start + at, job.count, size);
+      reader.read((first + at) / kBlock, codes + at);
+    }
+    prediction.add(start, count);
+    dequantize(header, job.stream, start, count, reinterpret_cast<int32_t*>(codes), job.magnitudes,
+               static_cast<uint8_t*>(job.values) + start * size);
+  }
+}
+
 void decode_chunk(const Decoder& decoder, uint64_t chunk) {
   const Header& header = decoder.header;
   const uint8_t* stream = decoder.job.stream;
@@ -129,16 +189,13 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
     return;
   }
 
-  Codes codes;
   const auto head = load<ChunkHeader>(from);
   const int body = head.body_at(size);
   if (entry.kind() == ChunkKind::kHuffman) {
-    read_huffman_body(decoder, from + body, entry.size() - body, head, blocks, codes.at);
+    decode_tiles(decoder, chunk, HuffmanReader(decoder, from + body, entry.size() - body, head, blocks));
   } else {
-    read_bitpack_body(from + body, blocks, codes.at);
+    decode_tiles(decoder, chunk, BitpackReader(from + body, blocks));
   }
-  undo_prediction(header, stream, chunk, codes);
-  dequantize(header, stream, chunk, codes.as_signed(), decoder.job.magnitudes, values);
   for (int i = 0; i < head.outliers; ++i) {
     const int position = load<uint16_t>(from + head.positions_at(size) + 2 * i);
     copy_exact(decoder, from + sizeof head + i * size, 0, 1, values + position * size);
@@ -147,6 +204,7 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
 
 }  // namespace
 
-const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize, write_steps, encode_chunk, decode_chunk};
+const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize,     count_symbols,
+                             write_steps,       encode_chunk, decode_chunk};
 
 }  // namespace comet::cpu

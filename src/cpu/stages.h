@@ -11,6 +11,7 @@ namespace comet::cpu {
 struct Encoder {
   EncodeJob job;
   Spacing spacing;
+  int patience;  // see Spread
   EncodeTable table;
 };
 
@@ -23,8 +24,11 @@ struct Decoder {
 struct Stages {
   const char* name;
 
-  // The codes of `count` values from `start`, all in one chunk. Returns whether any is kOutlier.
+  // The codes of `count` values from `start`: 2,048 at most, in one chunk. Returns whether any is kOutlier.
   bool (*quantize)(const Encoder&, uint64_t start, int count, int32_t* codes);
+
+  // Adds a block's symbols to `counts`. Returns the bits that its escapes and low bits would take.
+  uint32_t (*count_symbols)(const uint32_t* residuals, Window, int patience, uint32_t* counts);
 
   void (*write_steps)(const Encoder&);
 

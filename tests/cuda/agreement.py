@@ -52,6 +52,11 @@ class Stream:
     def offset(self, chunk: int) -> int:
         return self.directory[chunk] % 2**44 * 8
 
+    def shifts(self, chunk: int) -> list[int]:
+        """Of a Huffman chunk without outliers."""
+        front = self.data[self.offset(chunk) :][:24].tolist()
+        return [shift * front[7] for pair in front[8:] for shift in (pair & 15, pair >> 4)]
+
     def outliers_and_escapes(self, chunk: int) -> list[int]:
         return self.data[self.offset(chunk) :].view(torch.int16)[:2].tolist()
 

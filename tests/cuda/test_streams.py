@@ -55,16 +55,26 @@ def test_one_different_bit_makes_a_chunk_not_constant(engine, position, offset):
     assert stream.kinds[0] == CONSTANT != stream.kinds[1]
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 8, 9, 13, 20, 24])
-def test_every_window(engine, bits):
-    x = torch.randint(0, 2**bits, (6 * CHUNK + 700,))
-    if bits >= 8:  # uniform bytes would leave the code nothing to save
-        x = (torch.randn(len(x)) * 2**bits / 12).long()
-    x[100::4001] = -(2**bits) * 9
-    stream, _ = agree(engine, x, PLAIN_INTEGERS)
-    assert (stream.header.width, stream.header.shift) == (min(bits, 8), max(bits - 8, 0))
-    assert set(stream.kinds) == {HUFFMAN}
-    assert stream.outliers_and_escapes(0)[1] >= 3
+@pytest.mark.parametrize(("width", "shift"), [(1, 0), (2, 0), (4, 0), (8, 0), (4, 3), (4, 14), (8, 5)])
+def test_every_window(engine, width, shift):
+    """Half of the values are 0 where a width of 8 is wanted, which low bits would be wasted on."""
+    x = torch.randint(0, 2 ** (width + shift), (6 * CHUNK + 700,))
+    x = x * (torch.rand(len(x)) < 0.5) if width == 8 else x
+    x[100::4001] = -(2 ** (width + shift)) * 9
+    for stream in agree(engine, x, PLAIN_INTEGERS):
+        assert stream.header.width == width
+        assert set(stream.kinds) == {HUFFMAN}
+        assert stream.shifts(0) == [shift] * 32
+        assert stream.outliers_and_escapes(0)[1] >= 3
+
+
+def test_each_block_has_its_own_shift(engine):
+    shifts = torch.arange(4 * 32) % 13
+    x = torch.randint(-(2**20), 2**20, (len(shifts), 256)) >> (17 - shifts[:, None])
+    x[::5, 77] = 2**17
+    for stream in agree(engine, x, PLAIN_INTEGERS):
+        assert stream.header.width == 4
+        assert [shift for chunk in range(4) for shift in stream.shifts(chunk)] == shifts.tolist()
 
 
 @pytest.mark.parametrize("signed", [False, True])
@@ -80,13 +90,14 @@ def test_every_block_width(engine, signed, widest):
 
 @pytest.mark.parametrize("cause", ["a far escape", "many escapes", "long codes"])
 def test_a_chunk_that_does_not_suit_the_table_is_bitpacked(engine, cause):
-    x = (torch.randn(64, CHUNK) * (12 if cause == "long codes" else 1.5)).long()
+    x = (torch.randn(64, CHUNK) * 1.5).long().abs()
     if cause == "a far escape":
-        x[9, 1234] = 2**30
+        x[9, 1234] = -(2**30)
     elif cause == "many escapes":
-        x[9, ::7] = 1000
+        x[9, ::7] = 2**20
     else:
-        x[9] = torch.randint(50, 70, (CHUNK,))
+        x = torch.randint(0, 100, (64, CHUNK)) * (torch.rand(64, CHUNK) < 0.5)
+        x[9] = torch.randint(200, 256, (CHUNK,))
     stream, _ = agree(engine, x, PLAIN_INTEGERS)
     assert stream.kinds == [BITPACK if chunk == 9 else HUFFMAN for chunk in range(64)]
 
@@ -104,13 +115,13 @@ def least_bits(weights, limit):
     return sum(items[: 2 * len(weights) - 2])
 
 
-@pytest.mark.parametrize("spread", [8, 15, 25])
+@pytest.mark.parametrize("spread", [15, 30, 45])
 def test_the_code_is_the_best_for_its_sample(engine, spread):
     """The sample of a single chunk is all of it, and gives a symbol the weight 4 × count + 1."""
-    x = (torch.randn(CHUNK) * spread).long()
+    x = (torch.randn(CHUNK) * spread).long().relu()
     stream, _ = agree(engine, x, PLAIN_INTEGERS)
-    assert (stream.header.width, stream.header.shift) == (8, 0)
-    weights = (4 * torch.bincount((x - stream.header.window_low) % 256, minlength=256) + 1).tolist()
+    assert (stream.header.width, stream.header.origin, stream.header.bias, *stream.shifts(0)) == (8, *[0] * 34)
+    weights = (4 * torch.bincount(x % 256, minlength=256) + 1).tolist()
     lengths = code_lengths(stream)
     assert min(lengths) >= 1 and max(lengths) == 12
     assert sum(w * n for w, n in zip(weights, lengths, strict=True)) == least_bits(weights, 12)
@@ -170,11 +181,11 @@ def rewritten(stream, offset, layout, *fields):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("mode", [mode for mode in Mode if mode <= Mode.GATE], ids=lambda mode: mode.name)
-@pytest.mark.parametrize("window_low", [-(2**31), 2**31 - 3])
-def test_codes_that_no_encoder_would_write(engine, dtype, mode, window_low):
+@pytest.mark.parametrize("origin", [-(2**31), 2**31 - 3])
+def test_codes_that_no_encoder_would_write(engine, dtype, mode, origin):
     x = torch.randn(CHUNK + 300).to(dtype)
     stream, _ = agree(engine, x, Recipe(mode, 0.1, predictors=Predictors.LEFT))
-    decoded_alike(engine, rewritten(stream, 72, "<i", window_low), x)
+    decoded_alike(engine, rewritten(stream, 72, "<i", origin), x)
 
 
 def test_a_stream_written_by_hand_with_an_odd_number_of_byte_outliers(engine):

@@ -55,8 +55,8 @@ def cases():
     yield "left-up", noise(200, 47).cumsum(0).cumsum(1).float(), lorenzo
     yield "width-1", (noise(2500) > 1).float(), {"abs_error": 0.5, "predictor": "none"}
     yield "width-2", noise(2500).float().clamp(-1, 1), {"abs_error": 0.5, "predictor": "none"}
-    yield "width-8", noise(2500).float(), {"abs_error": 0.03}
-    spiked = noise(2100).float()
+    yield "width-8", (noise(2500) - 0.5).relu().float(), {"abs_error": 0.005}
+    spiked = (noise(2100) * torch.logspace(-3, 0, 2100)).float()
     spiked[100], spiked[2000] = 300, -300
     yield "shift", spiked, {"abs_error": 1e-3}
     yield "wide-blocks", noise(300) * 3e8, {"abs_error": 0.5, "coder": "bitpack", "predictor": "none"}

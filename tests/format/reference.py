@@ -13,8 +13,8 @@ import numpy as np
 CHUNK, BLOCK = 8192, 256
 Header = namedtuple(
     "Header",
-    "size count seed step_inner step_count centre_inner centre_count low high window_low lag "
-    "dtype mode predictor width shift chunk_log2 reserved",
+    "size count seed step_inner step_count centre_inner centre_count low high origin lag "
+    "dtype mode predictor width bias chunk_log2 reserved",
 )
 HEADER = struct.Struct("<7Q2diI6BH")
 STORED = ["<u4", "<u2", "<u2", "<u8"]
@@ -130,7 +130,7 @@ class Stream:
             return cursor.array(stored, 1).repeat(len(index))
         if kind == "raw":
             return cursor.array(stored, len(index))
-        outliers, *huffman_fields = cursor.array("<u2", 4).tolist()
+        outliers, *huffman_fields = struct.unpack("<3H2B", cursor.take(8))
         exact, positions = cursor.array(stored, outliers), cursor.array("<u2", outliers)
         cursor.pad(4)
         blocks = -(-len(index) // BLOCK)
@@ -142,19 +142,21 @@ class Stream:
         values[positions] = exact
         return values
 
-    def huffman_body(self, cursor, blocks, escapes, length_base, length_bits):
-        width, shift = self.header.width, self.header.shift
+    def huffman_body(self, cursor, blocks, escapes, length_base, length_bits, shifted):
+        width = self.header.width
+        shifts = fields(bits_of(cursor.take(16) if shifted else bytes(16)), blocks, 4)
         words = cursor.array("<i4", escapes)
         excess = np.zeros(blocks * BLOCK, np.int64)
         excess[words & 8191] = words >> 13
-        low_bits = np.concatenate([packed_block(cursor, shift) for _ in range(blocks)])
+        low_bits = np.concatenate([packed_block(cursor, shift) for shift in shifts.tolist()])
         bits = bits_of(cursor.data[cursor.at :])
         at, symbols = blocks * length_bits, []
         for length in fields(bits, blocks, length_bits) + length_base:
             symbols += read_symbols(bits[at : at + length], self.code)
             at += length
         field = fields(bits_of(bytes(symbols)), blocks * BLOCK, width)
-        return self.header.window_low + low_bits + field * 2**shift + excess * 2 ** (shift + width)
+        scale = 2 ** shifts.repeat(BLOCK)
+        return self.header.origin + low_bits + (field - self.header.bias + excess * 2**width) * scale
 
     def codes(self, residuals, index):
         header, residuals = self.header, residuals[: len(index)]

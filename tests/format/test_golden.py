@@ -30,10 +30,11 @@ def test_the_golden_streams_cover_the_format():
     assert {(h.dtype, h.mode) for h in headers} == set(itertools.product(range(4), range(5)))
     assert {h.predictor for h in headers} == set(range(5))
     assert {h.width for h in headers} == {0, 1, 2, 4, 8}
-    assert any(h.shift for h in headers) and any(h.step_count > 1 < h.step_inner for h in headers)
-    chunks = [(kind, s.data[offset : offset + 4]) for s in streams for offset, _, kind in s.chunks]
+    assert any(h.bias for h in headers) and any(h.step_count > 1 < h.step_inner for h in headers)
+    chunks = [(kind, s.data[offset : offset + 8]) for s in streams for offset, _, kind in s.chunks]
     assert {kind for kind, _ in chunks} == set(reference.KINDS)
     assert any(kind == "huffman" and front[0] and front[2] for kind, front in chunks)  # outliers and escapes
+    assert any(kind == "huffman" and front[2] and front[7] for kind, front in chunks)  # escapes and shifts
     assert any(kind == "bitpack" and front[0] for kind, front in chunks)
 
 

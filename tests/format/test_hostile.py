@@ -72,8 +72,8 @@ class Forgery:
         (HUFFMAN, {"width": 3}, "width"),
         (HUFFMAN, {"width": 16}, "width"),
         (HUFFMAN, {"width": 8}, "codes"),
-        (HUFFMAN, {"shift": 17}, "width"),
-        (HUFFMAN, {"shift": 16}, "size is out of range"),
+        (HUFFMAN, {"bias": 16}, "bias"),
+        (BITPACK, {"bias": 1}, "bias"),
     ],
 )
 def test_a_false_header(name, fields, cause):
@@ -110,7 +110,12 @@ def test_a_false_header(name, fields, cause):
         (HUFFMAN, lambda f: f.chunk(20, "<2I", 7, 7), "out of place"),
         (HUFFMAN, lambda f: f.chunk(4, "<H", 65535), "too short"),
         (HUFFMAN, lambda f: f.chunk(4, "<H", 0), "codes"),
-        (HUFFMAN, lambda f: f.chunk(6, "<H", 13), "header"),
+        (HUFFMAN, lambda f: f.chunk(6, "B", 13), "header"),
+        (HUFFMAN, lambda f: f.chunk(7, "B", 2), "header"),
+        (BITPACK, lambda f: f.chunk(7, "B", 1), "Huffman fields"),
+        ("shift", lambda f: f.chunk(8, "<I", 2**32 - 1), "size is out of range"),
+        ("shift", lambda f: f.chunk(23, "B", 1), "blocks that it lacks"),
+        ("shift", lambda f: f.entry(grown=16 - f.stream.chunks[0][1]), "too short for its shifts"),
         (BITPACK, lambda f: f.chunk(20, "B", 33), "width"),
         (BITPACK, lambda f: f.chunk(20, "B", 0x80), "width"),
         (BITPACK, lambda f: f.chunk(20, "B", 32), "size does not match"),
@@ -140,9 +145,9 @@ def assert_decodes_by_the_page(forgery, device):
 @pytest.mark.parametrize("mode", range(5))
 def test_extremes_that_no_encoder_writes(device, dtype, mode):
     """Codes that wrap, and steps that overflow or are subnormal."""
-    for window_low, step in [(2**31 - 3, 1e-9), (-(2**31), 3e38), (-4, 1e-44), (-4, 0), (0, 30000)]:
+    for origin, step in [(2**31 - 3, 1e-9), (-(2**31), 3e38), (-4, 1e-44), (-4, 0), (0, 30000)]:
         forgery = Forgery(f"{dtype}-nearest-{'zeros' if dtype == 'float16' else 'None'}")
-        forgery.header(mode=mode, window_low=window_low).put(88, "<d" if dtype == "float64" else "<f", step)
+        forgery.header(mode=mode, origin=origin).put(88, "<d" if dtype == "float64" else "<f", step)
         assert_decodes_by_the_page(forgery, device)
 
 
