@@ -39,8 +39,8 @@ COMET_DEVICE void survey_spacing(const EncodeJob& job, Storage& storage) {
   if (threadIdx.x < survey_groups(count)) {
     const uint64_t start = survey_start(threadIdx.x, count), end = lesser(start + kSurveyGroup, count);
     const auto* values = static_cast<const typename E::Stored*>(job.values);
-    const auto pivot =
-        E::load(values[job.scale == Scale::kMagnitude ? survey_pivot(threadIdx.x, count) : start]);
+    const uint64_t elsewhere = survey_start(survey_pivot(threadIdx.x, survey_groups(count)), count);
+    const auto pivot = E::load(values[job.scale == Scale::kMagnitude ? elsewhere : start]);
 #pragma unroll 1
     for (uint64_t index = start; index < end; ++index) {
       const auto x = E::load(values[index]);

@@ -27,9 +27,9 @@ COMET_SHARED uint64_t survey_start(uint32_t group, uint64_t count) {
   return sample_place(group, survey_groups(count), divide_up<uint64_t>(count, kSurveyGroup)) * kSurveyGroup;
 }
 
-// A value from elsewhere in the tensor, for a group's values to be compared with.
-COMET_SHARED uint64_t survey_pivot(uint32_t group, uint64_t count) {
-  return survey_start((group + kSurveyGroups / 2 - 1) % survey_groups(count), count);
+// The group, elsewhere in the tensor, whose first value this group's are compared with.
+COMET_SHARED uint32_t survey_pivot(uint32_t group, uint32_t groups) {
+  return (group + kSurveyGroups / 2 - 1) % groups;
 }
 
 // The bin of x's exponent relative to its bound's, or -1 for a value that is not counted. `entry` is as in
@@ -41,7 +41,7 @@ COMET_SHARED int exponent_bin(Real x, Real pivot, Real entry, const EncodeJob& j
   if (scaled) x = lesser(magnitude(x - pivot), magnitude(x));
   const Real reference = scaled ? Real(1) : entry * Real(job.unit);
   const int bin = exponent(x) - exponent(reference) + kExponentBins / 2;
-  const bool counted = x != 0 && magnitude(x) <= Ieee<Real>::kMax && bin >= 0;
+  const bool counted = (x != 0) & (magnitude(x) <= Ieee<Real>::kMax) & (bin >= 0);
   return counted ? lesser(bin, kExponentBins - 1) : -1;
 }
 

@@ -1,12 +1,13 @@
 """The two native backends behind one interface. This is the only place that hands them addresses.
 
-`values` is always a contiguous tensor in the coding order. torch allocates every buffer.
+`values` is always a contiguous tensor in the coding order. Python allocates every buffer.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,10 @@ from comet.codec.recipe import DTYPE_CODES, Predictors, Recipe
 
 _NEED_ROWS = int(Predictors.UP | Predictors.LEFT_UP)
 _NEED_VALUES = int(Predictors.CHANNEL)
+
+# A buffer this large is always fresh pages, whose faults cost more than the coding. NumPy asks for huge
+# pages, and shrinks an array without a copy.
+_FRESH_BYTES = 32 << 20
 
 
 def _job(values: Tensor, recipe: Recipe) -> _native.EncodeJob:
@@ -49,20 +54,25 @@ def empty_bytes(size: int, device: torch.device) -> Tensor:
 class CpuEngine:
     instruction_set: int = len(_native.instruction_sets()) - 1
 
-    def _run(self, values: Tensor, recipe: Recipe) -> tuple[Tensor, int]:
-        job = _job(values, recipe)
-        scratch = empty_bytes(job.capacity(), values.device)
-        threads = torch.get_num_threads()
-        return scratch, _native.cpu_encode(job, scratch.data_ptr(), threads, self.instruction_set)
+    def _write(self, job: _native.EncodeJob, address: int) -> int:
+        return _native.cpu_encode(job, address, torch.get_num_threads(), self.instruction_set)
 
     def enqueue(self, values: Tensor, recipe: Recipe) -> Tensor:
         """Scratch that starts with the stream."""
-        return self._run(values, recipe)[0]
+        job = _job(values, recipe)
+        scratch = empty_bytes(job.capacity(), values.device)
+        self._write(job, scratch.data_ptr())
+        return scratch
 
     def encode(self, values: Tensor, recipe: Recipe) -> Tensor:
         """A stream of its exact size."""
-        scratch, size = self._run(values, recipe)
-        return scratch.narrow_copy(0, 0, size)
+        job = _job(values, recipe)
+        if (capacity := job.capacity()) < _FRESH_BYTES:
+            scratch = empty_bytes(capacity, values.device)
+            return scratch[: self._write(job, scratch.data_ptr())].clone()
+        array = np.empty(capacity, np.uint8)
+        array.resize(self._write(job, array.ctypes.data), refcheck=False)
+        return torch.from_numpy(array)
 
     def decode(self, stream: Tensor, values: Tensor, magnitudes: bool = False) -> None:
         threads = torch.get_num_threads()

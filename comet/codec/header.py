@@ -1,5 +1,6 @@
 """The header at the front of a stream, as src/format.h lays it out."""
 
+import ctypes
 import struct
 from typing import NamedTuple
 
@@ -32,4 +33,5 @@ class Header(NamedTuple):
     @classmethod
     def read(cls, stream: Tensor) -> "Header":
         """Waits for the device if the stream is on one."""
-        return cls(*_LAYOUT.unpack(bytes(stream[:SIZE].tolist())))
+        front = stream if stream.is_cpu else stream[:SIZE].cpu()
+        return cls._make(_LAYOUT.unpack(ctypes.string_at(front.data_ptr(), min(front.numel(), SIZE))))

@@ -1,6 +1,7 @@
 """The order in which a tensor's values are coded, and the strides that they come back with."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ Axis = tuple[int, int]
 """(inner, count): value i belongs to entry i // inner % count."""
 
 WHOLE: Axis = (1, 1)
+
+remembered = lru_cache(maxsize=1024)
+"""For functions of shapes and strides, which come again in every step."""
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
@@ -48,6 +52,7 @@ class Layout(NamedTuple):
         return cls(shape, contiguous_strides(shape), logical)
 
     @classmethod
+    @remembered
     def dense(cls, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Layout":
         return cls(shape, strides, memory_order(strides))
 
@@ -66,11 +71,18 @@ class Layout(NamedTuple):
             return None
         return prod(sizes[places[-1] + 1 :]), count
 
+    @remembered
+    def axis_of(self, shape: tuple[int, ...]) -> Axis | None:
+        """The axis along which a table of this shape, and of the same rank, varies."""
+        return self.axis([dim for dim, size in enumerate(shape) if size > 1])
+
+    @remembered
     def channels(self) -> Axis:
         """Dimension 1 of images and volumes, and the last of matrices and sequences."""
         rank = len(self.shape)
         return self.axis([1 if rank > 3 else rank - 1] if rank > 1 else []) or WHOLE
 
+    @remembered
     def row_length(self, shortest: int, longest: int) -> int:
         """The shortest distance in the range between neighbours along an outer dimension, or 0."""
         length = 1

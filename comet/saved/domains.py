@@ -36,6 +36,7 @@ LOGARITHM = Domain(
     "logarithm", lambda p: _finite(p.log(), _underflowing(p), 0), Tensor.exp_, serves_linear=True
 )
 PROBABILITIES = Domain("probabilities", torch.exp, Tensor.log_, serves_linear=False)
+LEFT_AS_PROBABILITIES = Domain("probabilities", torch.exp, lambda p: p, serves_linear=False)
 
 # An error in the function's argument is a relative error in its derivative, which therefore stays small
 # where it is small. An output that has saturated gets an argument that saturates again within any bound.

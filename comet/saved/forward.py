@@ -44,6 +44,12 @@ class _Memory:
     patient_until: int = 0  # a node number; see rules/downstream.py
     references: list["weakref.ref[Handle]"] = field(default_factory=list)
 
+    def is_shared(self) -> bool:
+        """A quick test, which may miss, of whether more than its handles hold the storage."""
+        handle = self.references[-1]()
+        tensor = handle and handle.tensor
+        return tensor is not None and internals.storage_users(tensor) > len(self.references)
+
     def handles(self) -> list[Handle]:
         return [h for reference in self.references if (h := reference()) is not None and h.tensor is not None]
 
@@ -85,6 +91,7 @@ class ForwardPass:
             self._roots.extend(x.grad_fn for x in compiled if isinstance(x, Tensor) and x.grad_fn is not None)
         place = self._places.find(frame, compiled=compiled is not None)
         handle.place = place.name, min(self._occurrences[place.name], _LAST_OCCURRENCE)
+        handle.caller = frame and frame.f_code
         self._occurrences[place.name] += 1
         queue = current_queue(tensor.device)
         if not place.excluded and self._take_cast(key, handle, base, place, queue):
@@ -155,18 +162,22 @@ class ForwardPass:
         stack, self._roots = self._roots, []
         while stack:
             node = stack.pop()
-            number = internals.sequence_number(node)
-            if number < self._first_node or (number, type(node)) in self._walked or not node.next_functions:
+            number, kind = internals.sequence_number(node), type(node)
+            if (
+                number < self._first_node
+                or (number, kind) in self._walked
+                or not (parents := node.next_functions)
+            ):
                 continue
             if before is not None and number >= before:
                 self._roots.append(node)
                 continue
-            self._walked.add((number, type(node)))
+            self._walked.add((number, kind))
             self.next_node = max(self.next_node, min(number + 1, self._own_numbers_end))
-            stack.extend(parent for parent, _ in node.next_functions if parent is not None)
+            stack += [parent for parent, _ in parents if parent is not None]
             downstream.vouch(node)
             shared: dict[str, object] = {}
-            for slot in internals.slots_of(type(node)):
+            for slot in internals.slots_of(kind):
                 for handle in internals.saved_in(node, slot):
                     if isinstance(handle, Handle) and (queue := self._unlabelled.pop(handle, None)):
                         self._read(node, slot, handle, queue, shared)
@@ -178,7 +189,9 @@ class ForwardPass:
         handle.strided = handle.reader != _CHECKPOINTED and rules.needs_strides(node, slot)
         if handle.need is None and handle.tensor is not None:
             with queue.active():
-                handle.need = rules.need_of(Reading(node, slot, handle.tensor, handle.needs_grad, shared))
+                handle.need = rules.need_of(
+                    Reading(node, slot, handle.tensor, handle.needs_grad, handle.caller, shared)
+                )
             if self._sealer.observer is not None:
                 self._sealer.observer.labelled(node, slot, handle)
 
@@ -194,6 +207,8 @@ class ForwardPass:
         """
         self._saves_since_sweep = 0
         for key, memory in list(self._waiting.items()):
+            if not last and memory.is_shared():
+                continue
             if handles := memory.handles():
                 if not (last or self._knows_enough(memory, handles)):
                     continue

@@ -1,12 +1,13 @@
 """Splits the saved views of one storage into pieces that are each stored once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
 
-from comet.codec.layout import contiguous_strides, is_dense, memory_order
+from comet.codec.layout import contiguous_strides, is_dense, memory_order, remembered
 
 
 class View(NamedTuple):
@@ -38,6 +39,7 @@ class View(NamedTuple):
             shape=tuple(n if step else 1 for n, step in zip(self.shape, self.strides, strict=True))
         )
 
+    @remembered
     def closed_up(self) -> "View":
         """The same dimensions in the same order in memory, without gaps, from offset 0."""
         order = memory_order(self.strides)
@@ -71,12 +73,13 @@ class Piece:
         return True
 
 
-def _span(views: list[View]) -> View:
+def _span(views: Sequence[View]) -> View:
     start = min(view.offset for view in views)
     return View((max(view.end for view in views) - start,), (1,), start)
 
 
-def split(views: list[View], keep_strides: bool) -> list[Piece]:
+@remembered
+def split(views: tuple[View, ...], keep_strides: bool) -> Sequence[Piece]:
     """A view with gaps comes back without them, unless `keep_strides`. Earlier views shape a piece."""
     footprints = [view.footprint() for view in views]
     pieces: list[Piece] = []

@@ -35,6 +35,7 @@ class Handle:
 
     __slots__ = (
         "__weakref__",
+        "caller",
         "need",
         "needs_grad",
         "place",
@@ -52,6 +53,7 @@ class Handle:
         self.needs_grad = tensor.requires_grad
         self.source: Source | None = None
         self.place = ("", 0)  # the module, and how many saves it had made before
+        self.caller: object = None  # the code that called the op
         self.reader = ""  # op.slot
         self.need: Need | None = None
         self.vouched = False

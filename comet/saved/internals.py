@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _RAW = "_raw_saved_"
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_CROSS_ENTROPY = nn.functional.cross_entropy.__code__
 _FUNCTION_FILE = torch.autograd.function.__file__
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 
@@ -71,7 +72,7 @@ def saved_in(node: Node, slot: str) -> list[Any]:
     """What a slot holds, without unpacking it: what a pack hook returned, or else tensors."""
     try:
         raw = getattr(node, _RAW + slot)
-        return [saved.data for saved in (raw if isinstance(raw, tuple) else (raw,))]
+        return [saved.data for saved in raw] if isinstance(raw, tuple) else [raw.data]
     except RuntimeError:  # backward has been through the node and freed it
         return []
 
@@ -82,6 +83,15 @@ def saved_argument(node: Node, *names: str) -> Any:
         if hasattr(type(node), f"_saved_{name}"):
             return getattr(node, f"_saved_{name}")
     return None
+
+
+def unpack_slot(node: Node, slot: str) -> Any:
+    """As backward does it, through the unpack hook."""
+    return getattr(node, f"_saved_{slot}")
+
+
+def is_cross_entropy(code: object) -> bool:
+    return code is _CROSS_ENTROPY
 
 
 def function_of(node: Node) -> type | None:

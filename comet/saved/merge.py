@@ -29,16 +29,21 @@ def _fitted_units(needs: list[tuple[Values, bool]], source: View) -> Tensor | No
     units = tables[0]
     for other in tables[1:]:
         units = torch.minimum(units, other if other.shape == units.shape else other.amin())
-    units = units[(None,) * (len(source.shape) - units.dim())]
+    if missing := len(source.shape) - units.dim():
+        units = units[(None,) * missing]
     layout = Layout.dense(source.shape, source.closed_up().strides)
-    while layout.axis(varying := [dim for dim, size in enumerate(units.shape) if size > 1]) is None:
-        units = units.amin(varying[0], keepdim=True)
+    while layout.axis_of(units.shape) is None:
+        units = units.amin(next(dim for dim, size in enumerate(units.shape) if size > 1), keepdim=True)
     return units.nan_to_num(0, 0, 0).clamp_min_(_LEAST_UNIT)
 
 
 def merge(needs: list[tuple[Values, bool]], source: View, keep_zeros: bool) -> Values | Exact:
     """The strictest of the needs. Each comes with whether its reader sees the source in the same shape."""
     values = [need for need, _ in needs]
+    if len(values) == 1:  # as most are
+        (need,) = values
+        mode = max(need.mode, Mode.DITHER_ZEROS) if keep_zeros else need.mode
+        return need._replace(start=min(need.start, need.cap), units=_fitted_units(needs, source), mode=mode)
     domains = {need.domain for need in values} - {None}
     domain = next(iter(domains), None)
     if domain and not all(need.domain is domain or (domain.serves_linear and need.linear) for need in values):
@@ -49,7 +54,7 @@ def merge(needs: list[tuple[Values, bool]], source: View, keep_zeros: bool) -> V
     leading = leading or values
     terminal = all(need.terminal for need in values)
     start, cap = min(need.start for need in leading), min(need.cap for need in leading)
-    if len(values) > 1 and not terminal:
+    if not terminal:
         cap = min(cap, _READ_TWICE_CAP)
     mode = max(need.mode for need in values)
     return Values(
@@ -60,7 +65,7 @@ def merge(needs: list[tuple[Values, bool]], source: View, keep_zeros: bool) -> V
         max(mode, Mode.DITHER_ZEROS) if keep_zeros else mode,
         domain,
         terminal=terminal,
-        linear=all(need.linear for need in values) and (terminal or len(values) == 1),
+        linear=all(need.linear for need in values) and terminal,
         known=all(need.known for need in values),
     )
 
@@ -79,7 +84,8 @@ def encoding_for(need: Values, choice: Choice, source: Tensor) -> tuple[Encoding
     if units is not None and need.reach < math.inf:
         units = units.clamp_max(need.reach)
     if limit is None and units is None:
-        return Encoding(replace(recipe, scale=Scale.MAGNITUDE), None, need.domain), ""
+        recipe.scale = Scale.MAGNITUDE
+        return Encoding(recipe, None, need.domain), ""
     if limit is None:
         return Encoding(recipe, units, need.domain), "σ"
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -45,8 +45,7 @@ class Integers:
     restore: Callable[[Tensor], Tensor] | None = None
 
 
-@dataclass(frozen=True)
-class Feed:
+class Feed(NamedTuple):
     """The parameter whose gradient the values enter linearly, which gives a closed form for its error."""
 
     kind: Literal["convolution", "matmul", "mul", "norm"]
@@ -54,8 +53,11 @@ class Feed:
     values_each: int = 1  # of a norm: how many values share one statistic
 
 
-@dataclass(frozen=True)
-class Values:
+Unpack = Callable[[Callable[[], Tensor]], Tensor]
+"""Gives one reader its tensor. It is handed a function that decodes a new copy, which it may overwrite."""
+
+
+class Values(NamedTuple):
     """Unbiased values, within a multiple of a unit."""
 
     start: float  # the multiple that is safe before anything has been measured
@@ -68,7 +70,7 @@ class Values:
     terminal: bool = False  # the error reaches `feed` and goes no further
     linear: bool = False  # no bound, however wide, makes a bias
     known: bool = True  # False: there is no rule, and only a measurement may admit the tensor
-    finish: Callable[[Tensor], Tensor] | None = None  # for this reader alone, in place, after decoding
+    unpack: Unpack | None = None
     if_vouched: "Values | None" = None  # replaces this if the op that follows allows (rules/downstream.py)
 
 

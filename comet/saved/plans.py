@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from comet.saved import geometry
-from comet.saved.geometry import View
+from comet.saved.geometry import Piece, View, split
 from comet.saved.handle import Handle
 from comet.saved.merge import merge
 from comet.saved.needs import Exact, Gate, Integers, Mask, Values
@@ -29,31 +28,42 @@ class Plan:
     handles: dict[Handle, View]  # each as a view of the source, once that is closed up
     site: Site  # its `reason` is set if the piece must stay exact
     values: Values | None = None  # merged, if any reader needs them and they may be lossy
+    choice: Choice = Choice(0)  # noqa: RUF009  (it is a tuple)
 
 
-def _values_or_exact(source: Tensor, handles: list[Handle]) -> Values | Exact | None:
-    needs = [handle.need or _UNLABELLED for handle in handles]
-    if exact := next((need for need in needs if isinstance(need, Exact)), None):
-        return exact
-    if source.numel() < SMALL:
+def _values_or_exact(source: View, readers: list[tuple[Handle, View]]) -> Values | Exact | None:
+    values, masked, keep_zeros = [], False, False
+    for handle, view in readers:
+        need = handle.need or _UNLABELLED
+        if isinstance(need, Values):
+            values.append((need, view == source))
+        elif isinstance(need, Exact):
+            return need
+        else:
+            masked |= isinstance(need, Mask)
+            keep_zeros |= isinstance(need, Gate) and need.zero_or_positive
+    if source.size < SMALL:
         return Exact("it is small")
-    view = View.of(source)
-    values = [(h.need, View.of(h.held) == view) for h in handles if isinstance(h.need, Values)]
-    if not values or any(isinstance(need, Mask) for need in needs):
-        return None
-    return merge(values, view, keep_zeros=any(isinstance(n, Gate) and n.zero_or_positive for n in needs))
+    return merge(values, source, keep_zeros) if values and not masked else None
 
 
-def _plan(source: Tensor, members: dict[Handle, View], choose: Callable[[Site], Choice]) -> Plan:
-    site, need = site_of(list(members), source, source.nbytes), _values_or_exact(source, list(members))
+def _plan(piece: Piece, readers: list[tuple[Handle, View]], choose: Callable[[Site], Choice]) -> Plan:
+    """`readers` are those of the whole storage, each with its view of that."""
+    places = sorted(piece.members)
+    members = {readers[place][0]: piece.members[place] for place in places}
+    first, view = readers[places[0]]
+    source = first.held if view == piece.source else piece.source.onto(first.held)
+    site = site_of(list(members), source, source.nbytes)
+    need = _values_or_exact(piece.source, [readers[place] for place in places])
     if not isinstance(need, Values):
         site.reason = need.reason if need else ""
         return Plan(source, members, site)
     site.start, site.cap, site.known, site.terminal = need.start, need.cap, need.known, need.terminal
-    site.multiple = min(choose(site).multiple, site.cap)
+    choice = choose(site)
+    site.multiple = min(choice.multiple, site.cap)
     if not site.multiple:
         site.reason = "the policy keeps it" if need.known else "its reader has no rule"
-    return Plan(source, members, site, need)
+    return Plan(source, members, site, need, choice)
 
 
 def _needs_its_strides(handle: Handle) -> bool:
@@ -67,12 +77,6 @@ def _needs_its_strides(handle: Handle) -> bool:
 def plan_pieces(handles: list[Handle], choose: Callable[[Site], Choice]) -> list[Plan]:
     """A reader with a table of units comes first, so that the piece takes its shape and its name."""
     handles = sorted(handles, key=lambda h: int(h.need.units is None) if isinstance(h.need, Values) else 2)
-    views = [View.of(handle.held) for handle in handles]
-    return [
-        _plan(
-            piece.source.onto(handles[0].held),
-            {handles[i]: piece.members[i] for i in sorted(piece.members)},
-            choose,
-        )
-        for piece in geometry.split(views, keep_strides=any(map(_needs_its_strides, handles)))
-    ]
+    views = tuple([View.of(handle.held) for handle in handles])
+    readers = list(zip(handles, views, strict=True))
+    return [_plan(piece, readers, choose) for piece in split(views, any(map(_needs_its_strides, handles)))]

@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+_NOTHING = nullcontext()
+
 
 class Event(Protocol):
     def query(self) -> bool: ...
@@ -20,7 +22,7 @@ class Queue:
     """The order in which a device does its work. The CPU's is done by the time a call returns."""
 
     def active(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return _NOTHING
 
     def borrow(self, tensor: Tensor) -> None:
         """Keeps the allocator from reusing the tensor's memory before this queue has read it."""
@@ -41,8 +43,15 @@ class Queue:
 class CudaQueue(Queue):
     stream: torch.cuda.Stream
 
+    def active(self) -> AbstractContextManager[object]:
+        """It is nearly always active already, and switching costs as much as a launch."""
+        device = self.stream.device
+        if torch.cuda.current_device() == device.index and torch.cuda.current_stream(device) == self.stream:
+            return _NOTHING
+        return self._switched()
+
     @contextmanager
-    def active(self) -> Iterator[None]:
+    def _switched(self) -> Iterator[None]:
         with torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
             yield
 

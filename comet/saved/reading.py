@@ -23,12 +23,13 @@ def leaf_of(node: Node | None) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[union-attr]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
     node: Node
     slot: str
     tensor: Tensor
     needs_grad: bool
+    caller: object  # the code that called the op
     shared: dict[str, Any]  # between the rules for one node's slots
 
     def argument(self, *names: str) -> Any:

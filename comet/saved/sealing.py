@@ -13,7 +13,7 @@ from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 from comet.saved.geometry import View
 from comet.saved.handle import Disturbance, Handle, Source, check_version
 from comet.saved.merge import encoding_for
-from comet.saved.needs import Gate, Integers, Mask, Need, Shape, Values
+from comet.saved.needs import Gate, Integers, Mask, Need, Shape, Unpack, Values
 from comet.saved.plans import Plan, plan_pieces, site_of
 from comet.saved.queues import Queue
 from comet.saved.sites import Choice, Site
@@ -37,10 +37,10 @@ def _nothing(tensor: Tensor) -> Source:
     return lambda disturbance: torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
 
 
-def _viewing(load: Source, view: View, finish: Callable[[Tensor], Tensor] | None = None) -> Source:
-    if finish is None:
+def _viewing(load: Source, view: View, unpack: Unpack | None = None) -> Source:
+    if unpack is None:
         return lambda disturbance: view.onto(load(disturbance))
-    return lambda disturbance: finish(view.onto(load(disturbance)))
+    return lambda disturbance: unpack(lambda: view.onto(load(disturbance)))
 
 
 def _disturbable(stored: Stored, site: Site) -> Source:
@@ -79,10 +79,10 @@ class Sealer:
             sites = [plan.site for plan in plans] or [
                 replace(site_of(handles, first, nbytes), form="nothing")
             ]
-            sites[0].readers = tuple(
-                dict.fromkeys([*sites[0].readers, *(handle.reader for handle in unread)])
-            )
-            sites[0].raw_bytes += nbytes - sum(site.raw_bytes for site in sites)
+            if unread:
+                readers = [*sites[0].readers, *(handle.reader for handle in unread)]
+                sites[0].readers = tuple(dict.fromkeys(readers))
+            sites[0].raw_bytes += nbytes - sum([site.raw_bytes for site in sites])
             # If much of it must stay, all of it does, and compressing the rest would only add to that.
             kept = 2 * sum(plan.source.nbytes for plan in plans if plan.site.reason) > nbytes
             for plan in plans:
@@ -134,12 +134,12 @@ class Sealer:
         sources: dict[Handle, Source] = {}
         needs = [handle.need for handle in plan.handles]
         if need is not None:
-            encoding, site.unit = encoding_for(need, self.choose(site), source)
+            encoding, site.unit = encoding_for(need, plan.choice, source)
             site.form = need.domain.name if need.domain else "values"
             values = store(source, encoding)
             for handle, view in plan.handles.items():
                 if isinstance(handle.need, Values):
-                    sources[handle] = _viewing(_disturbable(values, site), view, handle.need.finish)
+                    sources[handle] = _viewing(_disturbable(values, site), view, handle.need.unpack)
                 elif isinstance(handle.need, Gate) and handle.need.zero_or_positive and not need.domain:
                     # Dither may take a small value below zero, but never to it.
                     sources[handle] = _viewing(lambda disturbance: values.load(magnitudes=True), view)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from comet import _native
 from comet.codec import header
 from comet.codec.backend import engine_for
-from comet.codec.layout import WHOLE, Layout
+from comet.codec.layout import WHOLE, Layout, remembered
 from comet.codec.recipe import Mode, Recipe, Scale, real_dtype
 from comet.saved.domains import Domain
 from comet.saved.geometry import View
@@ -25,8 +26,7 @@ SLAB_BYTES = 32 << 20
 Index = tuple[slice, ...]
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(NamedTuple):
     recipe: Recipe  # without its table and geometry, which each slab has its own of
     units: Tensor | None = None  # the table, with the tensor's rank; it varies along one axis of the layout
     domain: Domain | None = None
@@ -55,6 +55,14 @@ def _slabs(layout: Layout, most: int) -> Iterator[Index]:
         yield tuple(cuts.get(dim, slice(None)) for dim in range(len(sizes)))
 
 
+@remembered
+def _slab_layouts(layout: Layout, most: int) -> tuple[tuple[Index, Layout], ...]:
+    def shape(index: Index) -> tuple[int, ...]:
+        return tuple(len(range(size)[part]) for size, part in zip(layout.shape, index, strict=True))
+
+    return tuple((i, layout._replace(shape=shape(i)) if i else layout) for i in _slabs(layout, most))
+
+
 def _box(tensor: Tensor, index: Index) -> Tensor:
     if not index:
         return tensor
@@ -64,13 +72,17 @@ def _box(tensor: Tensor, index: Index) -> Tensor:
 
 
 def _slab_recipe(encoding: Encoding, layout: Layout, index: Index, seed: int) -> Recipe:
-    recipe = replace(encoding.recipe, seed=seed % 2**64, channels=layout.channels())
-    recipe.lag = layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
+    recipe, bounds, axis = encoding.recipe, None, None
     if encoding.units is not None:
         units = _box(encoding.units, index)
-        recipe.bounds = layout.coded(units).contiguous()
-        recipe.bound_axis = layout.axis([dim for dim, size in enumerate(units.shape) if size > 1]) or WHOLE
-    return recipe
+        bounds, axis = layout.coded(units).contiguous(), layout.axis_of(units.shape)
+    return Recipe(  # in full, since `replace` takes ten times as long
+        *(recipe.mode, recipe.unit, recipe.scale, bounds, axis or WHOLE, recipe.thresholds, seed % 2**64),
+        predictors=recipe.predictors,
+        channels=layout.channels(),
+        lag=layout.row_length(_native.MIN_LAG, _native.MAX_LAG),
+        ceiling=recipe.ceiling,
+    )
 
 
 def requantize(values: Tensor, recipe: Recipe) -> None:
@@ -108,9 +120,8 @@ class Stored:
         self._domain, self._queue, self._window = encoding.domain, queue, options.window
         self._slabs: list[_Slab] = []
         size = real_dtype(source.dtype).itemsize * 2 if self._domain else source.element_size()
-        for number, index in enumerate(_slabs(self._layout, SLAB_BYTES // size)):
+        for number, (index, layout) in enumerate(_slab_layouts(self._layout, SLAB_BYTES // size)):
             box = _box(source, index)
-            layout = self._layout._replace(shape=tuple(box.shape))
             recipe = _slab_recipe(encoding, layout, index, seed + number)
             options.window.make_room(box.nbytes)
             values = layout.coded(box)
@@ -136,7 +147,7 @@ class Stored:
                 slab.stream = queue.offload(stream) if options.offload else stream.clone()
                 slab.unit = known.unit
 
-        options.window.when_known(queue, slab.stream[: header.SIZE], len(slab.stream), finish)
+        options.window.when_known(queue, slab.stream[: header.SIZE], slab.stream.numel(), finish)
 
     def load(self, magnitudes: bool = False, again: tuple[float, int] | None = None) -> Tensor:
         """A new dense tensor. `again` quantizes it once more, with a factor on the bound and another seed."""

@@ -28,15 +28,30 @@ Spacing survey(const EncodeJob& job) {
   uint64_t starts[kSurveyGroups];
   for (uint32_t group = 0; group < groups; ++group) prefetch(job, starts[group] = survey_start(group, count));
 
+  // Gathered first, so that the arithmetic vectorises.
+  using Real = typename E::Real;
+  constexpr int kMost = kSurveyGroups * kSurveyGroup;
+  Real xs[kMost], pivots[kMost], entries[kMost];
+  const auto* values = static_cast<const typename E::Stored*>(job.values);
+  const Axis axis = job.header.step_axis;
+  int size = 0;
+  for (uint32_t group = 0; group < groups; ++group) {
+    const uint64_t start = starts[group];
+    const int length = int(std::min<uint64_t>(kSurveyGroup, count - start));
+    const uint64_t pivot = job.scale == Scale::kMagnitude ? starts[survey_pivot(group, groups)] : start;
+    std::fill_n(pivots + size, kSurveyGroup, E::load(values[pivot]));
+    std::fill_n(entries + size, kSurveyGroup, bound_entry<Real>(job, start));
+    for (int i = 1; axis.count > 1 && axis.inner % kSurveyGroup && i < length; ++i) {
+      entries[size + i] = bound_entry<Real>(job, start + i);
+    }
+    for (int i = 0; i < length; ++i) xs[size + i] = E::load(values[start + i]);
+    size += length;
+  }
+  int bins[kMost];
+  for (int i = 0; i < size; ++i) bins[i] = exponent_bin(xs[i], pivots[i], entries[i], job);
   uint32_t counts[1 + kExponentBins] = {};
   uint32_t* histogram = counts + 1;  // with room for bin -1
-  const auto* values = static_cast<const typename E::Stored*>(job.values);
-  for (uint32_t group = 0; group < groups; ++group) {
-    const auto pivot = E::load(values[job.scale == Scale::kMagnitude ? survey_pivot(group, count) : 0]);
-    for (uint64_t i = starts[group]; i < std::min(starts[group] + kSurveyGroup, count); ++i) {
-      ++histogram[exponent_bin(E::load(values[i]), pivot, bound_entry<typename E::Real>(job, i), job)];
-    }
-  }
+  for (int i = 0; i < size; ++i) ++histogram[bins[i]];
   int first = 0, last = kExponentBins - 1;
   while (first < last && histogram[first] == 0) ++first;
   while (first < last && histogram[last] == 0) --last;
@@ -64,8 +79,12 @@ void write_centres(const Q& quantizer, const Encoder& encoder) {
       const uint64_t start = place / runs_in_inner * axis.inner * axis.count + place % runs_in_inner * run;
       const auto* values = static_cast<const typename Q::Stored*>(job.values) + start;
       mean_entry += bound_entry<Real>(job, start) / Real(picks);
-      for (uint64_t i = 0; i < run; ++i) {
-        for (uint64_t c = 0; c < axis.count; ++c) sums[c] += E::load(values[c * axis.inner + i]);
+      if (axis.inner == 1) {
+        for (uint64_t c = 0; c < axis.count; ++c) sums[c] += E::load(values[c]);
+        continue;
+      }
+      for (uint64_t c = 0; c < axis.count; ++c) {
+        for (uint64_t i = 0; i < run; ++i) sums[c] += E::load(values[c * axis.inner + i]);
       }
     }
     const bool own_bounds =

@@ -1,6 +1,6 @@
 """Softmax, log-softmax and fused attention."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from math import sqrt
 from typing import NamedTuple, cast
 
@@ -11,6 +11,7 @@ from comet.codec.recipe import Mode, real_dtype
 from comet.saved import domains
 from comet.saved.needs import Exact, Need, Values
 from comet.saved.reading import Reading
+from comet.saved.rules import cross_entropy
 
 
 def _doubt(peaks: Tensor) -> Tensor:
@@ -26,12 +27,13 @@ def softmax(reading: Reading) -> Need:
     p, dim = reading.tensor, reading.dimension()
     units = (_doubt(p.amax(dim).to(real_dtype(p.dtype))) / 16).clamp_max(1 / p.shape[dim])
 
-    def renormalise(decoded: Tensor) -> Tensor:
+    def renormalise(decode: Callable[[], Tensor]) -> Tensor:
+        decoded = decode()
         total = decoded.sum(dim, keepdim=True)
         return decoded.div_(total.masked_fill_(total == 0, 1))  # a row that is wholly masked stays zero
 
-    attending = Values(0.25, 2.0, units, mode=Mode.STOCHASTIC_SIGN, finish=renormalise)
-    return Values(0.1, 0.7, reach=1.0, domain=domains.LOGARITHM, finish=renormalise, if_vouched=attending)
+    attending = Values(0.25, 2.0, units, mode=Mode.STOCHASTIC_SIGN, unpack=renormalise)
+    return Values(0.1, 0.7, reach=1.0, domain=domains.LOGARITHM, unpack=renormalise, if_vouched=attending)
 
 
 def log_softmax(reading: Reading) -> Need:
@@ -41,8 +43,9 @@ def log_softmax(reading: Reading) -> Need:
     peaks = reading.tensor.amax(reading.dimension()).to(real_dtype(reading.tensor.dtype)).exp_()
     doubt = _doubt(peaks)
     hard = Values(2**-8, 2**-7, doubt, mode=Mode.STOCHASTIC_SIGN, domain=domains.PROBABILITIES)
+    hard = cross_entropy.with_shortcut(hard, reading)
     units = torch.minimum(doubt, peaks.nan_to_num_(0).square_().mean())
-    return replace(hard, start=2**-13, units=units, if_vouched=hard)
+    return hard._replace(start=2**-13, units=units, if_vouched=hard)
 
 
 class _Operand(NamedTuple):

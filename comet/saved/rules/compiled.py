@@ -3,7 +3,7 @@
 Probes cannot pass through compiled code, so these tensors stay at their starting bounds.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod, sqrt
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -43,7 +43,7 @@ def _unruled(op: str) -> Exact:
     return Exact(f"compiled code passes it to {op}, which has no rule there")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attention(Reading):
     """The backward op's arguments, as the rule for eager attention asks for them."""
 
@@ -98,7 +98,7 @@ class _Rule:
         if isinstance(scale, fx.Node):
             return Exact("attention's scale is not a constant")
         slot, shared = "output" if name == "out" else name, self._reading.shared.setdefault(use.op.name, {})
-        return attention.fused(_Attention(self._reading.node, slot, self._x, True, shared, operands, scale))
+        return attention.fused(_Attention(self._reading.node, slot, self._x, True, None, shared, operands, scale))
 
     def _norm(self, use: Use, op: str) -> Need:
         rank = self._x.dim()
@@ -163,11 +163,11 @@ class _Rule:
         if not values:
             return lossless.gate_at(x.dtype, thresholds) if thresholds else Gate(0, torch.finfo(x.dtype).max)
         if thresholds:
-            values = [replace(need, mode=Mode.STOCHASTIC_SIGN) for need in values]
+            values = [need._replace(mode=Mode.STOCHASTIC_SIGN) for need in values]
         view = View.of(x).footprint()
         if not is_dense(view.shape, view.strides):  # its gaps are stored too, and may hold anything
             scale = x.abs().mean(dtype=real_dtype(x.dtype))
-            values = [replace(need, units=scale) if need.units is None else need for need in values]
+            values = [need._replace(units=scale) if need.units is None else need for need in values]
         return values[0] if len(values) == 1 else merge([(need, True) for need in values], view, False)
 
 

@@ -1,7 +1,5 @@
 """Smooth functions. Their bias grows with the square of the bound, so each has a cap."""
 
-from dataclasses import replace
-
 from comet.codec.recipe import Mode
 from comet.saved import domains
 from comet.saved.needs import Need, Values
@@ -18,4 +16,4 @@ UNKNOWN = Values(0.1, 0.1, mode=Mode.STOCHASTIC_SIGN, known=False)
 
 
 def softplus(reading: Reading) -> Need:
-    return replace(SMOOTH, reach=1 / max(abs(reading.argument("beta")), 1e-30))
+    return SMOOTH._replace(reach=1 / max(abs(reading.argument("beta")), 1e-30))

@@ -1,7 +1,6 @@
 """Convolution, matmul and mul: each operand's gradient is linear in the other."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Literal
 
 from comet.codec.recipe import Mode
@@ -16,7 +15,7 @@ _INPUT = Values(0.35, 4.0, mode=Mode.DITHER_ZEROS, terminal=True, linear=True)
 FACTOR = Values(0.07, 2.0, mode=Mode.DITHER_ZEROS, linear=True)
 
 # Such as a loss's soft targets, which the gradient is a small difference from.
-_CONSTANT = replace(FACTOR, start=0.015)
+_CONSTANT = FACTOR._replace(start=0.015)
 
 
 def operand(kind: Literal["convolution", "matmul", "mul"], partner: int) -> Callable[[Reading], Need]:
@@ -24,7 +23,7 @@ def operand(kind: Literal["convolution", "matmul", "mul"], partner: int) -> Call
 
     def rule(reading: Reading) -> Need:
         parameter = reading.parameter(partner)
-        return FACTOR if parameter is None else replace(_INPUT, feed=Feed(kind, parameter))
+        return FACTOR if parameter is None else _INPUT._replace(feed=Feed(kind, parameter))
 
     return rule
 

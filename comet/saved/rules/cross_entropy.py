@@ -1,0 +1,65 @@
+"""Takes a third off the memory of cross-entropy's backward, which is the peak of most language models.
+
+Log-softmax's kernel holds three tensors of the logits' size: its gradient g, the saved result, and its own
+output. The decoded probabilities p are ours to overwrite, so g - p·Σg is computed in them, and stands in for
+both of the kernel's inputs, which frees g. A hook cannot skip the kernel, so its output is thrown away.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from comet.saved import domains, internals
+from comet.saved.needs import Values
+from comet.saved.reading import Reading
+
+_FEWEST_BYTES = 4 << 20  # a smaller peak is not worth the kernel's wasted time
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class _Shortcut(threading.local):
+    """Its state lasts from the node's first hook to its last, which one thread runs."""
+
+    def __init__(self, dim: int) -> None:
+        self._dim = dim
+        self._gradient: Tensor | None = None
+        self._result: Tensor | None = None
+
+    @internals.never_compiled
+    def before(self, gradients: Gradients) -> Gradients | None:
+        self._result = None
+        if torch.is_grad_enabled() or gradients[0] is None or not internals.is_plain(gradients[0]):
+            return None
+        self._gradient = gradients[0]
+        try:
+            internals.unpack_slot(internals.running_node(), "result")  # calls `unpack` if it is compressed
+        finally:
+            self._gradient = None
+        return None if self._result is None else (self._result,)
+
+    def unpack(self, decode: Callable[[], Tensor]) -> Tensor:
+        if self._gradient is not None:
+            p, total = decode(), self._gradient.sum(self._dim, keepdim=True)
+            self._result = torch.addcmul(self._gradient, p, total, value=-1, out=p)
+        return decode().log_() if self._result is None else self._result
+
+    @internals.never_compiled
+    def after(self, wasted: Gradients, gradients: Gradients) -> Gradients | None:
+        result, self._result = self._result, None
+        return None if result is None or wasted[0] is None else (result.to(wasted[0].dtype),)
+
+
+def with_shortcut(need: Values, reading: Reading) -> Values:
+    """Only within F.cross_entropy, where the user can have no hook that would see the stand-in. A 16-bit
+    type is too coarse for probabilities near 1.
+    """
+    x = reading.tensor
+    if not internals.is_cross_entropy(reading.caller) or x.element_size() < 4 or x.nbytes < _FEWEST_BYTES:
+        return need
+    shortcut = _Shortcut(reading.dimension())
+    reading.node.register_prehook(shortcut.before)
+    reading.node.register_hook(shortcut.after)
+    return need._replace(domain=domains.LEFT_AS_PROBABILITIES, unpack=shortcut.unpack)
