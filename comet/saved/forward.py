@@ -25,6 +25,7 @@ from comet.saved.reading import Reading
 from comet.saved.rules import downstream
 from comet.saved.sealing import Sealer
 from comet.saved.sites import Site
+from comet.saved.tied import TiedWeights
 
 _EXCLUDED = Exact("it is excluded")
 # Its backward takes every saved tensor at once, so compressing them would only raise the peak.
@@ -55,10 +56,10 @@ class _Memory:
 
 
 class ForwardPass:
-    def __init__(self, places: Places, sealer: Sealer, first_node: int) -> None:
+    def __init__(self, places: Places, tied: TiedWeights, sealer: Sealer, first_node: int) -> None:
         """`first_node` is the sequence number from which autograd's nodes belong to this pass."""
         self.sites: list[Site] = []
-        self._places, self._sealer = places, sealer
+        self._places, self._tied, self._sealer = places, tied, sealer
         self._first_node = self.next_node = first_node
         # Each thread numbers its own nodes, and a GPU's backward thread makes some under `create_graph`.
         self._own_numbers_end = first_node
@@ -176,6 +177,7 @@ class ForwardPass:
             self.next_node = max(self.next_node, min(number + 1, self._own_numbers_end))
             stack += [parent for parent, _ in parents if parent is not None]
             downstream.vouch(node)
+            self._tied.watch(node)
             shared: dict[str, object] = {}
             for slot in internals.slots_of(kind):
                 for handle in internals.saved_in(node, slot):

@@ -16,6 +16,7 @@ from comet.saved.merge import encoding_for
 from comet.saved.needs import Gate, Integers, Mask, Need, Shape, Unpack, Values
 from comet.saved.plans import Plan, plan_pieces, site_of
 from comet.saved.queues import Queue
+from comet.saved.sharing import Latest, Shared
 from comet.saved.sites import Choice, Site
 from comet.saved.store import Encoding, Stored, StoreOptions
 
@@ -51,6 +52,27 @@ def _disturbable(stored: Stored, site: Site) -> Source:
         return stored.load(again=(disturbance.multiples[site.name] / site.multiple, disturbance.seed))
 
     return load
+
+
+def _readers_of(values: Stored, plan: Plan, latest: Latest) -> dict[Handle, Source]:
+    """For the handles that the values serve. A custom Function or an `unpack` may write to what it gets."""
+    decode, mapped = _disturbable(values, plan.site), plan.values and plan.values.domain
+    needs = {h: h.need for h in plan.handles if isinstance(h.need, Values)}
+    gates = [h for h in plan.handles if isinstance(h.need, Gate) and h.need.zero_or_positive and not mapped]
+    sharing = [h for h, need in needs.items() if need.known and not need.unpack and not h.strided]
+    readers = len(sharing) + len(gates)
+    shared = Shared(decode, readers, latest) if readers > 1 else None
+
+    def magnitudes(disturbance: Disturbance | None) -> Tensor:
+        """Dither may take a small value below zero, but never to it."""
+        copy = shared and shared.take()
+        return values.load(magnitudes=True) if copy is None else copy.abs()
+
+    sources = {handle: _viewing(magnitudes, plan.handles[handle]) for handle in gates}
+    for handle, need in needs.items():
+        load = shared.load if shared and handle in sharing else decode
+        sources[handle] = _viewing(load, plan.handles[handle], need.unpack)
+    return sources
 
 
 @dataclass
@@ -136,13 +158,7 @@ class Sealer:
         if need is not None:
             encoding, site.unit = encoding_for(need, plan.choice, source)
             site.form = need.domain.name if need.domain else "values"
-            values = store(source, encoding)
-            for handle, view in plan.handles.items():
-                if isinstance(handle.need, Values):
-                    sources[handle] = _viewing(_disturbable(values, site), view, handle.need.unpack)
-                elif isinstance(handle.need, Gate) and handle.need.zero_or_positive and not need.domain:
-                    # Dither may take a small value below zero, but never to it.
-                    sources[handle] = _viewing(lambda disturbance: values.load(magnitudes=True), view)
+            sources = _readers_of(store(source, encoding), plan, self.options.latest)
             if self.observer is not None:
                 self.observer.sealed(site, need, source, list(plan.handles), queue)
         elif not all(isinstance(need, Gate) for need in needs):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from comet.codec.recipe import Mode, Recipe, Scale, real_dtype
 from comet.saved.domains import Domain
 from comet.saved.geometry import View
 from comet.saved.queues import Queue, Window
+from comet.saved.sharing import Latest
 from comet.saved.sites import Site
 from comet.saved.verify import verify
 
@@ -37,6 +38,7 @@ class StoreOptions:
     window: Window
     offload: bool
     verify: bool
+    latest: Latest = field(default_factory=Latest)
 
 
 def _slabs(layout: Layout, most: int) -> Iterator[Index]:
@@ -117,7 +119,7 @@ class Stored:
         self._view = View.of(source).closed_up()
         self._layout = Layout.dense(self._view.shape, self._view.strides)
         self._dtype, self._device = source.dtype, source.device
-        self._domain, self._queue, self._window = encoding.domain, queue, options.window
+        self._domain, self._queue, self._options = encoding.domain, queue, options
         self._slabs: list[_Slab] = []
         size = real_dtype(source.dtype).itemsize * 2 if self._domain else source.element_size()
         for number, (index, layout) in enumerate(_slab_layouts(self._layout, SLAB_BYTES // size)):
@@ -151,7 +153,8 @@ class Stored:
 
     def load(self, magnitudes: bool = False, again: tuple[float, int] | None = None) -> Tensor:
         """A new dense tensor. `again` quantizes it once more, with a factor on the bound and another seed."""
-        self._window.drain() if again else self._window.make_room()
+        self._options.latest.drop()
+        self._options.window.drain() if again else self._options.window.make_room()
         result = torch.empty_strided(
             self._view.shape, self._view.strides, dtype=self._dtype, device=self._device
         )

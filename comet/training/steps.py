@@ -18,6 +18,7 @@ from comet.saved.queues import Window
 from comet.saved.sealing import Sealer
 from comet.saved.sites import Site
 from comet.saved.store import StoreOptions
+from comet.saved.tied import TiedWeights
 
 WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."
 
@@ -47,6 +48,7 @@ class Steps:
         self.streams = 0  # made so far; each has a seed of its own
         self.measured: MeasuredStep | None = None
         self._model, self._places, self._seed = weakref.ref(model), places, seed
+        self._tied = TiedWeights(model)
         self._options = StoreOptions(self.window, offload, verify)
         self._backward = -1
         self._warned: set[str] = set()
@@ -73,7 +75,7 @@ class Steps:
                 obstacle = _obstacle_in(model) if request.probes and model is not None else ""
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
             sealer = Sealer(self.policy.choose, self._next_seed, self._options, self.measured)
-            return ForwardPass(self._places, sealer, first_node)
+            return ForwardPass(self._places, self._tied, sealer, first_node)
 
     def end_forward(self, forward: ForwardPass) -> None:
         forward.finish()

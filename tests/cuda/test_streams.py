@@ -60,6 +60,7 @@ def test_every_window(engine, width, shift):
     """Half of the values are 0 where a width of 8 is wanted, which low bits would be wasted on."""
     x = torch.randint(0, 2 ** (width + shift), (6 * CHUNK + 700,))
     x = x * (torch.rand(len(x)) < 0.5) if width == 8 else x
+    x[::40] = 0
     x[100::4001] = -(2 ** (width + shift)) * 9
     for stream in agree(engine, x, PLAIN_INTEGERS):
         assert stream.header.width == width
@@ -94,7 +95,7 @@ def test_a_chunk_that_does_not_suit_the_table_is_bitpacked(engine, cause):
     if cause == "a far escape":
         x[9, 1234] = -(2**30)
     elif cause == "many escapes":
-        x[9, ::7] = 2**20
+        x[9, ::7] = 2**24
     else:
         x = torch.randint(0, 100, (64, CHUNK)) * (torch.rand(64, CHUNK) < 0.5)
         x[9] = torch.randint(200, 256, (CHUNK,))
@@ -120,7 +121,10 @@ def test_the_code_is_the_best_for_its_sample(engine, spread):
     """The sample of a single chunk is all of it, and gives a symbol the weight 4 × count + 1."""
     x = (torch.randn(CHUNK) * spread).long().relu()
     stream, _ = agree(engine, x, PLAIN_INTEGERS)
-    assert (stream.header.width, stream.header.origin, stream.header.bias, *stream.shifts(0)) == (8, *[0] * 34)
+    assert (stream.header.width, stream.header.origin, stream.header.bias, *stream.shifts(0)) == (
+        8,
+        *[0] * 34,
+    )
     weights = (4 * torch.bincount(x % 256, minlength=256) + 1).tolist()
     lengths = code_lengths(stream)
     assert min(lengths) >= 1 and max(lengths) == 12

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from math import sqrt
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from comet.codec.recipe import Mode, real_dtype
 from comet.saved import domains
@@ -48,17 +49,17 @@ def log_softmax(reading: Reading) -> Need:
     return hard._replace(start=2**-13, units=units, if_vouched=hard)
 
 
-class _Operand(NamedTuple):
-    longest: Tensor  # of its vectors
-    size: Tensor  # its values' root mean square
-    spread: Tensor  # the same, about the mean over the tokens
+def _sizes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each vector's length, and the values' root mean square."""
+    lengths = vector_norm(x, dim=-1, dtype=real_dtype(x.dtype))
+    return lengths, vector_norm(lengths).div_(sqrt(x.numel()))
 
-    @classmethod
-    def of(cls, x: Tensor, tokens: int) -> "_Operand":
-        lengths = torch.linalg.vector_norm(x, dim=-1, dtype=real_dtype(x.dtype))
-        square = lengths.square().mean() / x.shape[-1]
-        spread = square - x.mean(tokens, dtype=square.dtype).square_().mean()
-        return cls(lengths.amax(), square.sqrt(), torch.maximum(spread, square / 4096).sqrt())
+
+def _varying_share(x: Tensor, size: Tensor, tokens: int) -> Tensor:
+    """Of the mean square: what is left about the mean over the tokens."""
+    means = x.mean(tokens, dtype=size.dtype)
+    common: Tensor = vector_norm(means).div_(size)
+    return common.square_().mul_(-1 / means.numel()).add_(1).clamp_min_(1 / 4096)
 
 
 def _attention_units(reading: Reading) -> dict[str, Tensor]:
@@ -72,15 +73,14 @@ def _attention_units(reading: Reading) -> dict[str, Tensor]:
     if any(operand is None or operand.is_nested for operand in operands):
         return {}
     tokens = -3 if type(reading.node).__name__.startswith(("FlashAttention", "EfficientAttention")) else -2
-    q, k, v = (_Operand.of(operand, tokens) for operand in operands if operand is not None)
-    scale = abs(reading.argument("scale") or 1 / sqrt(cast(Tensor, operands[0]).shape[-1]))
-    left = k.spread / k.size
-    return {
-        "query": torch.minimum(q.size, 1 / (scale * k.longest)),
-        "key": torch.minimum(k.size, 1 / (scale * q.longest)) * left,
-        "value": v.spread * left,
-        "output": v.spread * left,
-    }
+    q, k, v = cast(list[Tensor], operands)
+    (q_lengths, q_size), (k_lengths, k_size), (_, v_size) = map(_sizes, (q, k, v))
+    scale = abs(reading.argument("scale") or 1 / sqrt(q.shape[-1]))
+    reaches = torch.stack([k_lengths.amax(), q_lengths.amax()]).mul_(scale).reciprocal_()
+    query, key = torch.minimum(torch.stack([q_size, k_size]), reaches)
+    value = v_size * _varying_share(v, v_size, tokens).sqrt_()
+    left = _varying_share(k, k_size, tokens).sqrt_()
+    return {"query": query, "key": key * left} | dict.fromkeys(("value", "output"), value * left)
 
 
 def fused(reading: Reading) -> Need:

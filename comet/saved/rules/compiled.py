@@ -98,7 +98,9 @@ class _Rule:
         if isinstance(scale, fx.Node):
             return Exact("attention's scale is not a constant")
         slot, shared = "output" if name == "out" else name, self._reading.shared.setdefault(use.op.name, {})
-        return attention.fused(_Attention(self._reading.node, slot, self._x, True, None, shared, operands, scale))
+        return attention.fused(
+            _Attention(self._reading.node, slot, self._x, True, None, shared, operands, scale)
+        )
 
     def _norm(self, use: Use, op: str) -> Need:
         rank = self._x.dim()

@@ -31,7 +31,7 @@ def _statistic(reading: Reading, slot: str) -> Tensor:
 
 def batch_norm(reading: Reading) -> Need:
     x = reading.tensor
-    per_channel, others = (-1, *[1] * (x.dim() - 2)), [0, *range(2, x.dim())]
+    per_channel = (-1, *[1] * (x.dim() - 2))
     inverse = _statistic(reading, "result2")
     if reading.argument("training") is False or not inverse.numel():
         return _normalised(reading, _statistic(reading, "running_var").sqrt().view(per_channel), x.numel())
@@ -40,8 +40,10 @@ def batch_norm(reading: Reading) -> Need:
     corner = x[
         (slice(32 if x.dim() == 2 else 4), slice(None), *(slice(n // 2, n // 2 + 4) for n in x.shape[2:]))
     ]
-    variances = torch.where(variances > 0, variances, corner.to(variances.dtype).var(others, correction=0))
-    return _normalised(reading, variances.sqrt_().view(per_channel), x.numel() // x.shape[1])
+    rows = corner.transpose(0, 1).flatten(1).to(variances.dtype)
+    sampled = torch.linalg.vector_norm(rows - rows.mean(1, keepdim=True), dim=1).div_(sqrt(rows.shape[1]))
+    deviations = torch.where(variances > 0, variances.sqrt(), sampled)
+    return _normalised(reading, deviations.view(per_channel), x.numel() // x.shape[1])
 
 
 def group_norm(reading: Reading) -> Need:

@@ -1,0 +1,60 @@
+"""Readers of one tensor that follow one another get one decoded copy, and never a spoiled one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import comet
+from comet.policies.base import Policy
+from comet.saved import sharing, store
+from tests.training.gradients import gradient, live_bytes
+
+
+class Projections(nn.Module):
+    def __init__(self, between=lambda x: x):
+        super().__init__()
+        self.first, self.between = nn.Linear(64, 64), between
+        self.heads = nn.ModuleList(nn.Linear(64, 64) for _ in range(3))
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        return sum(self.between(head(x)) for head in self.heads)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    loads, load = [], store.Stored.load
+    monkeypatch.setattr(store.Stored, "load", lambda *args, **kw: loads.append(args[0]) or load(*args, **kw))
+    return loads
+
+
+def test_three_projections_and_their_relu_decode_once(decoded):
+    model = Projections()
+    comet.attach(model, Policy())
+    loss = model(torch.randn(256, 64)).sum()
+    before = live_bytes()
+    for passes in (1, 2):
+        torch.autograd.grad(loss, model.first.weight if passes == 2 else [*model.parameters()], None, True)
+        assert len(decoded) == passes
+        assert live_bytes() <= before
+
+
+def test_a_copy_goes_when_something_else_is_decoded(decoded):
+    model = Projections(F.gelu)
+    comet.attach(model, Policy())
+    gradient(model, torch.randn(256, 64))
+    assert len(decoded) == 3 + 3
+
+
+@pytest.mark.parametrize("between", [lambda x: x, F.gelu])
+def test_the_gradient_is_that_of_separate_copies(monkeypatch, between):
+    def run():
+        torch.manual_seed(0)
+        model = Projections(between)
+        comet.attach(model, seed=1)  # its probes must leave no copy behind for the user's pass
+        return torch.cat([gradient(model, torch.randn(256, 64)) for _ in range(4)])
+
+    shared = run()
+    monkeypatch.setattr(sharing.Shared, "take", lambda self: None)
+    assert torch.equal(shared, run())

@@ -1,0 +1,45 @@
+"""A tied weight's two gradients are summed in place."""
+
+import torch
+from torch import nn
+
+import comet
+from comet.policies import FixedBound
+from tests.training.gradients import gradient
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(500, 64), nn.Linear(64, 500, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens).tanh()).square().mean()
+
+
+def new_sums(model, tokens):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as seen:
+        result = gradient(model, tokens)
+    return result, sum(e.name == "aten::add" and e.input_shapes[0] == [500, 64] for e in seen.events())
+
+
+def test_the_sum_is_the_same_and_takes_no_new_tensor():
+    model, tokens = Tied(), torch.randint(500, (128,))
+    exact, _ = new_sums(model, tokens)
+    comet.attach(model, FixedBound(abs_error=0))
+    ours, sums = new_sums(model, tokens)
+    assert torch.equal(ours, exact) and sums == 0
+
+
+def test_a_gradient_that_a_hook_keeps_is_not_overwritten():
+    model, kept = Tied(), []
+
+    def keep(module, inputs, output):
+        transpose = output.grad_fn.next_functions[1][0]
+        transpose.register_prehook(lambda gradients: kept.extend([gradients[0], gradients[0].clone()]))
+
+    model.head.register_forward_hook(keep)
+    comet.attach(model, FixedBound(abs_error=0))
+    gradient(model, torch.randint(500, (128,)))
+    assert torch.equal(*kept)
