@@ -15,7 +15,7 @@ _ROWS = _native.CHUNK // _ROW + 9  # a whole chunk, and part of one
 
 
 def _cases() -> Iterator[tuple[Tensor, Recipe]]:
-    """Every dtype, mode, predictor, coder and kind of chunk, with outliers and escapes."""
+    """Every dtype, mode, predictor, coder and kind of chunk, with outliers, escapes and shifts."""
     index = torch.arange(_ROWS * _ROW, dtype=torch.float32, device="cpu")
     x = (index * index * 1e-3).sin() + (index % _ROW) / 32
     x[::1001], x[5::2003], x[7::13] = 300, torch.nan, 0
@@ -32,6 +32,7 @@ def _cases() -> Iterator[tuple[Tensor, Recipe]]:
         x.bfloat16(),
         replace(base, mode=Mode.DITHER_ZEROS, scale=Scale.MAGNITUDE, predictors=Predictors.LEFT_UP),
     )
+    yield x, replace(base, mode=Mode.DITHER_ZEROS, unit=2**-7, bounds=bounds, bound_axis=(49, _ROWS))
     yield x.half(), replace(base, mode=Mode.STOCHASTIC_SIGN, huffman=False)
     yield x.double(), replace(base, mode=Mode.NEAREST_SIGN, unit=2**-12, predictors=Predictors.LEFT)
     yield x, replace(base, mode=Mode.GATE, thresholds=(0.0, 2.0), predictors=Predictors.NONE)

@@ -19,7 +19,7 @@ _ALL, _REST = "all sites", "small roles"
 _SMALL_ROLE = 0.01  # of the values
 _ROLE_STEPS = 5  # that a round of all the roles is spread over
 _CHECKS = 4  # probes of all sites at once, while settling
-_SHORTEST, _LONGEST = 8, 64  # steps between such checks, once settled
+_SHORTEST, _LONGEST = 8, 192  # steps between such checks, once settled
 _EXTRA_EVERY = 4  # checks, with one more pass: for bias, or for the next role in turn
 _ROUNDS_APART = 8  # checks at least, so that a noisy model cannot keep the probes running
 

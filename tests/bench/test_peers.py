@@ -1,21 +1,15 @@
 """bench/peers.py, on what needs no download."""
 
-import importlib
 import json
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
 
 @pytest.fixture
-def peers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
-    threads = torch.get_num_threads()
-    yield importlib.import_module("peers")
-    torch.set_num_threads(threads)
+def peers(script):
+    return script("peers")
 
 
 def test_an_outside_program_is_timed_by_its_own_clock(peers, tmp_path):

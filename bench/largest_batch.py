@@ -1,0 +1,137 @@
+"""The largest batch whose training step fits a memory cap, and its throughput.
+
+    python bench/largest_batch.py --cap 256M
+
+The cap is on what a step adds to the weights, gradients and inputs: allocated bytes on a GPU, and resident
+bytes on the CPU, which needs Linux and glibc. docs/convergence.md has the method.
+"""
+
+import argparse
+import ctypes
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import comet
+from comet.cli.bench import choose_device
+from comet.cli.options import list_of, one_of, parse_size
+from comet.optional import require
+
+METHODS = ("plain", "checkpointing", "comet", "both")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+
+
+def resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_of(step: Callable[[], None], device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # restarts VmHWM
+    before = resident("VmRSS")
+    step()
+    return resident("VmHWM") - before
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """A peak shows only if freed memory goes back at once. A time is fair only if it is kept, as on a GPU."""
+    settings = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+    if not keep:
+        settings = {M_MMAP_MAX: 65536, M_TRIM_THRESHOLD: 128 << 10, M_MMAP_THRESHOLD: 64 << 10}
+    for option, value in settings.items():
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def largest(peak: Callable[[int], float], cap: float) -> int:
+    """The peak is nearly linear in the batch, so interpolating takes few trials. 0 if not even 2 fit."""
+    fits, over, batch = (1, 0.0), None, 2
+    while True:
+        if (used := peak(batch)) <= cap:
+            before, fits = fits, (batch, used)
+        else:
+            before, over = over, (batch, used)
+        if over is not None and over[0] <= fits[0] + 1:
+            return fits[0] if fits[0] > 1 else 0
+        other = over or before
+        slope = max((other[1] - fits[1]) / (other[0] - fits[0]), 1)
+        guess = fits[0] + max(int((cap - fits[1]) / slope), 1)
+        batch = min(guess, over[0] - 1 if over else 8 * fits[0])
+
+
+class Trainer:
+    def __init__(self, args: argparse.Namespace, method: str, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.model = require("timm", "bench").create_model(args.model, pretrained=not args.untrained)
+        self.model.to(device).train().set_grad_checkpointing(method in ("checkpointing", "both"))
+        self.compressed, self.pixels, self.device = method in ("comet", "both"), args.pixels, device
+        self.step(2)()  # the gradients and the libraries' own buffers come to stay
+
+    def step(self, batch: int) -> Callable[[], None]:
+        x = torch.randn(batch, 3, self.pixels, self.pixels, device=self.device)
+        labels = torch.randint(self.model.num_classes, (batch,), device=self.device)
+
+        def run() -> None:
+            self.model.zero_grad(set_to_none=False)
+            loss = F.cross_entropy(self.model(x), labels)
+            loss.backward()
+            loss.item()
+
+        return run
+
+    def first_peak(self, batch: int) -> float:
+        """A first step has the tightest bounds, so it is what limits the batch."""
+        compressor = comet.attach(self.model) if self.compressed else None
+        peak = peak_of(self.step(batch), self.device)
+        if compressor is not None:
+            compressor.detach()
+        return peak
+
+    def images_a_second(self, batch: int) -> float:
+        """At the starting bounds, with nothing being measured."""
+        if self.compressed:
+            comet.attach(self.model, comet.policies.base.Policy())
+        step, seconds = self.step(batch), []
+        for _ in range(4):
+            start = time.perf_counter()
+            step()
+            seconds.append(time.perf_counter() - start)
+        return batch / statistics.median(seconds[1:])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--cap", type=parse_size, default="256M", help="default: %(default)s")
+    parser.add_argument("--model", default="resnet50.a1_in1k", help="one of timm's (default: %(default)s)")
+    parser.add_argument("--untrained", action="store_true", help="download no weights")
+    parser.add_argument("--pixels", type=parse_size, default=128, help="to a side (default: %(default)s)")
+    parser.add_argument("--methods", type=list_of(one_of(METHODS)), default=METHODS, help=", ".join(METHODS))
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    args = parser.parse_args(argv)
+    device = choose_device(args.device)
+    keep_freed_memory(False)
+    batches = {method: largest(Trainer(args, method, device).first_peak, args.cap) for method in args.methods}
+    keep_freed_memory(True)
+    print("| method | largest batch | images a second |\n|---|---|---|")
+    for method, batch in batches.items():
+        rate = f"{Trainer(args, method, device).images_a_second(batch):.1f}" if batch else ""
+        print(f"| {method} | {batch or 'none'} | {rate} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ValueError, ImportError, OSError) as error:
+        sys.exit(f"largest_batch.py: {error}")
