@@ -1,6 +1,6 @@
 """Trains from the same seeds with and without compression, and writes a table and a plot.
 
-    python bench/converge.py --fashion /usr/share/datasets/fashion-mnist --text shakespeare.txt --cora cora.npz
+    python bench/converge.py --fashion fashion-mnist/ --text shakespeare.txt --cora cora.npz
 
 Each finished run is a file in --out, and is not run again: repeat the command to resume. Several commands
 with different --tasks may share the folder. docs/convergence.md has the method.
@@ -15,11 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from choices import some_of
 from outcomes import PLAIN, Run, plot, table
 from tasks import TASKS, rate_factor
 
 import comet
-from comet.cli.options import list_of, one_of, parse_size
+from comet.cli.options import parse_size
 from comet.files.atomic import replacing
 from comet.policies.base import Policy
 
@@ -70,7 +71,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     for name, choices in (("--tasks", list(TASKS)), ("--methods", [PLAIN, *POLICIES])):
         parser.add_argument(
-            name, type=list_of(one_of(choices)), default=choices, metavar="LIST", help=", ".join(choices)
+            name, type=some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
         )
     parser.add_argument("--seeds", type=parse_size, help="how many (default: each task's own)")
     parser.add_argument("--steps", type=parse_size, help="of each run (default: each task's own)")

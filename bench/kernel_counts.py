@@ -53,9 +53,9 @@ class Run:
 
 
 class Counter:
-    def __init__(self, scopes: list[slots.Scope], bound: float, alone: bool = False) -> None:
+    def __init__(self, scopes: list[slots.Scope], bound: float) -> None:
         self.scopes, self.bound = scopes, bound
-        self.code = {name: slots.basic_blocks(slots.disassemble(name, alone), scopes) for name in KERNELS}
+        self.code: dict[tuple[str, str, str], list[slots.BasicBlock]] = {}
         self.take_counts = ctypes.CDLL(os.environ["COMET_EMULATOR_MODULE"]).take_counts
         self.take_counts.restype = ctypes.c_char_p
 
@@ -85,7 +85,10 @@ class Counter:
         for _, blocks, sectors, kernel in (row for row in rows if len(row) == 4):
             name = self.scopes[kernel].file.removesuffix(".cu")
             entries = ({tuple(row[3:]): row[k] for row in rows if row[3] == kernel} for k in range(2))
-            by_warps, by_blocks = (slots.issued(self.code[name], self.scopes, each) for each in entries)
+            build = name, dtype.title(), recipe.mode.name.title()
+            if build not in self.code:
+                self.code[build] = slots.basic_blocks(slots.disassemble(*build), self.scopes)
+            by_warps, by_blocks = (slots.issued(self.code[build], self.scopes, each) for each in entries)
             counts[name] = Count(32 * by_warps, by_blocks, blocks, 32 * sectors)
         return Run(counts, x.nbytes + len(stream))
 
@@ -123,6 +126,12 @@ def report_tables_of_bounds(counter: Counter) -> None:
     print_table(title, ["one bound for", *CODERS], rows)
 
 
+def report_tight_bound(counter: Counter) -> None:
+    row = [counter.run("float32", "unbiased", "huffman", each).slots_each_way() for each in PREDICTORS]
+    title = f"Instruction slots a value at {counter.bound:g} σ, with low bits: float32, unbiased, Huffman"
+    print_table(title, list(map(str.lower, PREDICTORS)), [row])
+
+
 def report_kernels(counter: Counter) -> None:
     run = counter.run("float32", "unbiased", "huffman", "ALL")
     chunks, room = run.kernels["encode"].blocks, MULTIPROCESSORS * RESIDENT_BLOCKS
@@ -148,7 +157,8 @@ def main() -> None:
         os.execve(run, [run, *sys.argv], os.environ | EMULATOR | {"PYTHON": sys.executable})
     counter = Counter(scopes, arguments.bound)
     report_kernels(counter)
-    report_tables_of_bounds(Counter(scopes, arguments.bound, alone=True))
+    report_tables_of_bounds(counter)
+    report_tight_bound(Counter(scopes, arguments.bound / 25))
     report_cases(counter)
 
 

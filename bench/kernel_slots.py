@@ -33,7 +33,6 @@ struct Marker {
 };
 """
 OPENS_SCOPE = re.compile(r"\s*(\} else\b|(if|for|while) \(|__global__ )(?! if constexpr)")
-EVERY_QUANTIZER = ["-DDTYPE=header.dtype", "-DMODE=header.mode"]
 DISPATCHES = re.compile(r"\s*return visit(or|_mode)\b")
 
 Nest = tuple[int, ...]
@@ -103,16 +102,16 @@ def copy_sources() -> list[Scope]:
     return scopes
 
 
-def disassemble(kernel: str, alone: bool) -> str:
-    """`alone` keeps only float32 with dither.
+def disassemble(kernel: str, dtype: str, mode: str) -> str:
+    """With one quantizer alone, named as in src/format.h.
 
-    Line information names a caller by its line, which all instantiations of a template share. For the code
-    that goes a value at a time, the compiler then gives every quantizer the same caller.
+    Line information names a caller by its line, which all instantiations of a template share, so it does not
+    tell the quantizers of the full build apart.
     """
-    cubin = BUILD / f"{kernel}{'-alone' * alone}.cubin"
+    cubin = BUILD / f"{kernel}-{dtype}-{mode}.cubin"
     if not cubin.exists() or any(path.stat().st_mtime > cubin.stat().st_mtime for path in PLAIN.glob("*/*")):
         flags = ["-std=c++17", "-O3", "-fmad=false", "-arch=sm_90", "-lineinfo", "-cubin"]
-        flags += ["-DDTYPE=Dtype::kFloat32", "-DMODE=Mode::kDither"] if alone else EVERY_QUANTIZER
+        flags += [f"-DDTYPE=Dtype::k{dtype}", f"-DMODE=Mode::k{mode}"]
         output(tool("nvcc"), *flags, PLAIN / f"kernels/{kernel}.cu", "-o", cubin)
     return output(tool("nvdisasm"), "--print-code", "--print-line-info-inline", cubin)
 

@@ -17,10 +17,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from choices import some_of
 
 import comet
 from comet.cli.bench import choose_device
-from comet.cli.options import list_of, one_of, parse_size
+from comet.cli.options import parse_size
 from comet.optional import require
 
 METHODS = ("plain", "checkpointing", "comet", "both")
@@ -117,7 +118,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default="resnet50.a1_in1k", help="one of timm's (default: %(default)s)")
     parser.add_argument("--untrained", action="store_true", help="download no weights")
     parser.add_argument("--pixels", type=parse_size, default=128, help="to a side (default: %(default)s)")
-    parser.add_argument("--methods", type=list_of(one_of(METHODS)), default=METHODS, help=", ".join(METHODS))
+    parser.add_argument("--methods", type=some_of(METHODS), default=METHODS, help=", ".join(METHODS))
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     args = parser.parse_args(argv)
     device = choose_device(args.device)

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from choices import some_of
 from samples import image_files
 from torch import Tensor, nn
 
 import comet
-from comet.cli.options import list_of, one_of, parse_size
+from comet.cli.options import parse_size
 from comet.optional import require
 
 NETWORKS = ("alexnet", "vgg16", "resnet18", "resnet50")
@@ -41,7 +42,7 @@ def photographs(files: list[Path], size: int, step: int) -> tuple[Tensor, Tensor
 
 
 def measure(name: str, policy: str, files: list[Path], size: int) -> tuple[float, float]:
-    """The weights stay fixed while SGD gathers momentum, so that an untouched twin gives the exact gradient."""
+    """The weights stay fixed while SGD gathers momentum, so an untouched twin gives the exact gradient."""
     torch.manual_seed(0)
     model = build(name).train()
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
@@ -70,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--images", type=Path, required=True, metavar="DIR")
     for option, choices in (("--networks", NETWORKS), ("--policies", list(POLICIES))):
         parser.add_argument(
-            option, type=list_of(one_of(choices)), default=choices, metavar="LIST", help=", ".join(choices)
+            option, type=some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
         )
     parser.add_argument("--batch", type=parse_size, default=8, help="default: %(default)s")
     args = parser.parse_args(argv)

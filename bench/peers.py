@@ -17,12 +17,13 @@ from pathlib import Path
 
 import samples
 import torch
+from choices import some_of
 from program import Program
 
 from comet.cli.bench import choose_device
 from comet.cli.benchmark import contenders, display
 from comet.cli.benchmark.measure import Bound, Sample, measure, trials
-from comet.cli.options import list_of, one_of, parse_bound, parse_size
+from comet.cli.options import list_of, parse_bound, parse_size
 from comet.cli.terminal import print_table
 from comet.files.atomic import check_target
 
@@ -35,8 +36,8 @@ def parse_arguments(argv):
     parser.add_argument("--text", type=Path, metavar="FILE", help="text, for the language model")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for name, parse, default in [
-        ("--samples", list_of(one_of(samples.NAMES)), ",".join(samples.NAMES)),
-        ("--dtypes", list_of(one_of(["float32", "bfloat16"])), "float32,bfloat16"),
+        ("--samples", some_of(samples.NAMES), ",".join(samples.NAMES)),
+        ("--dtypes", some_of(["float32", "bfloat16"]), "float32,bfloat16"),
         ("--sizes", list_of(parse_size), "64K,4M,64M"),
         ("--sigmas", list_of(parse_bound), "0.5,0.1,0.01"),
         ("--threads", list_of(parse_size), f"1,{cores}"),

@@ -167,7 +167,9 @@ class HuffmanEncoder {
 
   COMET_DEVICE int shift() const { return int(storage_.shifts[own_block()]); }
   COMET_DEVICE uint32_t low() const { return storage_.lows[own_block()]; }
-  COMET_DEVICE int32_t high_part(int k) const { return int32_t(tile_.run()[k] - low()) >> (width_ + shift()); }
+  COMET_DEVICE int32_t high_part(int k) const {
+    return int32_t(tile_.run()[k] - low()) >> (width_ + shift());
+  }
   COMET_DEVICE int escapes() const { return int(total_ / kEscape); }
   COMET_DEVICE int escapes_at() const { return low_words_ > 0 ? kShiftWords : 0; }  // in words
   COMET_DEVICE int section_at() const { return escapes_at() + escapes() + low_words_; }

@@ -10,20 +10,19 @@
 
 namespace comet::cuda {
 
-// Calls in_groups(whether a group's values may differ in their bounds, as a constant), or else singly().
-// Doubles have no registers to spare for a bound each.
-template <class Q, class InGroups, class Singly>
-COMET_DEVICE void choose_path(const void* values, int count, const AxisView& steps, InGroups in_groups,
-                              Singly singly) {
-  constexpr bool kMayVary = Q::kBounded && std::is_same_v<typename Q::Real, float>;
+// Whether a group's values may differ in their bounds. Doubles have no registers to spare for that.
+template <class Q>
+constexpr bool kMayVary = Q::kBounded && std::is_same_v<typename Q::Real, float>;
+
+enum class Path { kSharedBound, kOwnBounds, kSingly };
+
+template <class Q>
+COMET_DEVICE Path path_of(const void* values, int count, const AxisView& steps) {
   const bool whole = count == kChunk && is_aligned(values, sizeof(uint4));
-  if (whole && steps.grouping() == Grouping::kShared) {
-    in_groups(std::false_type());
-  } else if (kMayVary && whole && steps.grouping() != Grouping::kHuge) {
-    in_groups(std::bool_constant<kMayVary>());
-  } else {
-    singly();
-  }
+  const bool varied = kMayVary<Q> && whole && steps.grouping() != Grouping::kHuge;
+  return whole && steps.grouping() == Grouping::kShared ? Path::kSharedBound
+         : varied                                       ? Path::kOwnBounds
+                                                        : Path::kSingly;
 }
 
 // A chunk of input.
@@ -145,14 +144,14 @@ COMET_DEVICE bool quantize_singly(const Q& quantizer, const Source& source, Tile
 // values differs from the chunk's first.
 template <class Q>
 COMET_DEVICE bool quantize(const Q& quantizer, const Source& source, Tile& tile, OutlierMap& outliers) {
-  bool differs = false;
-  choose_path<Q>(
-      source.values, source.count, source.view.steps,
-      [&](auto varies) {
-        differs = quantize_groups<decltype(varies)::value>(quantizer, source, tile, outliers);
-      },
-      [&] { differs = quantize_singly(quantizer, source, tile, outliers); });
-  return differs;
+  const Path path = path_of<Q>(source.values, source.count, source.view.steps);
+  if (path == Path::kSharedBound) {
+    return quantize_groups<false>(quantizer, source, tile, outliers);
+  } else if (kMayVary<Q> && path == Path::kOwnBounds) {
+    return quantize_groups<true>(quantizer, source, tile, outliers);
+  } else {
+    return quantize_singly(quantizer, source, tile, outliers);
+  }
 }
 
 // Writes what a decoder would make of the chunk, padded with zeros to 8 bytes.
@@ -182,43 +181,47 @@ struct Sink {
   uint64_t kept;  // the bits to keep, in 8 bytes of values
 };
 
+template <bool kVaries, class Q>
+COMET_DEVICE void dequantize_groups(const Q& quantizer, const typename Q::Real* steps, const ChunkView& view,
+                                    Tile& tile, const Sink& sink) {
+  using Stored = typename Q::Stored;
+  const Dither dither = view.dither;
+  const AxisView axis = view.steps;
+  const auto kept = typename PackedGroup<Stored>::Word(sink.kept);
+  const uint32_t* slots = tile.group(0);
+#pragma unroll 1
+  for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
+    const Group<uint32_t> codes = load_wide<kGroup>(slots);
+    PackedGroup<Stored> group = {};
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) {
+      const auto step = Q::kBounded ? *axis.in(steps, kVaries ? start + k : start) : 0;
+      group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither.at(start + k)));
+    }
+#pragma unroll
+    for (auto& word : group.words.at) word &= kept;
+    group.store(static_cast<Stored*>(sink.values) + start);
+  }
+}
+
 template <class Q>
 COMET_DEVICE void dequantize(const Q& quantizer, const Header& header, const uint8_t* stream,
                              const ChunkView& view, Tile& tile, const Sink& sink) {
-  using Stored = typename Q::Stored;
-  using Bits = BitsOf<Stored>;
+  using Bits = BitsOf<typename Q::Stored>;
   const auto* steps = reinterpret_cast<const typename Q::Real*>(stream + header.steps_at());
-  const Dither dither = view.dither;
-  const AxisView axis = view.steps;
-  const auto in_groups = [&](auto varies) {
-    const auto kept = typename PackedGroup<Stored>::Word(sink.kept);
-    const uint32_t* slots = tile.group(0);
+  const Path path = path_of<Q>(sink.values, sink.count, view.steps);
+  if (path == Path::kSharedBound) {
+    dequantize_groups<false>(quantizer, steps, view, tile, sink);
+  } else if (kMayVary<Q> && path == Path::kOwnBounds) {
+    dequantize_groups<true>(quantizer, steps, view, tile, sink);
+  } else {
 #pragma unroll 1
-    for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
-      auto step = Q::kBounded ? *axis.in(steps, start) : 0;
-      const Group<uint32_t> codes = load_wide<kGroup>(slots);
-      PackedGroup<Stored> group = {};
-#pragma unroll
-      for (int k = 0; k < kGroup; ++k) {
-        if constexpr (decltype(varies)::value) step = *axis.in(steps, start + k);
-        group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither.at(start + k)));
-      }
-#pragma unroll
-      for (auto& word : group.words.at) word &= kept;
-      group.store(static_cast<Stored*>(sink.values) + start);
-    }
-  };
-  const auto singly = [&] {
-    int slot = Tile::slot(thread_index());
-#pragma unroll 1
-    for (int position = thread_index(); position < sink.count;
-         position += kThreads, slot += Tile::kBlockWords) {
-      const auto step = Q::kBounded ? steps[axis.entry(position)] : 0;
-      const Stored value = quantizer.decode(int32_t(tile.words[slot]), step, dither.at(position));
+    for (int position = thread_index(); position < sink.count; position += kThreads) {
+      const auto step = Q::kBounded ? steps[view.steps.entry(position)] : 0;
+      const auto value = quantizer.decode(int32_t(tile[position]), step, view.dither.at(position));
       static_cast<Bits*>(sink.values)[position] = bit_cast<Bits>(value) & Bits(sink.kept);
     }
-  };
-  choose_path<Q>(sink.values, sink.count, axis, in_groups, singly);
+  }
 }
 
 }  // namespace comet::cuda

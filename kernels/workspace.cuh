@@ -36,12 +36,6 @@ COMET_DEVICE Grid<Real> load_grid(const Array<Real, 4>* from) {
   return {pair.at[0], pair.at[1], from->at[2]};
 }
 
-COMET_SHARED bool wants_table(const EncodeJob& job) {
-  return job.huffman && job.header.count >= kMinHuffmanValues;
-}
-
-COMET_SHARED bool has_choice(const EncodeJob& job) { return job.predictors & (job.predictors - 1); }
-
 // The blocks of 256 values whose codes the plan is made from: as many as make one chunk.
 struct Sample {
   uint64_t whole_blocks;  // in the tensor
@@ -51,7 +45,7 @@ struct Sample {
   COMET_SHARED explicit Sample(const EncodeJob& job)
       : whole_blocks(job.header.count / kBlock),
         blocks(wants_table(job) || has_choice(job) ? int(lesser<uint64_t>(whole_blocks, kBlocks)) : 0),
-        rows(job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp) ? 2 : 1) {}
+        rows(may_look_up(job) ? 2 : 1) {}
 
   COMET_SHARED uint64_t start(int block) const { return sample_place(block, blocks, whole_blocks) * kBlock; }
 };

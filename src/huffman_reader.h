@@ -12,6 +12,7 @@ struct BitSection {
   uint32_t starts[kBlocks + 1];  // in bits; the last is the end
 
   COMET_SHARED void read(const uint8_t* from, int size, ChunkHeader chunk, int blocks) {
+    size = lesser(size, kMaxHuffmanBytes);  // any more is padding
     memcpy(bytes, from, size);
     memset(bytes + size, 0, sizeof bytes - kMaxHuffmanBytes);
     starts[0] = blocks * chunk.length_bits;

@@ -1,5 +1,5 @@
 // comet._native. It takes addresses, not tensors, so one build serves every version of torch. It trusts its
-// one caller, comet/codec/backend.py.
+// callers, which are all in comet/codec.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -15,6 +15,14 @@ constexpr int kZeroBin = kResidualBins / 2;
 // A smaller tensor is bitpacked, since a table would cost more than it saves.
 constexpr uint64_t kMinHuffmanValues = 2048;
 
+COMET_SHARED bool wants_table(const EncodeJob& job) {
+  return job.huffman && job.header.count >= kMinHuffmanValues;
+}
+COMET_SHARED bool has_choice(const EncodeJob& job) { return job.predictors & (job.predictors - 1); }
+COMET_SHARED bool may_look_up(const EncodeJob& job) {
+  return job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp);
+}
+
 COMET_SHARED int residual_bin(int32_t residual) {
   const int32_t size = residual ^ residual >> 31;
   const int rank = size < 16 ? size : (bit_cast<int32_t>(float(size)) >> 21) - 4 * (127 + 4) + 16;

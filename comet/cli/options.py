@@ -3,7 +3,7 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,15 +40,6 @@ def parse_size(text: str) -> int:
     if match is None or not (size := int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))):
         raise ValueError(f"{text!r} is not a size such as 65536, 64K, 4M or 8G")
     return size
-
-
-def one_of(choices: Sequence[str]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
-        return text
-
-    return parse
 
 
 def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:

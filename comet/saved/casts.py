@@ -45,7 +45,7 @@ def frozen_candidates(cast: Tensor, parameters: Iterable[Tensor]) -> list[Tensor
     return list(islice(fitting, _MOST_CANDIDATES))
 
 
-def site_of(handle: Handle, cast: Tensor) -> Site:
+def cast_site(handle: Handle, cast: Tensor) -> Site:
     return Site(*handle.place, ("autocast.weight",), tuple(cast.shape), cast.nbytes, form="cast again")
 
 
@@ -64,7 +64,7 @@ def replace_if_equal(
     handle: Handle, cast: Tensor, candidates: list[Tensor], queue: Queue, window: Window
 ) -> Site:
     """Compares on the device. The handle keeps the cast until the answer reaches the host."""
-    site, reference = site_of(handle, cast), weakref.ref(handle)
+    site, reference = cast_site(handle, cast), weakref.ref(handle)
     sources = [cast_again(candidate, handle.held) for candidate in candidates]
 
     def finish(equal: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Maps from a saved tensor to the values in which its backward formula is linear, or nearly so."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ LOGARITHM = Domain(
     "logarithm", lambda p: _finite(p.log(), _underflowing(p), 0), Tensor.exp_, serves_linear=True
 )
 PROBABILITIES = Domain("probabilities", torch.exp, Tensor.log_, serves_linear=False)
-LEFT_AS_PROBABILITIES = Domain("probabilities", torch.exp, lambda p: p, serves_linear=False)
+PROBABILITIES_KEPT = replace(PROBABILITIES, inverse=lambda p: p)  # for an `unpack` to finish
 
 # An error in the function's argument is a relative error in its derivative, which therefore stays small
 # where it is small. An output that has saturated gets an argument that saturates again within any bound.

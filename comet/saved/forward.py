@@ -148,7 +148,7 @@ class ForwardPass:
             return False
         if (parameter := casts.trainable_original(base)) is not None:
             handle.replace(casts.cast_again(parameter, handle.held))
-            self._count(key, handle, casts.site_of(handle, base))
+            self._count(key, handle, casts.cast_site(handle, base))
             return True
         if base.requires_grad or place.module is None:
             return False

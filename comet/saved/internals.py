@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -14,6 +14,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+Gradients = tuple[Tensor | None, ...]
+"""As a node's hooks get them."""
 
 _RAW = "_raw_saved_"
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
@@ -41,6 +44,18 @@ def is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
         and torch._C._has_storage(tensor)
     )
+
+
+def is_final(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    """Whether this is a plain gradient that nothing differentiates further, in reverse or in forward mode."""
+    return (
+        gradient is not None and not torch.is_grad_enabled() and is_plain(gradient) and not in_forward_mode()
+    )
+
+
+def in_forward_mode() -> bool:
+    """Whether a level of dual tensors is open."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:
@@ -111,6 +126,11 @@ def backward_id() -> int:
 
 def running_node() -> Node:
     return torch._C._current_autograd_node()  # type: ignore[no-any-return]
+
+
+def is_running_a_node() -> bool:
+    """Not under compiled autograd, which calls a node's hooks without it."""
+    return torch._C._current_autograd_node() is not None
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -49,12 +49,12 @@ def _values_or_exact(source: View, readers: list[tuple[Handle, View]]) -> Values
 
 def _plan(piece: Piece, readers: list[tuple[Handle, View]], choose: Callable[[Site], Choice]) -> Plan:
     """`readers` are those of the whole storage, each with its view of that."""
-    places = sorted(piece.members)
-    members = {readers[place][0]: piece.members[place] for place in places}
-    first, view = readers[places[0]]
+    indices = sorted(piece.members)
+    members = {readers[i][0]: piece.members[i] for i in indices}
+    first, view = readers[indices[0]]
     source = first.held if view == piece.source else piece.source.onto(first.held)
     site = site_of(list(members), source, source.nbytes)
-    need = _values_or_exact(piece.source, [readers[place] for place in places])
+    need = _values_or_exact(piece.source, [readers[i] for i in indices])
     if not isinstance(need, Values):
         site.reason = need.reason if need else ""
         return Plan(source, members, site)

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from comet.codec.layout import contiguous_strides
-from comet.codec.recipe import Mode, Predictors, Recipe, Scale
+from comet.codec.recipe import Mode, Predictors, Recipe
+from comet.saved import sources
 from comet.saved.geometry import View
 from comet.saved.handle import Disturbance, Handle, Source, check_version
 from comet.saved.merge import encoding_for
-from comet.saved.needs import Gate, Integers, Mask, Need, Shape, Unpack, Values
+from comet.saved.needs import Gate, Shape, Values
 from comet.saved.plans import Plan, plan_pieces, site_of
 from comet.saved.queues import Queue
-from comet.saved.sharing import Latest, Shared
 from comet.saved.sites import Choice, Site
 from comet.saved.store import Encoding, Stored, StoreOptions
 
@@ -28,51 +27,6 @@ class Observer(Protocol):
     def sealed(
         self, site: Site, need: Values, source: Tensor, handles: list[Handle], queue: Queue
     ) -> None: ...
-
-
-def _nothing(tensor: Tensor) -> Source:
-    """Kernels that read only a shape still take their result's memory format from it."""
-    view, dtype, device = View.of(tensor).closed_up(), tensor.dtype, tensor.device
-    if view.strides == contiguous_strides(view.shape):
-        return lambda disturbance: torch.zeros((), dtype=dtype, device=device).expand(view.shape)
-    return lambda disturbance: torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
-
-
-def _viewing(load: Source, view: View, unpack: Unpack | None = None) -> Source:
-    if unpack is None:
-        return lambda disturbance: view.onto(load(disturbance))
-    return lambda disturbance: unpack(lambda: view.onto(load(disturbance)))
-
-
-def _disturbable(stored: Stored, site: Site) -> Source:
-    def load(disturbance: Disturbance | None) -> Tensor:
-        if disturbance is None or site.name not in disturbance.multiples:
-            return stored.load()
-        disturbance.reached.add(site.name)
-        return stored.load(again=(disturbance.multiples[site.name] / site.multiple, disturbance.seed))
-
-    return load
-
-
-def _readers_of(values: Stored, plan: Plan, latest: Latest) -> dict[Handle, Source]:
-    """For the handles that the values serve. A custom Function or an `unpack` may write to what it gets."""
-    decode, mapped = _disturbable(values, plan.site), plan.values and plan.values.domain
-    needs = {h: h.need for h in plan.handles if isinstance(h.need, Values)}
-    gates = [h for h in plan.handles if isinstance(h.need, Gate) and h.need.zero_or_positive and not mapped]
-    sharing = [h for h, need in needs.items() if need.known and not need.unpack and not h.strided]
-    readers = len(sharing) + len(gates)
-    shared = Shared(decode, readers, latest) if readers > 1 else None
-
-    def magnitudes(disturbance: Disturbance | None) -> Tensor:
-        """Dither may take a small value below zero, but never to it."""
-        copy = shared and shared.take()
-        return values.load(magnitudes=True) if copy is None else copy.abs()
-
-    sources = {handle: _viewing(magnitudes, plan.handles[handle]) for handle in gates}
-    for handle, need in needs.items():
-        load = shared.load if shared and handle in sharing else decode
-        sources[handle] = _viewing(load, plan.handles[handle], need.unpack)
-    return sources
 
 
 @dataclass
@@ -113,7 +67,7 @@ class Sealer:
                 else:
                     self._compress(plan, queue)
         for handle in unread:
-            handle.replace(_nothing(handle.held))
+            handle.replace(sources.nothing(handle.held))
         return sites
 
     def _keep(self, plan: Plan, queue: Queue, in_place: bool) -> None:
@@ -143,7 +97,7 @@ class Sealer:
         if need is not None and self.observer is not None:
             self.observer.sealed(site, need, plan.source, list(plan.handles), queue)
         for handle, view in plan.handles.items():
-            handle.replace(_kept_view(load, view))
+            handle.replace(sources.viewing(load, view))
 
     def _compress(self, plan: Plan, queue: Queue) -> None:
         site, source, need = plan.site, plan.source, plan.values
@@ -153,30 +107,30 @@ class Sealer:
                 tensor, encoding, site, self.next_seed(), queue, self.options, self.observer is not None
             )
 
-        sources: dict[Handle, Source] = {}
+        served: dict[Handle, Source] = {}
         needs = [handle.need for handle in plan.handles]
         if need is not None:
             encoding, site.unit = encoding_for(need, plan.choice, source)
             site.form = need.domain.name if need.domain else "values"
-            sources = _readers_of(store(source, encoding), plan, self.options.latest)
+            served = sources.of_values(store(source, encoding), plan, self.options.slot)
             if self.observer is not None:
                 self.observer.sealed(site, need, source, list(plan.handles), queue)
         elif not all(isinstance(need, Gate) for need in needs):
             site.form = "lossless"
-            load = _lossless(plan, needs, store)
-            sources = {handle: _viewing(load, view) for handle, view in plan.handles.items()}
+            load = sources.lossless(plan, needs, store)
+            served = {handle: sources.viewing(load, view) for handle, view in plan.handles.items()}
         else:
             site.form = "gate"
 
         gates: dict[tuple[float, float], Source] = {}
         for handle, view in plan.handles.items():
-            if handle not in sources and isinstance(gate := handle.need, Gate):
+            if handle not in served and isinstance(gate := handle.need, Gate):
                 thresholds = gate.low, gate.high
                 if thresholds not in gates:
                     recipe = Recipe(Mode.GATE, thresholds=thresholds, predictors=Predictors.NONE)
-                    gates[thresholds] = _loading(store(source, Encoding(recipe)))
-                sources[handle] = _viewing(gates[thresholds], view)
-        for handle, replacement in sources.items():
+                    gates[thresholds] = sources.loading(store(source, Encoding(recipe)))
+                served[handle] = sources.viewing(gates[thresholds], view)
+        for handle, replacement in served.items():
             handle.replace(replacement)
 
 
@@ -184,30 +138,3 @@ def _dense_copy(tensor: Tensor) -> Tensor:
     view = View.of(tensor).closed_up()
     dense = torch.empty_strided(view.shape, view.strides, dtype=tensor.dtype, device=tensor.device)
     return dense.copy_(tensor).data  # with a fresh version
-
-
-def _kept_view(load: Source, view: View) -> Source:
-    """As `_viewing`, for a piece that may still lie within its storage."""
-
-    def source(disturbance: Disturbance | None) -> Tensor:
-        tensor = load(disturbance)
-        return view._replace(offset=view.offset + int(tensor.storage_offset())).onto(tensor)
-
-    return source
-
-
-def _loading(stored: Stored) -> Source:
-    return lambda disturbance: stored.load()
-
-
-def _lossless(plan: Plan, needs: list[Need | None], store: Callable[[Tensor, Encoding], Stored]) -> Source:
-    if mask := next((need for need in needs if isinstance(need, Mask)), None):
-        recipe = Recipe(Mode.NEAREST, mask.level, Scale.LATTICE, predictors=Predictors.NONE)
-        return _loading(store(plan.source, Encoding(recipe)))
-    encoding = Encoding(Recipe(Mode.INTEGER, predictors=Predictors.NONE | Predictors.LORENZO))
-    first, view = needs[0], next(iter(plan.handles.values()))
-    if not (isinstance(first, Integers) and first.shrink and view.shape == plan.source.shape):
-        return _loading(store(plan.source, encoding))
-    stored, restore = store(first.shrink(plan.source), encoding), first.restore
-    assert restore is not None
-    return lambda disturbance: restore(stored.load())

@@ -1,7 +1,7 @@
-"""Decodes once for readers that follow one another, such as q, k and v's projections, or a layer and a ReLU."""
+"""Decodes once for readers that follow one another: q, k and v's projections, or a layer and a ReLU."""
 
 import weakref
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,43 +9,51 @@ from comet.saved import internals
 from comet.saved.handle import Disturbance, Source
 
 
+class _Copy(NamedTuple):
+    tensor: Tensor
+    stamp: tuple[int, int]  # the backward pass that decoded it, and its version then
+    reads: int  # still to come
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    return internals.backward_id(), internals.version(tensor)
+
+
+class CopySlot:
+    """Lets one `Shared` at a time hold a copy."""
+
+    def __init__(self) -> None:
+        self.holder: weakref.ref[Shared] | None = None
+
+    def clear(self) -> None:
+        holder, self.holder = self.holder, None
+        if holder is not None and (shared := holder()) is not None:
+            shared.copy = None
+
+
 class Shared:
-    """One stored piece with several readers, none of which writes to it. A decoded copy lasts until all have
-    read it or the backward pass decodes something else, so at most one is held.
+    """One stored piece with several readers. A decoded copy lasts until all have read it, something else is
+    decoded, or the backward pass ends.
     """
 
-    def __init__(self, decode: Source, readers: int, latest: "Latest") -> None:
-        self._decode, self._readers, self._latest = decode, readers, latest
-        self._copy: tuple[int, int, Tensor] | None = None  # its backward pass, and the reads still to come
-
-    def drop(self) -> None:
-        self._copy = None
+    def __init__(self, decode: Source, readers: int, slot: CopySlot) -> None:
+        self._decode, self._readers, self._slot = decode, readers, slot
+        self.copy: _Copy | None = None
 
     def take(self) -> Tensor | None:
-        """The copy, if the running backward pass has left one."""
-        copy, self._copy = self._copy, None
-        if copy is None or copy[0] != internals.backward_id():
+        """The copy, if the running backward pass has left one and nothing has written to it."""
+        copy, self.copy = self.copy, None
+        if copy is None or copy.stamp != _stamp(copy.tensor):
             return None
-        if copy[1] > 1:
-            self._copy = copy[0], copy[1] - 1, copy[2]
-        return copy[2]
+        if copy.reads > 1:
+            self.copy = copy._replace(reads=copy.reads - 1)
+        return copy.tensor
 
     def load(self, disturbance: Disturbance | None) -> Tensor:
         if (tensor := self.take()) is None:
             tensor = self._decode(disturbance)
-            if (backward := internals.backward_id()) != -1:
-                self._copy = backward, self._readers - 1, tensor
-                self._latest.holder = weakref.ref(self)
+            if internals.backward_id() != -1 and not tensor.is_inference():
+                self.copy = _Copy(tensor, _stamp(tensor), self._readers - 1)
+                self._slot.holder = weakref.ref(self)
+                internals.after_backward(self._slot.clear)
         return tensor
-
-
-@dataclass
-class Latest:
-    """Who holds a copy."""
-
-    holder: "weakref.ref[Shared] | None" = None
-
-    def drop(self) -> None:
-        holder, self.holder = self.holder, None
-        if holder is not None and (shared := holder()) is not None:
-            shared.drop()

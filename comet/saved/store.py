@@ -14,11 +14,11 @@ from comet import _native
 from comet.codec import header
 from comet.codec.backend import engine_for
 from comet.codec.layout import WHOLE, Layout, remembered
-from comet.codec.recipe import Mode, Recipe, Scale, real_dtype
+from comet.codec.recipe import Mode, Predictors, Recipe, Scale, real_dtype
 from comet.saved.domains import Domain
 from comet.saved.geometry import View
 from comet.saved.queues import Queue, Window
-from comet.saved.sharing import Latest
+from comet.saved.sharing import CopySlot
 from comet.saved.sites import Site
 from comet.saved.verify import verify
 
@@ -38,7 +38,7 @@ class StoreOptions:
     window: Window
     offload: bool
     verify: bool
-    latest: Latest = field(default_factory=Latest)
+    slot: CopySlot = field(default_factory=CopySlot)
 
 
 def _slabs(layout: Layout, most: int) -> Iterator[Index]:
@@ -87,10 +87,10 @@ def _slab_recipe(encoding: Encoding, layout: Layout, index: Index, seed: int) ->
     )
 
 
-def requantize(values: Tensor, recipe: Recipe) -> None:
+def _requantize(values: Tensor, recipe: Recipe) -> None:
     """Sends contiguous values through the codec and back, in place, without a wait."""
     engine = engine_for(values.device)
-    engine.decode(engine.enqueue(values, replace(recipe, huffman=False, predictors=1)), values)
+    engine.decode(engine.enqueue(values, replace(recipe, huffman=False, predictors=Predictors.NONE)), values)
 
 
 class _Slab:
@@ -153,7 +153,7 @@ class Stored:
 
     def load(self, magnitudes: bool = False, again: tuple[float, int] | None = None) -> Tensor:
         """A new dense tensor. `again` quantizes it once more, with a factor on the bound and another seed."""
-        self._options.latest.drop()
+        self._options.slot.clear()
         self._options.window.drain() if again else self._options.window.make_room()
         result = torch.empty_strided(
             self._view.shape, self._view.strides, dtype=self._dtype, device=self._device
@@ -167,7 +167,7 @@ class Stored:
                 # Values that lie on their levels already would not move, so the levels are set apart.
                 factor = again[0] * (1.5 if slab.recipe.mode == Mode.STOCHASTIC_SIGN else 1)
                 seed = (slab.recipe.seed + again[1]) % 2**64
-                requantize(
+                _requantize(
                     values, replace(slab.recipe, unit=slab.unit * factor, scale=Scale.ABSOLUTE, seed=seed)
                 )
             if self._domain:

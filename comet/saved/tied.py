@@ -6,22 +6,18 @@ as a transposed view, whose base does. With an embedding tied to a language mode
 
 from collections import Counter
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.graph import Node
 
 from comet.saved import internals
+from comet.saved.internals import Gradients
 from comet.saved.reading import leaf_of
-
-Gradients = tuple[Tensor | None, ...]
 
 
 @internals.never_compiled
 def _without_base(gradients: Gradients, given: Gradients) -> Gradients | None:
     (gradient,) = gradients
-    if gradient is None or torch.is_grad_enabled() or not internals.is_plain(gradient):
-        return None
-    return (gradient.data,)
+    return (gradient.data,) if internals.is_final(gradient) else None
 
 
 class TiedWeights:

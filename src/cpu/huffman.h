@@ -35,8 +35,8 @@ class HuffmanWriter {
     longest_ = greater(longest_, length);
   }
 
-  // If not, the chunk is bitpacked. The section's padding counts too.
-  bool suits() const { return fits_ && !all_zero_ && section_bytes() <= kMaxHuffmanBytes - 8; }
+  // If not, the chunk is bitpacked.
+  bool suits() const { return fits_ && !all_zero_ && section_bytes() <= kMaxHuffmanBytes; }
 
   ChunkHeader header() const {
     return {0, uint16_t(escape_count_), uint16_t(shortest_), uint8_t(length_bits()), low_bytes_ > 0};

@@ -203,7 +203,7 @@ class Histogram {
 Predictor choose_predictor(const Encoder& encoder, const Stages& stages, Histogram* histograms) {
   constexpr int kRun = 32;
   const EncodeJob& job = encoder.job;
-  const bool up = job.allows(Predictor::kUp) || job.allows(Predictor::kLeftUp);
+  const bool up = may_look_up(job);
   const uint64_t fewest = std::clamp<uint64_t>(job.header.count / 256, 8, 32);
   for_each_sampled_run(encoder, stages, kRun, fewest, job.header.count >> 21 ? 192 : 64, up,
                        [&](const Run& run) {
@@ -275,13 +275,12 @@ void plan(Encoder& encoder, const Stages& stages) {
   });
   stages.write_steps(encoder);
 
-  const bool huffman = job.huffman && header.count >= kMinHuffmanValues;
-  if (!huffman && (job.predictors & (job.predictors - 1)) == 0) {
+  if (!wants_table(job) && !has_choice(job)) {
     set_predictor(header, Predictor(bit_width(job.predictors) - 1));
   } else {
     Histogram histograms[kPredictors];
     set_predictor(header, choose_predictor(encoder, stages, histograms));
-    if (huffman) build_code(encoder, stages, histograms[int(header.predictor)]);
+    if (wants_table(job)) build_code(encoder, stages, histograms[int(header.predictor)]);
   }
   header.size = header.chunks_at();
   store(job.stream, header);

@@ -1,5 +1,7 @@
 """Rounding, seeds, predictors and coders do what they say."""
 
+import math
+
 import pytest
 import torch
 
@@ -88,9 +90,30 @@ def test_huffman_comes_close_to_the_entropy(device, bound, sparse):
     assert packed.nbytes < round_trip(x, bound, predictor="none", coder="bitpack")[0].nbytes
 
 
+def test_quiet_channels_do_not_pay_for_loud_ones(device):
+    x = torch.randn(64, 1024, device=device) * torch.logspace(0, 10, 64, base=2, device=device)[:, None]
+    entropy = (x.std(1) * (2 * math.pi * math.e) ** 0.5).log2().mean().item()
+    assert 8 * round_trip(x, 0.5, predictor="none")[0].nbytes / x.numel() < entropy + 0.3
+
+
+@pytest.mark.parametrize("predictor", ["none", "channel", "lorenzo"])
+@pytest.mark.parametrize("offset", [0, 1e3, -2e9])
+def test_blocks_of_every_size_of_residual(device, predictor, offset):
+    x = torch.randn(150, 250, dtype=torch.float64) * 2.0 ** torch.randint(-2, 31, (150, 1))
+    x[:100] = x[:100].clamp(-(2**17), 2**17)
+    for each in (x, x.relu()):
+        round_trip((each + offset).to(device), 0.5, predictor=predictor)
+
+
+def test_a_large_stream_keeps_none_of_its_scratch(device, monkeypatch):
+    monkeypatch.setattr("comet.codec.engine._FRESH_BYTES", 0)
+    packed, _ = round_trip(torch.randn(8 * CHUNK, device=device), 0.5)
+    assert packed._stream.untyped_storage().nbytes() < packed.nbytes
+
+
 def test_chunks_unlike_the_sample_and_huge_residuals(device):
     x = torch.randn(12 * CHUNK, device=device)
-    x[CHUNK : CHUNK + 1500] *= 300  # too many escapes
+    x[CHUNK : CHUNK + 1500] *= 300  # a part far louder than the rest
     x[3 * CHUNK + 7] = 2e6  # too large for an escape
     x[5 * CHUNK :: 997] = 90
     assert round_trip(x, 0.5)[0].ratio > 8

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import comet
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.saved.rules import cross_entropy
+from comet.saved import cross_entropy
 from tests.training.gradients import Apply, gradient, noise_between
 
 CLASSES = 300
@@ -84,3 +85,43 @@ def test_repeated_and_double_backward():
     exact = derivatives()
     comet.attach(model, Policy())
     assert all(0 < noise_between(*pair) < 0.1 for pair in zip(derivatives(), exact, strict=True))
+
+
+@pytest.mark.parametrize("register", ["register_prehook", "register_hook"])
+def test_anothers_hook_on_the_node_has_its_effect(register):
+    model = Apply(LOSSES["labels"], torch.randn(64, CLASSES))
+    exact = gradient(model)
+    comet.attach(model, Policy())
+    model.zero_grad()
+    loss = model()
+    getattr(loss.grad_fn.next_functions[0][0], register)(lambda *given: (given[-1][0] / 2,))
+    loss.backward()
+    expected = exact if register == "register_prehook" else -F.one_hot(LABELS, CLASSES).flatten() / 64
+    assert noise_between(model.values[0].grad.flatten(), expected / 2) < 0.01
+
+
+def test_compiled_autograd():
+    model = Apply(LOSSES["labels"], torch.randn(64, CLASSES))
+    exact = gradient(model)
+    comet.attach(model, Policy())
+    model.zero_grad()
+    loss = model()
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        loss.backward()
+    assert 0 < noise_between(model.values[0].grad.flatten(), exact) < 0.01
+
+
+def test_forward_mode_over_reverse():
+    direction = torch.randn(64, CLASSES)
+    model = Apply(
+        lambda x: LOSSES["labels"](x + forward_ad.make_dual(0 * direction, direction)),
+        torch.randn(64, CLASSES),
+    )
+
+    def product():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(torch.autograd.grad(model(), model.values[0])[0]).tangent
+
+    exact = product()
+    comet.attach(model, Policy())
+    assert noise_between(product(), exact) < 0.1

@@ -67,6 +67,16 @@ def test_a_call_can_be_overridden_and_shows_on_the_stack():
     assert internals.plain_call(inner)(7) == copy.deepcopy(outer)(7) == 7
 
 
+def test_cross_entropy_shows_as_the_caller_and_forward_mode_shows_itself():
+    callers = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: callers.append(internals.caller().f_code), print):
+        nn.functional.cross_entropy(torch.ones(1, 2, requires_grad=True), torch.tensor([0]))
+    assert callers and all(map(internals.is_cross_entropy, callers))
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.in_forward_mode()
+    assert not internals.in_forward_mode() and not internals.is_running_a_node()
+
+
 def test_transforms_forbid_hooks():
     allowed = []
     torch.func.grad(lambda x: allowed.append(internals.hooks_allowed()) or x)(torch.ones(()))

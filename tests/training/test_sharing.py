@@ -40,6 +40,28 @@ def test_three_projections_and_their_relu_decode_once(decoded):
         assert live_bytes() <= before
 
 
+def test_no_copy_outlives_a_backward_pass_that_skips_a_reader():
+    model, outputs = Projections(), []
+    model.heads[0].register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    comet.attach(model, Policy())
+    unused = model(torch.randn(256, 64))
+    before = live_bytes()
+    torch.autograd.grad(outputs[0].sum(), model.heads[0].weight)
+    assert live_bytes() <= before and unused.grad_fn
+
+
+def test_a_copy_that_a_hook_wrote_to_is_not_handed_on():
+    def spoil(module, inputs, output):
+        node = output.grad_fn
+        node.register_hook(lambda *_: node._saved_mat1.detach().zero_() is None or None)
+
+    model = Projections()
+    model.heads[2].register_forward_hook(spoil)
+    comet.attach(model, Policy())
+    gradient(model, torch.randn(256, 64))
+    assert all(head.weight.grad.any() for head in model.heads)
+
+
 def test_a_copy_goes_when_something_else_is_decoded(decoded):
     model = Projections(F.gelu)
     comet.attach(model, Policy())

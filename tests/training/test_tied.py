@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import comet
 from comet.policies import FixedBound
@@ -43,3 +44,20 @@ def test_a_gradient_that_a_hook_keeps_is_not_overwritten():
     comet.attach(model, FixedBound(abs_error=0))
     gradient(model, torch.randint(500, (128,)))
     assert torch.equal(*kept)
+
+
+def test_a_tangent_of_the_gradient_survives():
+    model, tokens, direction = Tied(), torch.randint(500, (128,)), torch.randn(128, 500)
+
+    def tangent():
+        with forward_ad.dual_level():
+            model.head.register_forward_hook(lambda module, inputs, output: outputs.append(output))
+            model(tokens)
+            dual = forward_ad.make_dual(torch.ones_like(direction), direction)
+            (slope,) = torch.autograd.grad(outputs[-1], model.head.weight, dual)
+            return forward_ad.unpack_dual(slope).tangent
+
+    outputs = []
+    exact = tangent()
+    comet.attach(model, FixedBound(abs_error=0))
+    assert torch.equal(tangent(), exact)

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from comet.codec.recipe import Mode, real_dtype
-from comet.saved import domains
+from comet.saved import cross_entropy, domains
 from comet.saved.needs import Exact, Need, Values
 from comet.saved.reading import Reading
-from comet.saved.rules import cross_entropy
 
 
 def _doubt(peaks: Tensor) -> Tensor:

@@ -10,28 +10,30 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from comet.saved import domains, internals
+from comet.saved.internals import Gradients
 from comet.saved.needs import Values
 from comet.saved.reading import Reading
 
 _FEWEST_BYTES = 4 << 20  # a smaller peak is not worth the kernel's wasted time
 
-Gradients = tuple[Tensor | None, ...]
-
 
 class _Shortcut(threading.local):
     """Its state lasts from the node's first hook to its last, which one thread runs."""
 
-    def __init__(self, dim: int) -> None:
-        self._dim = dim
+    def __init__(self, dim: int, hooks: list[RemovableHandle]) -> None:
+        self._dim, self._hooks = dim, hooks
         self._gradient: Tensor | None = None
         self._result: Tensor | None = None
 
     @internals.never_compiled
     def before(self, gradients: Gradients) -> Gradients | None:
         self._result = None
-        if torch.is_grad_enabled() or gradients[0] is None or not internals.is_plain(gradients[0]):
+        # Anyone else's hook on the node would get the stand-in.
+        alone = all(len(hook.hooks_dict_ref() or ()) == 1 for hook in self._hooks)
+        if not (alone and internals.is_final(gradients[0]) and internals.is_running_a_node()):
             return None
         self._gradient = gradients[0]
         try:
@@ -53,13 +55,13 @@ class _Shortcut(threading.local):
 
 
 def with_shortcut(need: Values, reading: Reading) -> Values:
-    """Only within F.cross_entropy, where the user can have no hook that would see the stand-in. A 16-bit
-    type is too coarse for probabilities near 1.
+    """Only within F.cross_entropy, whose node nothing else reads. A 16-bit type is too coarse for
+    probabilities near 1.
     """
     x = reading.tensor
     if not internals.is_cross_entropy(reading.caller) or x.element_size() < 4 or x.nbytes < _FEWEST_BYTES:
         return need
-    shortcut = _Shortcut(reading.dimension())
-    reading.node.register_prehook(shortcut.before)
-    reading.node.register_hook(shortcut.after)
-    return need._replace(domain=domains.LEFT_AS_PROBABILITIES, unpack=shortcut.unpack)
+    hooks: list[RemovableHandle] = []
+    shortcut = _Shortcut(reading.dimension(), hooks)
+    hooks += reading.node.register_prehook(shortcut.before), reading.node.register_hook(shortcut.after)
+    return need._replace(domain=domains.PROBABILITIES_KEPT, unpack=shortcut.unpack)
