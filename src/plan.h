@@ -78,6 +78,9 @@ class Spread {
   // The bin of the residual that has `rank` others before it.
   COMET_SHARED static int bin_of(const uint32_t* below, uint32_t rank) {
     int bin = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int step = kResidualBins / 2; step > 0; step /= 2) bin += below[bin + step] <= rank ? step : 0;
     return bin;
   }
