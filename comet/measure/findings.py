@@ -1,7 +1,8 @@
 """What a policy asks to have measured in a step, and what it is told.
 
-A noise is a pair: ‖δ‖²/‖g‖² over all parameters, and the mean of that ratio over the parameter tensors.
-Adam rescales each tensor, and the first alone would let the small ones drown.
+A noise has three parts: ‖δ‖²/‖g‖² over all parameters, the mean of that ratio over the parameter tensors, and
+its mean over the matrices alone, by their sizes. Adam rescales every value, so the first alone would let small
+gradients drown, and in the second a transformer's many biases and norms would hide its matrices.
 """
 
 import statistics
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from comet.measure.curves import Array, Curve
 from comet.saved.sites import Site
+
+NOISE_PARTS = 3
 
 
 class Probe(NamedTuple):
@@ -36,6 +39,7 @@ class ProbeResult(NamedTuple):
     noise: Array
     high: float  # the tensors' 90th percentile
     bias: float | None
+    concentration: float  # the sum of the tensors' squared shares of the noise: 1 if one has all of it
 
 
 @dataclass
@@ -72,11 +76,14 @@ class Gradient:
         self._alive = {
             parameter for parameter, square in squares.items() if square > least * parameter.numel()
         }
+        self._matrix_values = sum(parameter.numel() for parameter in self._alive if parameter.dim() == 2)
 
     def relative(self, errors: Mapping[Tensor, float]) -> dict[Tensor, float]:
         return {p: error / self.squares[p] for p, error in errors.items() if p in self._alive}
 
     def noise(self, errors: Mapping[Tensor, float]) -> Array:
-        """One tensor counts up to 2 in the mean, lest a gradient that happens to vanish rule the rest."""
-        each = sum(min(ratio, 2.0) for ratio in self.relative(errors).values())
-        return np.array([sum(errors.values()) / self.total, each / max(len(self._alive), 1)])
+        """One tensor counts up to 2 in the means, lest a gradient that happens to vanish rule the rest."""
+        each = {p: min(ratio, 2.0) for p, ratio in self.relative(errors).items()}
+        matrices = sum(p.numel() * ratio for p, ratio in each.items() if p.dim() == 2)
+        sums = sum(errors.values()), sum(each.values()), matrices
+        return np.divide(sums, (self.total, max(len(self._alive), 1), max(self._matrix_values, 1)))

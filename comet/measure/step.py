@@ -209,7 +209,10 @@ class MeasuredStep:
             noise = np.nan_to_num(gradient.noise(errors), nan=math.inf, posinf=math.inf)
             share = None if bias is None else bias / gradient.total
             high = float(np.quantile([0.0, *gradient.relative(errors).values()], 0.9))
-            self._findings.probes.append(ProbeResult(probe.label, multiples, noise, high, share))
+            total = sum(errors.values())
+            shares = np.array([error / total for error in errors.values() if 0 < total < math.inf])
+            result = ProbeResult(probe.label, multiples, noise, high, share, float(shares @ shares))
+            self._findings.probes.append(result)
         self._findings.direction = direction = np.zeros(512)
         for index, parameter in enumerate(origin):
             part = origin[parameter].double().cpu().numpy()

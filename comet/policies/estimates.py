@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from comet.measure.curves import RUNGS, Array, Curve
+from comet.measure.findings import NOISE_PARTS
 from comet.saved.sites import Site
 
 
@@ -14,7 +15,7 @@ from comet.saved.sites import Site
 class Average:
     """The mean of the first few values, and after them a moving one."""
 
-    value: Array = field(default_factory=lambda: np.zeros(2))
+    value: Array = field(default_factory=lambda: np.zeros(NOISE_PARTS))
     count: int = 0
 
     def add(self, value: Array | float, weight: float = 0.2) -> None:
@@ -74,7 +75,7 @@ class Estimate:
     def from_state(cls, state: dict[str, Any]) -> "Estimate":
         curve = Curve(*(np.array(table, dtype=float).reshape(RUNGS.shape) for table in state["curve"]))
         averages = {
-            name: Average(np.array(state[name][0], dtype=float).reshape(2), int(state[name][1]))
+            name: Average(np.array(state[name][0], dtype=float).reshape(NOISE_PARTS), int(state[name][1]))
             for name in ("direct", "onward", "own")
         }
         fields: dict[str, Any] = {**state, **averages, "curve": curve}

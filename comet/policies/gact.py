@@ -13,7 +13,7 @@ from comet.policies.estimates import Average, Estimate
 from comet.policies.probing import ProbingPolicy
 from comet.saved.sites import Site
 
-_WEIGHTS = np.array([1.0, 0.3])  # of the whole gradient's noise, and of the tensors' mean
+_WEIGHTS = np.array([1.0, 0.3, 0.0])  # of the parts of a noise
 _ASSUMED_NOISE = 0.05  # of all the starting bounds together, until probes say more
 _VARIANCE_SHARE = 0.1
 

@@ -11,8 +11,8 @@ from comet.policies.estimates import Estimate
 from comet.policies.probing import ProbingPolicy
 from comet.saved.sites import Site
 
-# In units of `level`: for the whole gradient, for the mean over parameter tensors, and for any one tensor.
-_BUDGETS = np.array([1.0, 2.5])
+# In units of `level`: for the parts of a noise (see measure/findings.py), and for any one tensor.
+_BUDGETS = np.array([1.0, 2.5, 0.8])
 _ONE_TENSOR = 4.0
 
 # The most of the budget that is set aside for sites whose noise is not known.
@@ -47,6 +47,8 @@ class GradientNoise(ProbingPolicy):
         # What a norm passes on can line up with the layer before it, so its closed form alone may fall short.
         measured = sum(s.values for s, e in free if s.terminal or e.probed) / sum(s.values for s, _ in lossy)
         budgets = self._level * _BUDGETS * max(measured, 1 - _UNMEASURED_SHARE)
+        # A few checks mostly miss the rare noisy batches, the more so if the noise lies in few tensors.
+        budgets[0] /= 1.2 + self._agenda.concentration
 
         errors = np.array([estimate.curve.error for _, estimate in free])
         bits = np.array([estimate.bits(site) for site, estimate in free])
@@ -54,15 +56,15 @@ class GradientNoise(ProbingPolicy):
         bits[:, 1:][too_noisy[:, 1:]] = np.inf
         shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._gain / budgets
 
-        # One price for both budgets, whose weights move towards the one that binds.
-        weights, best, sites = np.array([0.5, 0.5]), None, np.arange(len(free))
-        for _ in range(4):
+        # One price for all budgets, whose weights move towards the one that binds.
+        weights, best, sites = np.full(len(budgets), 1 / len(budgets)), None, np.arange(len(free))
+        for _ in range(5):
             spend = (shares @ weights)[:, np.newaxis] * errors
             used = errors[sites, allocate(bits, spend, 1.0)] @ shares
             rungs = allocate(bits, spend, float(used @ weights) / max(float(used.max()), 1.0))
             if best is None or bits[sites, rungs].sum() < bits[sites, best].sum():
                 best = rungs
-            weights = np.clip(weights * (used + 1e-9) ** 2 / (weights @ (used + 1e-9) ** 2), 0.05, 0.95)
+            weights = np.clip(weights * (used + 1e-9) ** 2 / (weights @ (used + 1e-9) ** 2), 0.03, 0.95)
         assert best is not None
         for (_, estimate), rung in zip(free, best, strict=True):
             estimate.multiple = float(estimate.multiples[rung])

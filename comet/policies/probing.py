@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from comet.measure.curves import Array
-from comet.measure.findings import Findings, Probe, ProbeResult, Request
+from comet.measure.findings import NOISE_PARTS, Findings, Probe, ProbeResult, Request
 from comet.policies.estimates import Average, Estimate
 from comet.policies.measuring import SETTLING, MeasuringPolicy
 from comet.saved.sites import Site
@@ -32,6 +32,7 @@ class Agenda:
     repeated: bool = False  # there has been a second round since the last sudden change
     checks: int = 0  # since the last round
     surprise: float = 1.0  # the last check's noise over what was expected
+    concentration: float = 0.0  # of the checks' noise, on average
     faithful: bool = False  # a probe that disturbs nothing was seen to give the user's own gradient
     turn: int = 0
     obstacle: str = ""
@@ -61,7 +62,7 @@ class ProbingPolicy(MeasuringPolicy):
     def _gain(self) -> Array:
         """Measured over predicted noise."""
         if not self._predicted.value.all():
-            return np.ones(2)
+            return np.ones(NOISE_PARTS)
         return np.clip(self._seen.value / self._predicted.value, 0.25, 64)
 
     def _start_over(self) -> None:
@@ -73,7 +74,7 @@ class ProbingPolicy(MeasuringPolicy):
     def _next_interval(self, movement: float) -> int:
         if self._agenda.round_open and self._can_probe():
             return 1
-        factor = 0.5 if self._agenda.surprise > 1.5 else 2
+        factor = 0.5 if self._agenda.surprise > 1.5 else 1.6
         return int(min(max(factor * self._schedule.interval, _SHORTEST), _LONGEST))
 
     def _can_probe(self) -> bool:
@@ -179,20 +180,25 @@ class ProbingPolicy(MeasuringPolicy):
         """Compares the whole with the sum of its parts, and opens a new round if they are far apart."""
         agenda = self._agenda
         agenda.round_open, agenda.thorough, agenda.checks = False, False, agenda.checks + 1
-        predicted = sum((estimate.noise(site.multiple) for site, estimate in members), np.zeros(2))
+        predicted = sum((estimate.noise(site.multiple) for site, estimate in members), np.zeros(NOISE_PARTS))
         agenda.surprise = 100.0
         if np.isfinite(result.noise).all() and predicted.all():
             agenda.surprise = float(result.noise[0] / (predicted * self._gain)[0])
-            weight = 0.7 if agenda.surprise > 2 else 0.3
+            # The longer since the last check, the less the earlier ones say.
+            weight = 0.7 if agenda.surprise > 2 else 0.5 if self._schedule.interval > 2 * _SHORTEST else 0.3
             # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
-            self._seen.add(np.maximum(result.noise, [0, result.high / 1.6]), weight)
+            self._seen.add(np.maximum(result.noise, [0, result.high / 1.6, 0]), weight)
             self._predicted.add(predicted, weight)
+            agenda.concentration += (result.concentration - agenda.concentration) * max(
+                1 / self._seen.count, weight
+            )
         biased = result.bias is not None and not result.bias <= max(
             0.25 * self._tolerated, 0.2 * result.noise[0]
         )
         apart = self._gain[0] > 2.5 or agenda.surprise > 8
         if (biased or apart) and (agenda.checks >= _ROUNDS_APART or not agenda.repeated):
             self._agenda = Agenda(thorough=biased, repeated=True, checks=_CHECKS - 2, turn=agenda.turn)
+            self._agenda.concentration = agenda.concentration
             for average in (self._seen, self._predicted, *(estimate.onward for _, estimate in members)):
                 average.doubt()
 

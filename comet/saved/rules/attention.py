@@ -87,4 +87,5 @@ def fused(reading: Reading) -> Need:
         reading.shared["units"] = _attention_units(reading)
     if (units := reading.shared["units"].get(reading.slot)) is None:
         return Exact("attention's other operands are not at hand")
-    return Values(0.15, 0.7, units) if reading.slot in ("query", "key") else Values(0.04, 1.5, units)
+    # The caps also bound the noise of q's and k's gradients, which v's would hide in a joint projection.
+    return Values(0.15, 0.5, units) if reading.slot in ("query", "key") else Values(0.04, 0.3, units)
