@@ -1,8 +1,8 @@
 """What a policy asks to have measured in a step, and what it is told.
 
 A noise has three parts: ‖δ‖²/‖g‖² over all parameters, the mean of that ratio over the parameter tensors, and
-its mean over the matrices alone, by their sizes. Adam rescales every value, so the first alone would let small
-gradients drown, and in the second a transformer's many biases and norms would hide its matrices.
+its mean over the matrices alone, by their sizes. Adam rescales every value, so the first alone would let
+small gradients drown, and in the second a transformer's many biases and norms would hide its matrices.
 """
 
 import statistics
