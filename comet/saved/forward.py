@@ -48,7 +48,7 @@ class _Memory:
     def is_shared(self) -> bool:
         """A quick test, which may miss, of whether more than its handles hold the storage."""
         handle = self.references[-1]()
-        tensor = handle and handle.tensor
+        tensor = None if handle is None else handle.tensor
         return tensor is not None and internals.storage_users(tensor) > len(self.references)
 
     def handles(self) -> list[Handle]:

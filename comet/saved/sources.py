@@ -59,7 +59,7 @@ def of_values(values: Stored, plan: Plan, slot: CopySlot) -> dict[Handle, Source
 
     def magnitudes(disturbance: Disturbance | None) -> Tensor:
         """Dither may take a small value below zero, but never to it."""
-        copy = shared and shared.take()
+        copy = None if shared is None else shared.take()
         return values.load(magnitudes=True) if copy is None else copy.abs()
 
     sources = {handle: viewing(magnitudes, plan.handles[handle]) for handle in gates}
