@@ -35,6 +35,7 @@ struct Storage {
   ScanStorage scan;
   ChunkView view;
   Extent extent;
+  const void* grids;
   uint64_t offset;  // of the chunk in the stream
 };
 
@@ -49,6 +50,7 @@ class ChunkEncoder {
     storage.view.prepare(header_, blockIdx.x);
     if (thread_index() == 3 * kWarp) {
       storage.extent = Extent::of(header_, blockIdx.x);
+      storage.grids = workspace.grids();
     }
     storage.outliers.clear();
     if (header_.width) {
@@ -77,7 +79,7 @@ class ChunkEncoder {
     return static_cast<const uint8_t*>(job_.values) + extent_.values_at;
   }
   COMET_DEVICE Source source() const {
-    return {workspace_, job_.header.step_axis.count > 1, storage_.view, values(), extent_.count};
+    return {storage_.grids, job_.header.step_axis.count > 1, storage_.view, values(), extent_.count};
   }
 
   // Takes room at the stream's end, so that no block waits for another. Holds a barrier.

@@ -27,15 +27,19 @@ COMET_DEVICE Path path_of(const void* values, int count, const AxisView& steps) 
 
 // A chunk of input.
 struct Source {
-  const Workspace& workspace;
+  const void* grid_table;
   bool tabled;  // there is more than one bound
   const ChunkView& view;
   const void* values;
   int count;
 
   template <class Q>
+  COMET_DEVICE const Array<typename Q::Real, 4>* grids() const {
+    return static_cast<const Array<typename Q::Real, 4>*>(grid_table);
+  }
+  template <class Q>
   COMET_DEVICE Grid<typename Q::Real> grid(int position) const {
-    return load_grid(workspace.grids<typename Q::Real>() + view.steps.entry(position));
+    return load_grid(grids<Q>() + view.steps.entry(position));
   }
 };
 
@@ -76,7 +80,7 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
   using Word = typename PackedGroup<Stored>::Word;
   const Word first = Word(repeated(bit_cast<BitsOf<Stored>>(values[0]), sizeof(Stored)));
   const Dither dither = source.view.dither;
-  const auto* grids = source.workspace.grids<typename Q::Real>();
+  const auto* grids = source.grids<Q>();
   const AxisView& axis = source.view.steps;
   auto grid = load_grid(grids);
   Word differences = 0;

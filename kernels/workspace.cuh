@@ -19,10 +19,7 @@ struct alignas(16) Workspace {
   int patience;
   uint32_t codes[kSymbols];
 
-  template <class Real>
-  COMET_DEVICE const Array<Real, 4>* grids() const {
-    return reinterpret_cast<const Array<Real, 4>*>(this + 1);
-  }
+  COMET_DEVICE const void* grids() const { return this + 1; }
   template <class Real>
   COMET_DEVICE void set_grid(uint64_t entry, Grid<Real> grid) {
     store_wide(reinterpret_cast<Real*>(this + 1) + 4 * entry,
