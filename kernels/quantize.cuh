@@ -1,7 +1,6 @@
 // Values to a tile of codes and back: the only stage that depends on the dtype and the mode.
 //
-// A whole, aligned chunk goes a group at a time. Any other goes a value at a time, with adjacent threads on
-// adjacent values.
+// A whole, aligned chunk goes several values at a time, and any other one at a time.
 #pragma once
 
 #include "../src/job.h"
@@ -72,7 +71,7 @@ COMET_DEVICE Attempt attempt_code(const Q& quantizer, typename Q::Stored value, 
   }
 }
 
-template <bool kVaries, class Q>
+template <class Q>
 COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile& tile,
                                   OutlierMap& outliers) {
   using Stored = typename Q::Stored;
@@ -88,7 +87,7 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
 #pragma unroll 1
   for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
     const auto group = PackedGroup<Stored>::load(values + start);
-    if (!kVaries && source.tabled) {
+    if (source.tabled) {
       grid = load_grid(axis.in(grids, start));
     }
 #pragma unroll
@@ -99,7 +98,6 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
     bool any = false;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
-      if constexpr (kVaries) grid = load_grid(axis.in(grids, start + k));
       const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither.at(start + k));
       codes.at[k] = uint32_t(attempt.code);
       any |= refused.at[k] = !attempt.accepted;
@@ -114,6 +112,48 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
       outliers.mark(start, bits);
     }
     store_wide(slots, codes);
+  }
+  return differences != 0;
+}
+
+// A whole chunk, with a bound for each value. Adjacent threads take adjacent values, and so adjacent grids.
+template <class Q>
+COMET_DEVICE bool quantize_across(const Q& quantizer, const Source& source, Tile& tile,
+                                  OutlierMap& outliers) {
+  constexpr int kRows = 4;  // whose loads are in flight together
+  using Stored = typename Q::Stored;
+  const Stored* values = static_cast<const Stored*>(source.values);
+  const auto first = bit_cast<BitsOf<Stored>>(values[0]);
+  const Dither dither = source.view.dither;
+  const AxisView axis = source.view.steps;
+  const auto* grids = source.grids<Q>();
+  uint32_t* slots = &tile[thread_index()];
+  BitsOf<Stored> differences = 0;
+#pragma unroll 1
+  for (int start = thread_index(); start < kChunk;
+       start += kRows * kBlock, slots += kRows * Tile::kBlockWords) {
+    Array<Attempt, kRows> attempts;
+    bool all = true;
+#pragma unroll
+    for (int k = 0; k < kRows; ++k) {
+      const int position = start + k * kBlock;
+      const Stored value = values[position];
+      differences |= bit_cast<BitsOf<Stored>>(value) ^ first;
+      attempts.at[k] =
+          attempt_code(quantizer, value, load_grid(axis.in(grids, position)), dither.at(position));
+      all &= attempts.at[k].accepted != 0;
+    }
+#pragma unroll
+    for (int k = 0; k < kRows; ++k) slots[k * Tile::kBlockWords] = uint32_t(attempts.at[k].code);
+    if (!all) {
+#pragma unroll
+      for (int k = 0; k < kRows; ++k) {
+        if (!attempts.at[k].accepted) {
+          slots[k * Tile::kBlockWords] = 0;
+          outliers.mark(start + k * kBlock, 1);
+        }
+      }
+    }
   }
   return differences != 0;
 }
@@ -150,9 +190,9 @@ template <class Q>
 COMET_DEVICE bool quantize(const Q& quantizer, const Source& source, Tile& tile, OutlierMap& outliers) {
   const Path path = path_of<Q>(source.values, source.count, source.view.steps);
   if (path == Path::kSharedBound) {
-    return quantize_groups<false>(quantizer, source, tile, outliers);
+    return quantize_groups(quantizer, source, tile, outliers);
   } else if (kMayVary<Q> && path == Path::kOwnBounds) {
-    return quantize_groups<true>(quantizer, source, tile, outliers);
+    return quantize_across(quantizer, source, tile, outliers);
   } else {
     return quantize_singly(quantizer, source, tile, outliers);
   }
