@@ -131,7 +131,8 @@ def test_it_measures_again_after_a_sudden_change(measured_steps, change):
     size = 48 if change == "size" else 16
     run.train(6, size)
     assert len(measured_steps) == 5
-    assert 0.01 < run.noise(3, size) < 0.075
+    assert run.noise(3, size) < 0.075
+    assert sum(site.multiple != site.start for site in run.compressor._steps.sites) > 5
 
 
 def test_comet_holds_the_error_to_a_share_of_the_momentum(device):

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,6 +120,7 @@ def test_an_op_without_a_rule_is_admitted_only_if_it_measures_safe(function, for
 
 def test_a_site_whose_bias_shows_is_tightened(monkeypatch):
     monkeypatch.setitem(rules.RULES, ("SinBackward0", "self"), Values(0.1, 8.0))  # a cap that is far too wide
+    monkeypatch.setattr("comet.policies.gradient_noise._BUDGETS", 2.2 * np.ones(3))  # only bias may bind
     model = Apply(lambda x: torch.sin(x), torch.randn(128, 128) * 3)
     exact = gradient(model)
     compressor, _ = settle(model, GradientNoise(1.5), steps=16)
