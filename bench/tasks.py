@@ -158,7 +158,7 @@ def cora(path: Path, generator: torch.Generator, kind: str) -> Training:
 
 
 TASKS = {
-    "fashion": Task("ResNet-8, Fashion-MNIST", "accuracy", "fashion", 4 * 468, 8, fashion),
+    "fashion": Task("ResNet-8, Fashion-MNIST", "accuracy", "fashion", 4 * 468, 6, fashion),
     "characters": Task("GPT of 0.6M, Tiny Shakespeare", "loss", "text", 1000, 3, characters),
     "finetune": Task("distilgpt2, whole", "loss", "text", 60, 3, partial(distilgpt2, lora=False)),
     "lora": Task("distilgpt2, LoRA", "loss", "text", 60, 3, partial(distilgpt2, lora=True)),
