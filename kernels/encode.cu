@@ -107,7 +107,7 @@ class ChunkEncoder {
 
     bool packs = true, written = false;
     if (header_.width) {
-      const HuffmanEncoder huffman(header_.window(), workspace_.patience, tile, extent_.blocks,
+      const HuffmanEncoder huffman(header_.window(), header_.patience, tile, extent_.blocks,
                                    storage_.huffman);
       packs = !huffman.suits();
       written = !packs && write_coded(huffman);

@@ -33,7 +33,7 @@ uint64_t workspace_bytes(const Header& header) {
 void encode(const EncodeJob& job, void* workspace, Target target) {
   const DeviceGuard guard(target.device);
   launch_survey(job, static_cast<Workspace*>(workspace), target);
-  launch_plan(job, static_cast<Workspace*>(workspace), target);
+  if (!job.planned) launch_plan(job, static_cast<Workspace*>(workspace), target);
   if (job.header.count > 0) launch_encode(job, static_cast<Workspace*>(workspace), target);
 }
 
@@ -41,6 +41,16 @@ void decode(const DecodeJob& job, Target target) {
   if (job.count == 0) return;
   const DeviceGuard guard(target.device);
   launch_decode(job, target);
+}
+
+void measure(const DeviationJob& job, Target target) {
+  const DeviceGuard guard(target.device);
+  launch_deviations(job, target);
+}
+
+void measure(const AttentionJob& job, Target target) {
+  const DeviceGuard guard(target.device);
+  launch_attention(job, target);
 }
 
 std::string unavailable_reason() {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "../src/job.h"
+#include "../src/statistics.h"
 
 namespace comet::cuda {
 
@@ -20,6 +21,9 @@ uint64_t workspace_bytes(const Header& header);
 void encode(const EncodeJob& job, void* workspace, Target target);
 
 void decode(const DecodeJob& job, Target target);
+
+void measure(const DeviationJob& job, Target target);
+void measure(const AttentionJob& job, Target target);
 
 // Why no kernel can run here, such as a missing driver; empty if one can.
 std::string unavailable_reason();

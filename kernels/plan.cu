@@ -1,7 +1,6 @@
 // The encoder's second kernel, a single block. From the survey's sample it chooses the predictor and the
-// window, builds the Huffman code, and writes the header.
+// window, builds the Huffman code, and writes the header. A planned job does without it.
 
-#include "prefix_code.cuh"
 #include "runtime.cuh"
 #include "symbols.cuh"
 
@@ -114,7 +113,7 @@ COMET_DEVICE Trial try_window(const Share& run, int blocks, Window window, int p
 
 // Returns the count of this thread's symbol. Ends with a barrier, after which the window is in
 // storage.header.
-COMET_DEVICE uint32_t choose_window(const EncodeJob& job, Predictor predictor, Workspace& workspace,
+COMET_DEVICE uint32_t choose_window(const EncodeJob& job, Predictor predictor, const Workspace& workspace,
                                     Storage& storage) {
   const Sums sums = block_sums(storage.histograms[int(predictor)][thread_index()], storage.scan);
   storage.below[thread_index()] = sums.before;
@@ -131,7 +130,7 @@ COMET_DEVICE uint32_t choose_window(const EncodeJob& job, Predictor predictor, W
   }
   if (thread_index() == 0) {
     set_window(storage.header, spread.window(best.width));
-    workspace.patience = spread.patience();
+    storage.header.patience = uint8_t(spread.patience());
   }
   __syncthreads();
   return storage.symbols[bit_width(best.width) - 1][thread_index()];
@@ -142,12 +141,8 @@ COMET_DEVICE void build_code(const EncodeJob& job, Predictor predictor, Workspac
   const uint32_t count = choose_window(job, predictor, workspace, storage);
 
   // The barriers above also put every read of unwanted centres before the lengths that overwrite them.
-  const int symbol = thread_index();
   const int length = code_length(kSeenWeight * count + 1, storage.lengths);
-  workspace.codes[symbol] =
-      table_entry(in_stream_order(canonical_place(length, storage.canonical).start), length);
-  const uint32_t next = from_lane(length, lane_index() | 1);
-  if (symbol % 2 == 0) job.stream[storage.header.lengths_at() + symbol / 2] = uint8_t(length | next << 4);
+  workspace.set_code(length, job.stream + storage.header.lengths_at(), storage.canonical);
 }
 
 __global__ void __launch_bounds__(kThreads, 1) plan_kernel(const EncodeJob job, Workspace* workspace) {
@@ -165,15 +160,12 @@ __global__ void __launch_bounds__(kThreads, 1) plan_kernel(const EncodeJob job, 
     Header& header = storage.header = job.header;
     set_predictor(header, predictor);
     set_window(header, {});
-    if (header.mode != Mode::kGate && header.mode != Mode::kInteger) header.low = workspace->spacing.unit;
   }
   if (wants_table(job)) {
     build_code(job, predictor, *workspace, storage);
   }
   if (thread_index() == 0) {
-    Header header = storage.header;
-    header.size = header.chunks_at();
-    *reinterpret_cast<Header*>(job.stream) = workspace->header = header;
+    workspace->set_header(storage.header, workspace->spacing.unit, job.stream);
   }
 }
 

@@ -98,7 +98,7 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
     bool any = false;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
-      const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither.at(start + k));
+      const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither.after(start, k));
       codes.at[k] = uint32_t(attempt.code);
       any |= refused.at[k] = !attempt.accepted;
     }
@@ -116,41 +116,43 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
   return differences != 0;
 }
 
-// A whole chunk, with a bound for each value. Adjacent threads take adjacent values, and so adjacent grids.
+// A whole chunk, with a bound for each value. Adjacent threads take adjacent pairs, and so nearby grids.
 template <class Q>
 COMET_DEVICE bool quantize_across(const Q& quantizer, const Source& source, Tile& tile,
                                   OutlierMap& outliers) {
-  constexpr int kRows = 4;  // whose loads are in flight together
+  constexpr int kRows = 4;  // blocks, in which a thread has two pairs, whose loads are in flight together
+  const auto position_of = [](int k) { return k % 2 + k / 2 * 2 * kBlock; };
+  const auto slot_of = [](int k) { return k % 2 + k / 2 * 2 * Tile::kBlockWords; };
   using Stored = typename Q::Stored;
   const Stored* values = static_cast<const Stored*>(source.values);
   const auto first = bit_cast<BitsOf<Stored>>(values[0]);
   const Dither dither = source.view.dither;
   const AxisView axis = source.view.steps;
   const auto* grids = source.grids<Q>();
-  uint32_t* slots = &tile[thread_index()];
+  uint32_t* slots = &tile[2 * thread_index()];
   BitsOf<Stored> differences = 0;
 #pragma unroll 1
-  for (int start = thread_index(); start < kChunk;
+  for (int start = 2 * thread_index(); start < kChunk;
        start += kRows * kBlock, slots += kRows * Tile::kBlockWords) {
     Array<Attempt, kRows> attempts;
     bool all = true;
 #pragma unroll
     for (int k = 0; k < kRows; ++k) {
-      const int position = start + k * kBlock;
+      const int position = start + position_of(k);
       const Stored value = values[position];
       differences |= bit_cast<BitsOf<Stored>>(value) ^ first;
-      attempts.at[k] =
-          attempt_code(quantizer, value, load_grid(axis.in(grids, position)), dither.at(position));
+      attempts.at[k] = attempt_code(quantizer, value, load_grid(axis.in(grids, position)),
+                                    dither.after(start, position_of(k)));
       all &= attempts.at[k].accepted != 0;
     }
 #pragma unroll
-    for (int k = 0; k < kRows; ++k) slots[k * Tile::kBlockWords] = uint32_t(attempts.at[k].code);
+    for (int k = 0; k < kRows; ++k) slots[slot_of(k)] = uint32_t(attempts.at[k].code);
     if (!all) {
 #pragma unroll
       for (int k = 0; k < kRows; ++k) {
         if (!attempts.at[k].accepted) {
-          slots[k * Tile::kBlockWords] = 0;
-          outliers.mark(start + k * kBlock, 1);
+          slots[slot_of(k)] = 0;
+          outliers.mark(start + position_of(k), 1);
         }
       }
     }
@@ -240,7 +242,7 @@ COMET_DEVICE void dequantize_groups(const Q& quantizer, const typename Q::Real* 
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
       const auto step = Q::kBounded ? *axis.in(steps, kVaries ? start + k : start) : 0;
-      group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither.at(start + k)));
+      group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither.after(start, k)));
     }
 #pragma unroll
     for (auto& word : group.words.at) word &= kept;

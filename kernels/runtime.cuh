@@ -1,4 +1,4 @@
-// The host's side of a launch, and the encoder's three stages in order.
+// The host's side of a launch, and the launcher of each kernel.
 #pragma once
 
 #include <stdexcept>
@@ -31,5 +31,8 @@ void launch_plan(const EncodeJob& job, Workspace* workspace, Target target);
 void launch_encode(const EncodeJob& job, const Workspace* workspace, Target target);
 
 void launch_decode(const DecodeJob& job, Target target);
+
+void launch_deviations(const DeviationJob& job, Target target);
+void launch_attention(const AttentionJob& job, Target target);
 
 }  // namespace comet::cuda

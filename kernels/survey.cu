@@ -20,6 +20,7 @@ struct Storage {
   Spacing spacing;
   int32_t sums[kWarps][kWarp];
   int32_t counts[kWarps][kWarp];
+  CanonicalStorage canonical;
 };
 
 template <class Real>
@@ -64,17 +65,8 @@ COMET_DEVICE void survey_spacing(const EncodeJob& job, Storage& storage) {
 }
 
 COMET_DEVICE Spacing find_spacing(const EncodeJob& job, Storage& storage) {
-  const Dtype dtype = job.header.dtype;
   if (job.header.mode == Mode::kGate || job.header.mode == Mode::kInteger) return {};
-  if (dtype == Dtype::kFloat32) {
-    survey_spacing<Plain<float>>(job, storage);
-  } else if (dtype == Dtype::kFloat16) {
-    survey_spacing<Float16>(job, storage);
-  } else if (dtype == Dtype::kBfloat16) {
-    survey_spacing<Bfloat16>(job, storage);
-  } else {
-    survey_spacing<Plain<double>>(job, storage);
-  }
+  visit_float(job.header.dtype, [&](auto element) { survey_spacing<decltype(element)>(job, storage); });
   return storage.spacing;
 }
 
@@ -161,6 +153,19 @@ COMET_DEVICE void find_centres(const EncodeJob& job, Spacing spacing, int block,
   }
 }
 
+// For the plan kernel, or in its place.
+COMET_DEVICE void leave_for_next(const EncodeJob& job, Spacing spacing, Workspace& workspace,
+                                 Storage& storage) {
+  if (thread_index() == 0) {
+    workspace.spacing = spacing;
+    if (job.planned) workspace.set_header(job.header, spacing.unit, job.stream);
+  }
+  if (job.planned && job.header.width) {
+    const int length = job.lengths[thread_index() / 2] >> thread_index() % 2 * 4 & 15;
+    workspace.set_code(length, job.stream + job.header.lengths_at(), storage.canonical);
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, 2)
     survey_kernel(const EncodeJob job, Workspace* workspace, int sample_blocks) {
   Storage& storage = shared_storage<Storage>();
@@ -169,7 +174,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (block < 0) {
     fill_sample(job, spacing, *workspace);
   } else {
-    if (block == 0 && thread_index() == 0) workspace->spacing = spacing;
+    if (block == 0) {
+      leave_for_next(job, spacing, *workspace, storage);
+    }
     write_grids(job, spacing, block, blocks, *workspace);
     if (job.allows(Predictor::kChannel)) {
       find_centres(job, spacing, block, blocks, storage);

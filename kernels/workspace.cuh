@@ -5,6 +5,7 @@
 #include "../src/survey.h"
 #include "device.cuh"
 #include "launch.h"
+#include "prefix_code.cuh"
 
 namespace comet::cuda {
 
@@ -14,10 +15,25 @@ struct alignas(16) Workspace {
   uint32_t sample[2][kChunk];
   Spacing spacing;
 
-  // From the plan. The stream's own header is not read while blocks add to its size.
+  // From the plan, or from the survey of a planned job. The stream's own header is not read while blocks add
+  // to its size.
   Header header;
-  int patience;
   uint32_t codes[kSymbols];
+
+  // One thread calls it, with the choices made.
+  COMET_DEVICE void set_header(Header chosen, double unit, uint8_t* stream) {
+    if (chosen.mode != Mode::kGate && chosen.mode != Mode::kInteger) chosen.low = unit;
+    chosen.size = chosen.chunks_at();
+    *reinterpret_cast<Header*>(stream) = header = chosen;
+  }
+
+  // Each thread brings its symbol's length, and `lengths` is the stream's section. Holds barriers.
+  COMET_DEVICE void set_code(int length, uint8_t* lengths, CanonicalStorage& storage) {
+    const int symbol = thread_index();
+    codes[symbol] = table_entry(in_stream_order(canonical_place(length, storage).start), length);
+    const uint32_t next = from_lane(length, lane_index() | 1);
+    if (symbol % 2 == 0) lengths[symbol / 2] = uint8_t(length | next << 4);
+  }
 
   COMET_DEVICE const void* grids() const { return this + 1; }
   template <class Real>
@@ -41,7 +57,9 @@ struct Sample {
 
   COMET_SHARED explicit Sample(const EncodeJob& job)
       : whole_blocks(job.header.count / kBlock),
-        blocks(wants_table(job) || has_choice(job) ? int(lesser<uint64_t>(whole_blocks, kBlocks)) : 0),
+        blocks(!job.planned && (wants_table(job) || has_choice(job))
+                   ? int(lesser<uint64_t>(whole_blocks, kBlocks))
+                   : 0),
         rows(may_look_up(job) ? 2 : 1) {}
 
   COMET_SHARED uint64_t start(int block) const { return sample_place(block, blocks, whole_blocks) * kBlock; }

@@ -90,6 +90,7 @@ void EncodeTable::build(const uint8_t* lengths) {
   for (int bits = 1; bits <= kMaxCodeBits; ++bits) next[bits] = 2 * (next[bits - 1] + count[bits - 1]);
   for (int symbol = 0; symbol < kSymbols; ++symbol) {
     code[symbol] = reversed(next[length[symbol]]++, length[symbol]);
+    entry[symbol] = uint16_t(code[symbol] << 4 | length[symbol]);
   }
 }
 

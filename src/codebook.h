@@ -16,6 +16,7 @@ bool is_complete_code(const uint8_t* lengths);
 struct EncodeTable {
   uint32_t code[kSymbols];  // first bit lowest
   uint32_t length[kSymbols];
+  alignas(64) uint16_t entry[kSymbols];  // code << 4 | length
 
   void build(const uint8_t* lengths);
 };

@@ -87,7 +87,8 @@ struct Header {
   uint8_t width;  // bits of a residual in a Huffman symbol: 1, 2, 4 or 8, or 0 in a stream without a table
   uint8_t bias;
   uint8_t chunk_log2;
-  uint16_t reserved;
+  uint8_t patience;  // the encoder's, which decoding does not need: see Spread in plan.h
+  uint8_t reserved;
 
   COMET_SHARED Window window() const { return {uint32_t(origin), width, bias}; }
   COMET_SHARED uint64_t chunks() const { return divide_up<uint64_t>(count, kChunk); }

@@ -29,11 +29,13 @@ struct BitSection {
   // each block ended. Blocks past the last give entries that mean nothing. The stores are volatile lest
   // the compiler gather them into vectors, which is slower.
   template <int kWidth>
-  COMET_SHARED void decode(const DecodeTable& table, int first, int blocks, uint16_t* entries) {
+  COMET_SHARED void decode(const DecodeTable& table, int first, int blocks, uint16_t* entries,
+                           Prefetcher output = {}) {
     constexpr int kPerBlock = kBlock * kWidth / 8;
     for (int block = blocks; block < first + kTogether; ++block) starts[block] = 0;
     uint32_t* at = starts + first;
     for (uint16_t* to = entries; to < entries + kPerBlock; to += 4) {
+      output.pass<4 * kTogether * 8 / kWidth>();
       uint64_t bits[kTogether];  // under a marker bit, whose place shows how many were used
 #pragma GCC unroll 8
       for (int k = 0; k < kTogether; ++k) bits[k] = peek_bits(bytes, at[k]) | uint64_t{1} << 63;

@@ -25,6 +25,10 @@ struct EncodeJob {
   bool huffman;
   uint8_t* stream;  // 16-byte aligned, with room for stream_capacity() bytes
 
+  // Set by Precedent::apply. The header's predictor and window are then final, and these are the code.
+  bool planned;
+  uint8_t lengths[kSymbols / 2];
+
   COMET_SHARED bool allows(Predictor p) const { return predictors >> int(p) & 1; }
 };
 

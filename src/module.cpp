@@ -3,12 +3,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <optional>
 #include <tuple>
 
 #include "bits.h"
 #include "cpu/backend.h"
 #include "element.h"
+#include "plan.h"
 #include "stream.h"
 
 #ifdef COMET_CUDA
@@ -30,7 +32,7 @@ T* at(uintptr_t address) {
 EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64_t seed, double unit,
                    double ceiling, int scale, uintptr_t bounds, Pair bound_axis,
                    std::pair<double, double> thresholds, int predictors, Pair centre_axis, uint32_t lag,
-                   bool huffman) {
+                   bool huffman, const Precedent* precedent) {
   EncodeJob job = {};
   job.header.count = count;
   job.header.seed = seed;
@@ -52,7 +54,47 @@ EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64
   job.scale = Scale(scale);
   job.predictors = uint8_t(predictors);
   job.huffman = huffman;
+  if (precedent) precedent->apply(job);
   return job;
+}
+
+// An address, and the size and stride of five dimensions.
+using Strided = std::pair<uintptr_t, std::array<uint64_t, 10>>;
+
+Matrices as_matrices(const Strided& x) {
+  const auto& n = x.second;
+  return {at<void>(x.first), {{n[0], n[1]}, {n[2], n[3]}, {n[4], n[5]}}, {n[6], n[7]}, {n[8], n[9]}};
+}
+
+DeviationJob make_deviation_job(const Strided& x, int dtype, int known, uintptr_t statistics,
+                                uint64_t sharing, double epsilon) {
+  return {as_matrices(x), Dtype(dtype), Known(known), at<void>(statistics), sharing, epsilon, nullptr};
+}
+
+AttentionJob make_attention_job(const Strided& q, const Strided& k, const Strided& v, int dtype,
+                                double scale) {
+  return {as_matrices(q), as_matrices(k), as_matrices(v), Dtype(dtype), scale, nullptr};
+}
+
+template <class Job>
+void bind_measuring(py::module_& module) {
+  const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  module.def(
+      "cpu_measure",
+      [](Job job, uintptr_t units, int threads, int instruction_set) {
+        job.units = at<void>(units);
+        cpu::measure(job, {threads, instruction_set});
+      },
+      unlocked);
+#ifdef COMET_CUDA
+  module.def(
+      "cuda_measure",
+      [](Job job, uintptr_t units, int device, uintptr_t queue) {
+        job.units = at<void>(units);
+        cuda::measure(job, {device, queue});
+      },
+      unlocked);
+#endif
 }
 
 void bind_cpu(py::module_& module) {
@@ -129,9 +171,19 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_VALUES") = kMaxValues;
   module.attr("MIN_LAG") = kMinLag;
   module.attr("MAX_LAG") = kMaxLag;
+  module.attr("LEAST_UNIT") = kLeastUnit;
+  py::class_<Precedent>(module, "Precedent", py::module_local()).def(py::init([](uintptr_t front) {
+    return Precedent(at<uint8_t>(front));
+  }));
+  py::class_<DeviationJob>(module, "DeviationJob", py::module_local()).def(py::init(&make_deviation_job));
+  py::class_<AttentionJob>(module, "AttentionJob", py::module_local())
+      .def(py::init(&make_attention_job))
+      .def("reals", [](const AttentionJob& job) { return 3 * (1 + job.all_slices()); });
   py::class_<EncodeJob>(module, "EncodeJob", py::module_local())
       .def(py::init(&make_job))
       .def("capacity", [](const EncodeJob& job) { return stream_capacity(job.header); });
   bind_cpu(module);
   bind_cuda(module);
+  bind_measuring<DeviationJob>(module);
+  bind_measuring<AttentionJob>(module);
 }

@@ -26,13 +26,23 @@ struct Dither {
     return {uint32_t(mix(mix(seed) + (chunk + 1) * 0x9e3779b97f4a7c15u) >> 32)};
   }
 
-  // Uniform in [-1/2, 1/2).
-  COMET_SHARED float at(uint32_t position) const {
-    uint32_t h = key + position * 0x9e3779b1u;
+  // Each half serves one of the two values at positions 2 × pair and 2 × pair + 1.
+  COMET_SHARED uint32_t hash(uint32_t pair) const {
+    uint32_t h = key + pair * 0x9e3779b1u;
     h = (h ^ h >> 16) * 0x21f0aaadu;
-    h = (h ^ h >> 15) * 0x735a2d97u;
-    return bit_cast<float>(h >> 9 | 0x3f800000u) - 1.5f;
+    return (h ^ h >> 15) * 0x735a2d97u;
   }
+
+  // Uniform in [-1/2, 1/2). The lowest bits are the same throughout the chunk.
+  COMET_SHARED float from_half(uint32_t half) const {
+    return bit_cast<float>((half << 8 & 0xffff00u) | (key & 0xffu) | 0x3f800000u) - 1.5f;
+  }
+
+  // At position `even` + k. With a constant k, the compiler sees which values share a hash.
+  COMET_SHARED float after(uint32_t even, uint32_t k) const {
+    return from_half(hash(even / 2 + k / 2) >> k % 2 * 16);
+  }
+  COMET_SHARED float at(uint32_t position) const { return after(0, position); }
 
   // SplitMix64's finalizer.
   COMET_SHARED static uint64_t mix(uint64_t z) {
@@ -74,6 +84,7 @@ struct Quantizer {
   using Stored = typename E::Stored;
   using Real = typename E::Real;
   static constexpr bool kBounded = true;
+  static constexpr bool kDithered = M >= Mode::kDither;
   static constexpr bool kSigned = M == Mode::kNearestSign || M == Mode::kStochasticSign;
 
   COMET_SHARED explicit Quantizer(const Header&) {}
@@ -100,11 +111,18 @@ struct Quantizer {
   COMET_SHARED Attempt attempt(Stored stored, Grid<Real> grid, float u) const {
     const Real x = E::load(stored);
     const int32_t code = candidate(x, grid.inverse, u);
-    const Real y = E::round(reconstruct(code, grid.step, u));
     // Rounding is monotonic, so a rounded difference below the limit is below it exactly too.
-    bool accepted = magnitude(y - x) < grid.limit;
-    if constexpr (kSigned || M == Mode::kDitherZeros) accepted &= (y == 0) == (x == 0);
-    return {code, accepted};
+    if constexpr (M == Mode::kDitherZeros) {
+      // `code` has yet to make room for zero's own. That wraps only at INT32_MAX, which gives kOutlier.
+      const Real dithered = E::round((Real(code) - u) * grid.step), y = x == 0 ? 0 : dithered;
+      const bool accepted = (magnitude(y - x) < grid.limit) & ((y == 0) == (x == 0));
+      return {x == 0 ? 0 : wrapping_add(code, code >= 0), accepted};
+    } else {
+      const Real y = E::round(reconstruct(code, grid.step, u));
+      bool accepted = magnitude(y - x) < grid.limit;
+      if constexpr (kSigned) accepted &= (y == 0) == (x == 0);
+      return {code, accepted};
+    }
   }
 
   COMET_SHARED int32_t encode(Stored stored, Grid<Real> grid, float u) const {
@@ -120,11 +138,8 @@ struct Quantizer {
   COMET_SHARED static int32_t candidate(Real x, Real inverse, Real u) {
     if constexpr (M == Mode::kNearest) {
       return nearest_integer(x * inverse);
-    } else if constexpr (M == Mode::kDither) {
+    } else if constexpr (M == Mode::kDither || M == Mode::kDitherZeros) {
       return nearest_integer(x * inverse + u);
-    } else if constexpr (M == Mode::kDitherZeros) {
-      const int32_t q = nearest_integer(x * inverse + u);
-      return x == 0 ? 0 : wrapping_add(q, q >= 0);
     } else {
       const Real offset = M == Mode::kNearestSign ? Real(-0.5) : u;
       const int32_t level = clamp(nearest_integer(magnitude(x) * inverse + offset), 0, INT32_MAX - 1);
@@ -157,7 +172,7 @@ struct Quantizer<E, Mode::kGate> {
   using Element = E;
   using Stored = typename E::Stored;
   using Real = typename E::Real;
-  static constexpr bool kBounded = false;
+  static constexpr bool kBounded = false, kDithered = false;
 
   Real low, high;
 
@@ -184,7 +199,7 @@ struct Quantizer<E, Mode::kInteger> {
   using Element = E;
   using Stored = typename E::Stored;
   using Real = typename E::Real;
-  static constexpr bool kBounded = false;
+  static constexpr bool kBounded = false, kDithered = false;
 
   COMET_SHARED explicit Quantizer(const Header&) {}
 

@@ -1,4 +1,4 @@
-"""The two native backends behind one interface. This is the only place that hands them addresses.
+"""The two native backends behind one interface.
 
 `values` is always a contiguous tensor in the coding order. Python allocates every buffer.
 """
@@ -43,6 +43,7 @@ def _job(values: Tensor, recipe: Recipe) -> _native.EncodeJob:
         recipe.channels if predictors & _NEED_VALUES else (0, 0),
         recipe.lag,
         recipe.huffman,
+        recipe.precedent,
     )
 
 
@@ -80,6 +81,9 @@ class CpuEngine:
             stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes, threads, self.instruction_set
         )
 
+    def measure(self, job: _native.DeviationJob | _native.AttentionJob, units: Tensor) -> None:
+        _native.cpu_measure(job, units.data_ptr(), torch.get_num_threads(), self.instruction_set)
+
 
 @dataclass(frozen=True)
 class CudaEngine:
@@ -112,6 +116,9 @@ class CudaEngine:
 
     def decode(self, stream: Tensor, values: Tensor, magnitudes: bool = False) -> None:
         self._launch(_native.cuda_decode, stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes)
+
+    def measure(self, job: _native.DeviationJob | _native.AttentionJob, units: Tensor) -> None:
+        self._launch(_native.cuda_measure, job, units.data_ptr())
 
 
 Engine = CpuEngine | CudaEngine

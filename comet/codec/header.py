@@ -6,8 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-_LAYOUT = struct.Struct("<7Q2diI6BH")
+_LAYOUT = struct.Struct("<7Q2diI8B")
 SIZE = _LAYOUT.size
+
+
+def front_bytes(steps: int, centres: int) -> int:
+    """At least those of a stream with such tables, up to its directory."""
+    return SIZE + 8 * steps + 2 * centres + 8 + 128
 
 
 class Header(NamedTuple):
@@ -28,6 +33,7 @@ class Header(NamedTuple):
     width: int
     bias: int
     chunk_log2: int
+    patience: int
     reserved: int
 
     @classmethod

@@ -7,6 +7,7 @@ from enum import IntEnum, IntFlag
 import torch
 from torch import Tensor
 
+from comet import _native
 from comet.codec.layout import WHOLE, Axis
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -68,3 +69,4 @@ class Recipe:
     lag: int = 0  # the row length for the UP predictors; 0 rules them out
     huffman: bool = True
     ceiling: float = math.inf  # the most that a bound of Scale.MAGNITUDE may come to
+    precedent: _native.Precedent | None = None  # an earlier stream's predictor and code, to save the planning

@@ -17,9 +17,6 @@ from comet.saved.store import Encoding
 # Two reads of one stream on one backward path multiply its error by itself, which is a bias.
 _READ_TWICE_CAP = 0.5
 
-# Keeps zeros cheap where the unit is 0; any other value there is stored exactly.
-_LEAST_UNIT = 1e-18
-
 
 def _fitted_units(needs: list[tuple[Values, bool]], source: View) -> Tensor | None:
     """One table that is nowhere above any reader's, with the source's rank, along one axis of its memory."""
@@ -30,11 +27,11 @@ def _fitted_units(needs: list[tuple[Values, bool]], source: View) -> Tensor | No
     for other in tables[1:]:
         units = torch.minimum(units, other if other.shape == units.shape else other.amin())
     if missing := len(source.shape) - units.dim():
-        units = units[(None,) * missing]
+        units = units.view((1,) * missing + units.shape)
     layout = Layout.dense(source.shape, source.closed_up().strides)
     while layout.axis_of(units.shape) is None:
         units = units.amin(next(dim for dim, size in enumerate(units.shape) if size > 1), keepdim=True)
-    return units.nan_to_num(0, 0, 0).clamp_min_(_LEAST_UNIT)
+    return units
 
 
 def merge(needs: list[tuple[Values, bool]], source: View, keep_zeros: bool) -> Values | Exact:

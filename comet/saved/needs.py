@@ -62,7 +62,7 @@ class Values(NamedTuple):
 
     start: float  # the multiple that is safe before anything has been measured
     cap: float  # the multiple past which bias shows, or nothing more is saved
-    units: Tensor | None = None  # broadcasts to the tensor; None is its mean magnitude
+    units: Tensor | None = None  # finite, positive, and broadcasts to the tensor; None is its mean magnitude
     reach: float = math.inf  # the most that the mean magnitude counts for: where the formula bends
     mode: Mode = Mode.DITHER
     domain: Domain | None = None

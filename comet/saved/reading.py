@@ -23,6 +23,14 @@ def leaf_of(node: Node | None) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[union-attr]
 
 
+def plain_tensor(saved: object) -> Tensor | None:
+    """What one of a node's slots holds, if that is strided memory in a handle."""
+    if not isinstance(saved, Handle):
+        return None
+    tensor = saved.unpack() if saved.tensor is None else saved.tensor
+    return tensor if internals.is_plain(tensor) else None
+
+
 @dataclass
 class Reading:
     node: Node
@@ -43,10 +51,7 @@ class Reading:
 
     def other(self, slot: str) -> Tensor | None:
         """Another tensor that the op saved."""
-        for saved in internals.saved_in(self.node, slot):
-            if isinstance(saved, Handle):
-                return saved.unpack() if saved.tensor is None else saved.tensor
-        return None
+        return next(map(plain_tensor, internals.saved_in(self.node, slot)), None)
 
     def parameter(self, index: int) -> Tensor | None:
         """The trainable parameter that the op's `index`th tensor input is a view or cast of."""

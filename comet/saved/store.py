@@ -1,7 +1,7 @@
 """A tensor held as streams, one for each slab."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
@@ -17,6 +17,7 @@ from comet.codec.layout import WHOLE, Layout, remembered
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale, real_dtype
 from comet.saved.domains import Domain
 from comet.saved.geometry import View
+from comet.saved.precedents import Precedents
 from comet.saved.queues import Queue, Window
 from comet.saved.sharing import CopySlot
 from comet.saved.sites import Site
@@ -39,6 +40,7 @@ class StoreOptions:
     offload: bool
     verify: bool
     slot: CopySlot = field(default_factory=CopySlot)
+    precedents: Precedents = field(default_factory=Precedents)
 
 
 def _slabs(layout: Layout, most: int) -> Iterator[Index]:
@@ -83,6 +85,7 @@ def _slab_recipe(encoding: Encoding, layout: Layout, index: Index, seed: int) ->
         predictors=recipe.predictors,
         channels=layout.channels(),
         lag=layout.row_length(_native.MIN_LAG, _native.MAX_LAG),
+        huffman=recipe.huffman,
         ceiling=recipe.ceiling,
     )
 
@@ -126,22 +129,33 @@ class Stored:
             box = _box(source, index)
             recipe = _slab_recipe(encoding, layout, index, seed + number)
             options.window.make_room(box.nbytes)
+            key = site.name, number, recipe.mode, recipe.thresholds
+            if not probed:  # a policy reads a measured step's sizes
+                recipe.precedent = options.precedents.find(key, recipe.unit)
             values = layout.coded(box)
             values = (self._domain.enter(values) if self._domain else values).contiguous()
             slab = _Slab(index, engine_for(self._device).enqueue(values, recipe), recipe if probed else None)
             if options.verify:
                 verify(values, slab.stream, recipe, site.name)
             self._slabs.append(slab)
-            self._settle(
-                slab, site, options, bounded=recipe.mode < Mode.GATE and recipe.scale != Scale.LATTICE
-            )
+            self._settle(slab, site, recipe, key)
 
-    def _settle(self, slab: _Slab, site: Site, options: StoreOptions, bounded: bool) -> None:
-        reference, queue = weakref.ref(slab), self._queue  # backward may free it first
+    def _settle(self, slab: _Slab, site: Site, recipe: Recipe, key: Hashable) -> None:
+        reference, queue, options = (
+            weakref.ref(slab),
+            self._queue,
+            self._options,
+        )  # backward may free it first
+        bounded = recipe.mode < Mode.GATE and recipe.scale != Scale.LATTICE
+        unit, follows = recipe.unit, recipe.precedent is not None
 
         def finish(front: Tensor) -> None:
             known = header.Header.read(front)
             site.stored_bytes += known.size
+            if follows:
+                options.precedents.followed(key, known)
+            else:
+                options.precedents.planned(key, unit, known, front)
             if bounded:
                 site.bound = max(site.bound or 0, known.unit)
             if (slab := reference()) is not None:
@@ -149,7 +163,8 @@ class Stored:
                 slab.stream = queue.offload(stream) if options.offload else stream.clone()
                 slab.unit = known.unit
 
-        options.window.when_known(queue, slab.stream[: header.SIZE], slab.stream.numel(), finish)
+        size = header.SIZE if follows else header.front_bytes(recipe.bound_axis[1], recipe.channels[1])
+        options.window.when_known(queue, slab.stream[:size], slab.stream.numel(), finish)
 
     def load(self, magnitudes: bool = False, again: tuple[float, int] | None = None) -> Tensor:
         """A new dense tensor. `again` quantizes it once more, with a factor on the bound and another seed."""

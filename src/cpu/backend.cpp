@@ -95,4 +95,27 @@ void decode(const DecodeJob& job, Target target) {
                  [&](uint64_t chunk) { stages.decode_chunk(decoder, chunk); });
 }
 
+void measure(const DeviationJob& job, Target target) {
+  const Stages& stages = *usable_stages().at(target.instruction_set);
+  constexpr uint64_t kMatrices = 32;
+  for_each_chunk(divide_up(job.x.count(), kMatrices), target.threads, [&](uint64_t chunk) {
+    stages.find_deviations(job, chunk * kMatrices, std::min((chunk + 1) * kMatrices, job.x.count()));
+  });
+}
+
+void measure(const AttentionJob& job, Target target) {
+  const Stages& stages = *usable_stages().at(target.instruction_set);
+  for_each_chunk(job.all_slices(), target.threads, [&](uint64_t slice) { stages.find_moments(job, slice); });
+  visit_float(job.dtype, [&](auto element) {
+    using Real = typename decltype(element)::Real;
+    Moments<Real> totals[3] = {};
+    const Moments<Real>* next = job.moments<Real>();
+    const uint64_t counts[] = {slices(job.q), slices(job.k), slices(job.v)};
+    for (int operand = 0; operand < 3; ++operand) {
+      for (uint64_t slice = 0; slice < counts[operand]; ++slice) totals[operand].add(*next++);
+    }
+    job.set_units(totals[0], totals[1], totals[2]);
+  });
+}
+
 }  // namespace comet::cpu

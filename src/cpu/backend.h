@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../job.h"
+#include "../statistics.h"
 
 namespace comet::cpu {
 
@@ -20,5 +21,8 @@ struct Target {
 uint64_t encode(const EncodeJob& job, Target target);
 
 void decode(const DecodeJob& job, Target target);
+
+void measure(const DeviationJob& job, Target target);
+void measure(const AttentionJob& job, Target target);
 
 }  // namespace comet::cpu

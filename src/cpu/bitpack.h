@@ -63,7 +63,8 @@ class BitpackWriter {
  public:
   static constexpr ChunkKind kKind = ChunkKind::kBitpack;
 
-  void add(const uint32_t* residuals) {
+  void add(const uint32_t* residuals, Prefetcher& input) {
+    input.pass<kBlock>();
     uint32_t ored = 0, folded = 0;
     for (int i = 0; i < kBlock; ++i) {
       ored |= residuals[i];
@@ -92,8 +93,10 @@ class BitpackReader {
  public:
   BitpackReader(const uint8_t* body, int blocks) : widths_(body), packed_(body + round_up(blocks, 4)) {}
 
-  // Blocks are read in order.
-  __attribute__((flatten)) void read(int block, uint32_t* residuals) {
+  // Blocks are read in order. `output` is where their values will go.
+  __attribute__((flatten)) void read(int block, uint32_t* residuals, Prefetcher output) {
+    output.next += kTile * output.value_size;
+    output.pass<kBlock>();
     const BlockWidth width = {widths_[block]};
     if (width.bits() == 0) {
       memset(residuals, 0, kBlock * sizeof *residuals);

@@ -3,6 +3,7 @@
 
 #include "../huffman_reader.h"
 #include "bitpack.h"
+#include "codes.h"
 #include "stages.h"
 #include "symbols.h"
 
@@ -16,8 +17,8 @@ class HuffmanWriter {
 
   explicit HuffmanWriter(const Encoder& encoder) : encoder_(encoder), window_(encoder.job.header.window()) {}
 
-  void add(const uint32_t* residuals) {
-    const Fit fit = fit_block(residuals, window_, encoder_.patience);
+  void add(const uint32_t* residuals, Prefetcher& input) {
+    const Fit fit = fit_block(residuals, window_, encoder_.job.header.patience);
     const uint32_t low = window_.low(fit.shift);
     all_zero_ &= fit.all_zero;
     if (fit.escapes && fits_) list_escapes(residuals, low, window_.width + fit.shift);
@@ -25,11 +26,12 @@ class HuffmanWriter {
     low_bytes_ += packed_bytes(fit.shift);
     shifts_.pairs[blocks_ / 2] |= uint8_t(fit.shift << blocks_ % 2 * 4);
 
-    alignas(64) uint8_t symbols[kBlock];
-    visit_field_width(window_.width,
-                      [&](auto width) { make_symbols<width>(residuals, low, fit.shift, symbols); });
     const uint32_t start = code_bits();
-    put_codes(symbols, kBlock * window_.width / 8);
+    visit_field_width(window_.width, [&](auto width) {
+      alignas(64) uint8_t symbols[kBlock];
+      make_symbols<width>(residuals, low, fit.shift, symbols);
+      put_codes<width>(symbols, input);
+    });
     const uint32_t length = lengths_[blocks_++] = code_bits() - start;
     shortest_ = lesser(shortest_, length);
     longest_ = greater(longest_, length);
@@ -85,18 +87,17 @@ class HuffmanWriter {
     fits_ &= escape_count_ <= kMaxEscapes;
   }
 
-  __attribute__((noinline)) void put_codes(const uint8_t* symbols, int count) {
-    const EncodeTable& table = encoder_.table;
+  template <int kWidth>
+  __attribute__((noinline)) void put_codes(const uint8_t* symbols, Prefetcher& input) {
+    const CodeWriter codes(encoder_.table);
     BitWriter writer = writer_;
-    for (const uint8_t* end = symbols + count; symbols < end; symbols += 16) {
-#pragma GCC unroll 16
-      for (int i = 0; i < 16; ++i) {
-        const uint8_t symbol = symbols[i];
-        writer.put(table.code[symbol], table.length[symbol]);
-        if (i % 4 == 3) writer.flush();
-      }
+    Prefetcher ahead = input;
+    for (int at = 0; at < kBlock * kWidth / 8; at += CodeWriter::kSymbolsAtOnce) {
+      ahead.pass<CodeWriter::kSymbolsAtOnce * 8 / kWidth>();
+      codes.put(symbols + at, writer);
     }
     writer_ = writer;
+    input = ahead;
   }
 
   const Encoder& encoder_;
@@ -127,11 +128,11 @@ class HuffmanReader {
     section_.read(codes, int(body + size - codes), head, blocks);
   }
 
-  // Blocks are read in order.
-  void read(int block, uint32_t* residuals) {
+  // Blocks are read in order. `output` is where their values will go.
+  void read(int block, uint32_t* residuals, Prefetcher output) {
     const int shift = shifts_.of(block), place = block % BitSection::kTogether;
     visit_field_width(window_.width, [&](auto width) {
-      if (place == 0) decode<width>(block);
+      if (place == 0) decode<width>(block, output);
       make_residuals<width>(entries_ + place * kBlock * width / 8, window_.low(shift), shift, residuals);
     });
     if (shift) add_block(low_bits_, shift, residuals);
@@ -144,8 +145,8 @@ class HuffmanReader {
 
  private:
   template <int kWidth>
-  __attribute__((noinline)) void decode(int first) {
-    section_.decode<kWidth>(table_, first, blocks_, entries_);
+  __attribute__((noinline)) void decode(int first, Prefetcher output) {
+    section_.decode<kWidth>(table_, first, blocks_, entries_, output);
   }
 
   const DecodeTable& table_;

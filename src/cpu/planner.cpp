@@ -237,7 +237,7 @@ void build_code(Encoder& encoder, const Stages& stages, const Histogram& histogr
                        });
 
   const Spread spread = histogram.spread();
-  encoder.patience = spread.patience();
+  header.patience = uint8_t(spread.patience());
   std::array<uint32_t, kSymbols> best_counts;
   float least = infinity<float>();
   for (int width = narrowest_width(histogram.entropy());; width *= 2) {
@@ -245,7 +245,7 @@ void build_code(Encoder& encoder, const Stages& stages, const Histogram& histogr
     Trial trial = {width, 0, 0};
     for (size_t at = 0; at < sample.size(); at += kBlock) {
       trial.uncoded +=
-          stages.count_symbols(&sample[at], spread.window(width), encoder.patience, counts.data());
+          stages.count_symbols(&sample[at], spread.window(width), header.patience, counts.data());
     }
     for (const uint32_t count : counts) trial.coded += symbol_bits(count, sample.size() * width / 8);
     if (trial.cost() < least) {
@@ -256,7 +256,6 @@ void build_code(Encoder& encoder, const Stages& stages, const Histogram& histogr
     if (trial.is_last()) break;
   }
   build_code_lengths(best_counts.data(), encoder.job.stream + header.lengths_at());
-  encoder.table.build(encoder.job.stream + header.lengths_at());
 }
 
 }  // namespace
@@ -275,13 +274,16 @@ void plan(Encoder& encoder, const Stages& stages) {
   });
   stages.write_steps(encoder);
 
-  if (!wants_table(job) && !has_choice(job)) {
+  if (job.planned) {
+    if (header.width) std::copy_n(job.lengths, sizeof job.lengths, job.stream + header.lengths_at());
+  } else if (!wants_table(job) && !has_choice(job)) {
     set_predictor(header, Predictor(bit_width(job.predictors) - 1));
   } else {
     Histogram histograms[kPredictors];
     set_predictor(header, choose_predictor(encoder, stages, histograms));
     if (wants_table(job)) build_code(encoder, stages, histograms[int(header.predictor)]);
   }
+  if (header.width) encoder.table.build(job.stream + header.lengths_at());
   header.size = header.chunks_at();
   store(job.stream, header);
 }

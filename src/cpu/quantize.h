@@ -20,21 +20,50 @@ COMET_SHARED void for_each_grid_span(const void* table, Axis axis, uint64_t star
   }
 }
 
+template <class Visit>
+COMET_SHARED void for_each_in_span(int length, Visit visit) {
+#pragma GCC ivdep
+  for (int i = 0; i < length; ++i) visit(i);
+}
+
+// The dither of up to a tile's values. Hashing in a loop of its own is faster than beside the arithmetic.
+template <class Q>
+class TileDither {
+ public:
+  COMET_SHARED TileDither(uint64_t seed, uint64_t start, int count)
+      : dither_(Dither::of(seed, start / kChunk)), skipped_(start % 2) {
+    const uint32_t first = start % kChunk / 2;
+    const int pairs = Q::kDithered ? round_up((skipped_ + count + 1) / 2, 16) : 0;
+    for (int i = 0; i < pairs; ++i) store(halves_ + 2 * i, dither_.hash(first + i));
+  }
+
+  // A function from i to the dither of value `offset` + i.
+  COMET_SHARED auto from(int offset) const {
+    return [dither = dither_, halves = halves_ + skipped_ + offset](int i) {
+      return Q::kDithered ? dither.from_half(halves[i]) : 0.0f;
+    };
+  }
+
+ private:
+  Dither dither_;
+  int skipped_;
+  alignas(64) uint16_t halves_[kTile + 32];
+};
+
 template <class Q>
 __attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Encoder& encoder, uint64_t start,
                                                     int count, int32_t* codes) {
   const EncodeJob& job = encoder.job;
-  const Dither dither = Dither::of(job.header.seed, start / kChunk);
+  const TileDither<Q> dither(job.header.seed, start, count);
   for_each_grid_span<Q>(
       job.bounds, job.header.step_axis, start, count,
       [spacing = encoder.spacing](typename Q::Real entry) { return Q::grid(entry, spacing); },
       [&](int offset, int length, auto grid_at) {
         const auto* __restrict from = static_cast<const typename Q::Stored*>(job.values) + start + offset;
         int32_t* __restrict to = codes + offset;
-        const uint32_t position = start % kChunk + offset;
-#pragma GCC ivdep
-        for (int i = 0; i < length; ++i)
-          to[i] = quantizer.encode(from[i], grid_at(i), dither.at(position + i));
+        for_each_in_span(length, [=, dither_at = dither.from(offset)](int i) {
+          to[i] = quantizer.encode(from[i], grid_at(i), dither_at(i));
+        });
       });
   int32_t least = 0;  // in a loop of its own: GCC does not vectorise the two together
   for (int i = 0; i < count; ++i) least = lesser(least, codes[i]);
@@ -74,7 +103,7 @@ template <class Q>
 __attribute__((flatten, noinline)) void dequantize_as(const Q quantizer, const Header& header,
                                                       const uint8_t* stream, uint64_t start, int count,
                                                       const int32_t* codes, bool magnitudes, void* values) {
-  const Dither dither = Dither::of(header.seed, start / kChunk);
+  const TileDither<Q> dither(header.seed, start, count);
   const auto kept = kept_bits<typename Q::Stored>(magnitudes);
   using Bits = std::remove_const_t<decltype(kept)>;
   for_each_grid_span<Q>(
@@ -82,11 +111,9 @@ __attribute__((flatten, noinline)) void dequantize_as(const Q quantizer, const H
       [&](int offset, int length, auto step_at) {
         const int32_t* __restrict from = codes + offset;
         Bits* __restrict to = static_cast<Bits*>(values) + offset;
-        const uint32_t position = start % kChunk + offset;
-#pragma GCC ivdep
-        for (int i = 0; i < length; ++i) {
-          to[i] = bit_cast<Bits>(quantizer.decode(from[i], step_at(i), dither.at(position + i))) & kept;
-        }
+        for_each_in_span(length, [=, dither_at = dither.from(offset)](int i) {
+          to[i] = bit_cast<Bits>(quantizer.decode(from[i], step_at(i), dither_at(i))) & kept;
+        });
       });
 }
 

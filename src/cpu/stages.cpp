@@ -4,6 +4,7 @@
 #include "huffman.h"
 #include "predict.h"
 #include "quantize.h"
+#include "statistics.h"
 
 #ifndef COMET_STAGES
 #define COMET_STAGES kBaseline
@@ -15,14 +16,6 @@ namespace {
 
 bool all_equal(const void* values, int count, int size) {
   return memcmp(values, static_cast<const uint8_t*>(values) + size, (count - 1) * size) == 0;
-}
-
-// Asks for the block of values a tile ahead, since the stages between two tiles leave the memory bus idle.
-template <int kForWriting>
-COMET_SHARED void prefetch_block(const void* values, uint64_t index, uint64_t count, int size) {
-  if (index + kTile + kBlock > count) return;
-  const uint8_t* ahead = static_cast<const uint8_t*>(values) + (index + kTile) * size;
-  for (int at = 0; at < kBlock * size; at += 64) __builtin_prefetch(ahead + at, kForWriting, 2);
 }
 
 class ChunkEncoder {
@@ -74,6 +67,7 @@ class ChunkEncoder {
   template <class Writer>
   void fill(Writer& writer) {
     Prediction prediction(job_.header, job_.stream);
+    Prefetcher input = {reinterpret_cast<uintptr_t>(values_) + kTile * size_, size_};
     outliers_ = 0;
     for (int first = 0; first < count_; first += kTile) {
       const int count = lesser(kTile, count_ - first), padded = round_up(count, kBlock);
@@ -84,10 +78,7 @@ class ChunkEncoder {
       }
       uint32_t* residuals = prediction.subtract(start_ + first, count);
       for (int i = count; i < padded; ++i) residuals[i] = job_.header.origin;
-      for (int at = 0; at < padded; at += kBlock) {
-        prefetch_block<0>(job_.values, start_ + first + at, job_.header.count, size_);
-        writer.add(residuals + at);
-      }
+      for (int at = 0; at < padded; at += kBlock) writer.add(residuals + at, input);
     }
   }
 
@@ -167,8 +158,8 @@ void decode_tiles(const Decoder& decoder, uint64_t chunk, Reader&& reader) {
     const int count = lesser(kTile, header.values_in(chunk) - first);
     uint32_t* codes = prediction.tile(start);
     for (int at = 0; at < count; at += kBlock) {
-      prefetch_block<1>(job.values, start + at, job.count, size);
-      reader.read((first + at) / kBlock, codes + at);
+      reader.read((first + at) / kBlock, codes + at,
+                  {reinterpret_cast<uintptr_t>(job.values) + (start + at) * size, size});
     }
     prediction.add(start, count);
     dequantize(header, job.stream, start, count, reinterpret_cast<int32_t*>(codes), job.magnitudes,
@@ -204,7 +195,7 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
 
 }  // namespace
 
-const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize,     count_symbols,
-                             write_steps,       encode_chunk, decode_chunk};
+const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize,     count_symbols,   write_steps,
+                             encode_chunk,      decode_chunk, find_deviations, find_moments};
 
 }  // namespace comet::cpu

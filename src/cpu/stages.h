@@ -4,6 +4,7 @@
 #include "../codebook.h"
 #include "../job.h"
 #include "../quantizer.h"
+#include "../statistics.h"
 
 namespace comet::cpu {
 
@@ -11,7 +12,6 @@ namespace comet::cpu {
 struct Encoder {
   EncodeJob job;
   Spacing spacing;
-  int patience;  // see Spread
   EncodeTable table;
 };
 
@@ -36,6 +36,9 @@ struct Stages {
   void (*encode_chunk)(const Encoder&, uint64_t chunk);
 
   void (*decode_chunk)(const Decoder&, uint64_t chunk);
+
+  void (*find_deviations)(const DeviationJob&, uint64_t first_matrix, uint64_t end);
+  void (*find_moments)(const AttentionJob&, uint64_t slice);
 };
 
 extern const Stages kBaseline, kAvx2, kAvx512;

@@ -197,7 +197,9 @@ def test_a_stream_written_by_hand_with_an_odd_number_of_byte_outliers(engine):
     lengths = b"\x88" * 128
     chunk = struct.pack("<4HBHx", 1, 0, 256, 0, 77, 200) + b"\xff\x00\x80" + bytes(29 + 4)
     at = SIZE + 8 + len(lengths) + 8
-    header = struct.pack("<7Q2diI6BH", at + len(chunk), 256, 0, 1, 1, 0, 0, 0, 0, 0, 0, 4, 6, 0, 1, 0, 13, 0)
+    header = struct.pack(
+        "<7Q2diI8B", at + len(chunk), 256, 0, 1, 1, 0, 0, 0, 0, 0, 0, 4, 6, 0, 1, 0, 13, 0, 0
+    )
     entry = struct.pack("<Q", at // 8 | len(chunk) // 8 << 44 | HUFFMAN << 60)
     stream = Stream.of(torch.tensor(list(header + bytes(8) + lengths + entry + chunk), dtype=torch.uint8))
     expected = torch.zeros(256, dtype=torch.uint8)

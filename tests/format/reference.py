@@ -14,9 +14,9 @@ CHUNK, BLOCK = 8192, 256
 Header = namedtuple(
     "Header",
     "size count seed step_inner step_count centre_inner centre_count low high origin lag "
-    "dtype mode predictor width bias chunk_log2 reserved",
+    "dtype mode predictor width bias chunk_log2 patience reserved",
 )
-HEADER = struct.Struct("<7Q2diI6BH")
+HEADER = struct.Struct("<7Q2diI8B")
 STORED = ["<u4", "<u2", "<u2", "<u8"]
 TINY = [2.0**-149, 2.0**-24, 2.0**-133, 2.0**-1074]
 KINDS = ["constant", "raw", "bitpack", "huffman"]
@@ -94,10 +94,12 @@ def dither(seed, chunk, count):
         return z ^ z >> 31
 
     key = mix((mix(seed) + (chunk + 1) * 0x9E3779B97F4A7C15) % 2**64) >> 32
-    h = (key + np.arange(count, dtype=np.uint64) * 0x9E3779B1) % 2**32
+    position = np.arange(count, dtype=np.uint64)
+    h = (key + position // 2 * 0x9E3779B1) % 2**32
     h = (h ^ h >> 16) * 0x21F0AAAD % 2**32
     h = (h ^ h >> 15) * 0x735A2D97 % 2**32
-    return (h >> 9) / 2**23 - 0.5
+    half = h >> (16 * (position % 2))
+    return (half % 2**15 * 256 + key % 256) / 2**23 - 0.5
 
 
 class Stream:

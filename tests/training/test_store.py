@@ -91,6 +91,7 @@ def test_the_window_bounds_what_is_in_flight_and_scratch_shrinks_once_sizes_arri
         event.happen()
     stored = compressor.report().stored_bytes
     assert queue.waits == 12 - 3
+    queue.events.clear()
     assert live_bytes() - start < stored + output.nbytes + 10000
 
 

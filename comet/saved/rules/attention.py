@@ -6,9 +6,9 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from comet.codec.recipe import Mode, real_dtype
+from comet.codec.statistics import attention_units, usable
 from comet.saved import cross_entropy, domains
 from comet.saved.needs import Exact, Need, Values
 from comet.saved.reading import Reading
@@ -18,7 +18,7 @@ def _doubt(peaks: Tensor) -> Tensor:
     """A typical 1 - max p, weighted as the gradient is. Rounding with a step of b adds about b(1 - max p)
     of variance to a row, whose gradient is of the size (1 - max p)²: a confident model needs a finer step.
     """
-    rest = (1 - peaks).nan_to_num_(0).clamp_min_(1e-7)
+    rest = (1 - peaks.flatten()).nan_to_num_(0).clamp_(1e-7, 1)
     return rest.square().sum() / rest.sum()
 
 
@@ -44,21 +44,8 @@ def log_softmax(reading: Reading) -> Need:
     doubt = _doubt(peaks)
     hard = Values(2**-8, 2**-7, doubt, mode=Mode.STOCHASTIC_SIGN, domain=domains.PROBABILITIES)
     hard = cross_entropy.with_shortcut(hard, reading)
-    units = torch.minimum(doubt, peaks.nan_to_num_(0).square_().mean())
+    units = usable(torch.minimum(doubt, peaks.nan_to_num_(0).square_().mean()))
     return hard._replace(start=2**-13, units=units, if_vouched=hard)
-
-
-def _sizes(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each vector's length, and the values' root mean square."""
-    lengths = vector_norm(x, dim=-1, dtype=real_dtype(x.dtype))
-    return lengths, vector_norm(lengths).div_(sqrt(x.numel()))
-
-
-def _varying_share(x: Tensor, size: Tensor, tokens: int) -> Tensor:
-    """Of the mean square: what is left about the mean over the tokens."""
-    means = x.mean(tokens, dtype=size.dtype)
-    common: Tensor = vector_norm(means).div_(size)
-    return common.square_().mul_(-1 / means.numel()).add_(1).clamp_min_(1 / 4096)
 
 
 def _attention_units(reading: Reading) -> dict[str, Tensor]:
@@ -69,17 +56,12 @@ def _attention_units(reading: Reading) -> dict[str, Tensor]:
     dQ. Errors do not, so they are held small beside what is left.
     """
     operands = [reading.other(slot) for slot in ("query", "key", "value")]
-    if any(operand is None or operand.is_nested for operand in operands):
+    if not all(x is not None and x.numel() and x.dtype == reading.tensor.dtype for x in operands):
         return {}
     tokens = -3 if type(reading.node).__name__.startswith(("FlashAttention", "EfficientAttention")) else -2
     q, k, v = cast(list[Tensor], operands)
-    (q_lengths, q_size), (k_lengths, k_size), (_, v_size) = map(_sizes, (q, k, v))
-    scale = abs(reading.argument("scale") or 1 / sqrt(q.shape[-1]))
-    reaches = torch.stack([k_lengths.amax(), q_lengths.amax()]).mul_(scale).reciprocal_()
-    query, key = torch.minimum(torch.stack([q_size, k_size]), reaches)
-    value = v_size * _varying_share(v, v_size, tokens).sqrt_()
-    left = _varying_share(k, k_size, tokens).sqrt_()
-    return {"query": query, "key": key * left} | dict.fromkeys(("value", "output"), value * left)
+    query, key, value = attention_units(q, k, v, tokens, reading.argument("scale") or 1 / sqrt(q.shape[-1]))
+    return {"query": query, "key": key, "value": value, "output": value}
 
 
 def fused(reading: Reading) -> Need:

@@ -13,13 +13,14 @@ from torch import Tensor, fx
 
 from comet.codec.layout import is_dense
 from comet.codec.recipe import Mode, real_dtype
+from comet.codec.statistics import deviations, usable
 from comet.saved import internals
 from comet.saved.compiled_graph import BackwardGraph, Use, op_of
 from comet.saved.geometry import View
 from comet.saved.handle import Handle
 from comet.saved.merge import merge
 from comet.saved.needs import Exact, Gate, Need, Shape, Values
-from comet.saved.reading import Reading
+from comet.saved.reading import Reading, plain_tensor
 from comet.saved.rules import attention, lossless, pointwise, products
 
 _FEWEST = 16  # values under one of a norm's statistics
@@ -62,10 +63,7 @@ class _Rule:
         self._reading, self._x, self._graph, self._saved = reading, reading.tensor, graph, saved
 
     def _tensor(self, index: int | None) -> Tensor | None:
-        saved = None if index is None or index >= len(self._saved) else self._saved[index]
-        if isinstance(saved, Handle):
-            return saved.unpack() if saved.tensor is None else saved.tensor
-        return None
+        return None if index is None or index >= len(self._saved) else plain_tensor(self._saved[index])
 
     def _in_deviations(self, dims: list[int], signed_only: bool = False) -> Need:
         """As a norm's input, with σ taken from the values: no name says which saved tensor holds it."""
@@ -73,11 +71,11 @@ class _Rule:
         count = prod(x.shape[dim] for dim in dims)
         if count < _FEWEST:
             return Exact("a norm over few values")
-        deviations = x.std(dims, correction=0, keepdim=True).to(real_dtype(x.dtype))
+        units = deviations(x, dims)
         if signed_only:
-            deviations *= x.amin() < 0
+            usable(units.mul_(x.amin() < 0))
         limit = sqrt(count) / 16
-        return Values(min(0.1, limit / 4), min(1.0, 2 * limit), deviations)
+        return Values(min(0.1, limit / 4), min(1.0, 2 * limit), units)
 
     def _rescaled(self, statistics: list[int]) -> Need:
         """A norm that the compiler has taken apart. The shape of a statistic shows what it was taken over."""
@@ -86,7 +84,9 @@ class _Rule:
             if statistic is not None and statistic.dim() == x.dim() and statistic.shape != x.shape:
                 return self._in_deviations([dim for dim, size in enumerate(statistic.shape) if size == 1])
         # Softmax's backward looks the same, and its terms all but cancel. Its values are never negative.
-        return self._in_deviations([-1] if x.dim() < 4 else list(range(2, x.dim())), signed_only=True)
+        return self._in_deviations(
+            [x.dim() - 1] if x.dim() < 4 else list(range(2, x.dim())), signed_only=True
+        )
 
     def _attention(self, use: Use) -> Need:
         name = internals.argument_names(use.op.target)[use.position]
@@ -125,8 +125,8 @@ class _Rule:
         if op in _THRESHOLDS and use.position == _THRESHOLDS[op]:
             limits = use.op.args[use.position + 1 :]
             numbers = [float(limit) for limit in limits if isinstance(limit, int | float)]
-            usable = len(numbers) == len(limits) and not use.rounded and self._x.dtype != torch.float64
-            return numbers if usable else Exact("its gradient compares values")
+            plain = len(numbers) == len(limits) and not use.rounded and self._x.dtype != torch.float64
+            return numbers if plain else Exact("its gradient compares values")
         if op == "convolution_backward":
             return _INPUT if use.position == 1 else products.WEIGHT
         if op == "mm":
@@ -168,7 +168,7 @@ class _Rule:
             values = [need._replace(mode=Mode.STOCHASTIC_SIGN) for need in values]
         view = View.of(x).footprint()
         if not is_dense(view.shape, view.strides):  # its gaps are stored too, and may hold anything
-            scale = x.abs().mean(dtype=real_dtype(x.dtype))
+            scale = usable(x.abs().mean(dtype=real_dtype(x.dtype)))
             values = [need._replace(units=scale) if need.units is None else need for need in values]
         return values[0] if len(values) == 1 else merge([(need, True) for need in values], view, False)
 
