@@ -60,8 +60,15 @@ class Counter:
         self.take_counts.restype = ctypes.c_char_p
 
     def run(
-        self, dtype: str, rounding: str, coder: str, predictor: str, axis: tuple[int, int] = (1, 1)
+        self,
+        dtype: str,
+        rounding: str,
+        coder: str,
+        predictor: str,
+        axis: tuple[int, int] = (1, 1),
+        planned: bool = False,
     ) -> Run:
+        from comet import _native
         from comet.codec.engine import CudaEngine
         from comet.codec.recipe import Mode, Predictors, Recipe
 
@@ -78,6 +85,10 @@ class Counter:
         )
         engine = CudaEngine(x.device)
         stream = engine.encode(x, recipe)
+        if planned:
+            self.take_counts()
+            recipe.precedent = _native.Precedent(stream.data_ptr())
+            stream = engine.encode(x, recipe)
         engine.decode(stream, torch.empty_like(x))
 
         rows = [[int(word) for word in line.split()] for line in self.take_counts().splitlines()]
@@ -135,9 +146,12 @@ def report_tight_bound(counter: Counter) -> None:
 def report_kernels(counter: Counter) -> None:
     run = counter.run("float32", "unbiased", "huffman", "ALL")
     chunks, room = run.kernels["encode"].blocks, MULTIPROCESSORS * RESIDENT_BLOCKS
+    planned = counter.run("float32", "unbiased", "huffman", "ALL", planned=True)
+    counts = {name: run.kernels[name] for name in KERNELS} | {
+        "survey, with a precedent": planned.kernels["survey"]
+    }
     rows = []
-    for name in KERNELS:
-        count = run.kernels[name]
+    for name, count in counts.items():
         scales = name in ("encode", "decode")
         blocks = [chunks * values // SMALL if scales else count.blocks for values in (SMALL, LARGE)]
         warps = [f"{min(each, room) * WARPS:,}" for each in blocks]

@@ -43,15 +43,14 @@ void decode(const DecodeJob& job, Target target) {
   launch_decode(job, target);
 }
 
-void measure(const DeviationJob& job, Target target) {
+template <class Job>
+void measure(const Job& job, Target target) {
   const DeviceGuard guard(target.device);
-  launch_deviations(job, target);
+  launch_measure(job, target);
 }
-
-void measure(const AttentionJob& job, Target target) {
-  const DeviceGuard guard(target.device);
-  launch_attention(job, target);
-}
+template void measure(const DeviationJob&, Target);
+template void measure(const AttentionJob&, Target);
+template void measure(const AffineJob&, Target);
 
 std::string unavailable_reason() {
   int devices = 0;

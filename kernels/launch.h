@@ -4,8 +4,8 @@
 
 #include <string>
 
+#include "../src/affine.h"
 #include "../src/job.h"
-#include "../src/statistics.h"
 
 namespace comet::cuda {
 
@@ -22,8 +22,9 @@ void encode(const EncodeJob& job, void* workspace, Target target);
 
 void decode(const DecodeJob& job, Target target);
 
-void measure(const DeviationJob& job, Target target);
-void measure(const AttentionJob& job, Target target);
+// A DeviationJob, an AttentionJob or an AffineJob.
+template <class Job>
+void measure(const Job& job, Target target);
 
 // Why no kernel can run here, such as a missing driver; empty if one can.
 std::string unavailable_reason();

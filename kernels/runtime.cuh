@@ -32,7 +32,8 @@ void launch_encode(const EncodeJob& job, const Workspace* workspace, Target targ
 
 void launch_decode(const DecodeJob& job, Target target);
 
-void launch_deviations(const DeviationJob& job, Target target);
-void launch_attention(const AttentionJob& job, Target target);
+void launch_measure(const DeviationJob& job, Target target);
+void launch_measure(const AttentionJob& job, Target target);
+void launch_measure(const AffineJob& job, Target target);
 
 }  // namespace comet::cuda

@@ -78,9 +78,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   visit_float(job.dtype, [&](auto element) {
     using E = decltype(element);
     using Real = typename E::Real;
-    Real unit = job.from_statistics<Real>(matrix);
+    Real unit = job.spread.deviation<Real>(matrix);
     if (unit < 0) unit = sampled_deviation<E>(job.x, matrix, stretches);
-    if (lane_index() == 0) static_cast<Real*>(job.units)[matrix] = usable_unit(unit);
+    if (lane_index() == 0) static_cast<Real*>(job.results)[matrix] = usable_unit(unit);
   });
 }
 
@@ -160,12 +160,12 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const AttentionJ
 
 }  // namespace
 
-void launch_deviations(const DeviationJob& job, Target target) {
+void launch_measure(const DeviationJob& job, Target target) {
   launch<Storage>("launch the deviations kernel", deviations_kernel,
                   divide_up<uint64_t>(job.x.count(), kWarps), target, job, Stretches(job.x));
 }
 
-void launch_attention(const AttentionJob& job, Target target) {
+void launch_measure(const AttentionJob& job, Target target) {
   launch<Storage>("launch the moments kernel", moments_kernel, job.all_slices(), target, job);
   launch<Storage>("launch the attention kernel", attention_kernel, 1, target, job);
 }

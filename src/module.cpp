@@ -66,9 +66,27 @@ Matrices as_matrices(const Strided& x) {
   return {at<void>(x.first), {{n[0], n[1]}, {n[2], n[3]}, {n[4], n[5]}}, {n[6], n[7]}, {n[8], n[9]}};
 }
 
-DeviationJob make_deviation_job(const Strided& x, int dtype, int known, uintptr_t statistics,
-                                uint64_t sharing, double epsilon) {
-  return {as_matrices(x), Dtype(dtype), Known(known), at<void>(statistics), sharing, epsilon, nullptr};
+NormSpread make_spread(int known, uintptr_t statistics, uint64_t sharing, double epsilon) {
+  return {Known(known), at<void>(statistics), sharing, epsilon};
+}
+
+DeviationJob make_deviation_job(const Strided& x, int dtype, NormSpread spread) {
+  return {as_matrices(x), Dtype(dtype), spread, nullptr};
+}
+
+AffineJob make_affine_job(uintptr_t x, uintptr_t z, uint64_t count, int dtype, Pair axis, uint64_t channels,
+                          uintptr_t weights, uintptr_t biases, uintptr_t means, NormSpread spread) {
+  return {at<void>(x),
+          at<void>(z),
+          count,
+          Dtype(dtype),
+          {axis.first, axis.second},
+          channels,
+          at<void>(weights),
+          at<void>(biases),
+          at<void>(means),
+          spread,
+          nullptr};
 }
 
 AttentionJob make_attention_job(const Strided& q, const Strided& k, const Strided& v, int dtype,
@@ -81,16 +99,16 @@ void bind_measuring(py::module_& module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.def(
       "cpu_measure",
-      [](Job job, uintptr_t units, int threads, int instruction_set) {
-        job.units = at<void>(units);
+      [](Job job, uintptr_t results, int threads, int instruction_set) {
+        job.results = at<void>(results);
         cpu::measure(job, {threads, instruction_set});
       },
       unlocked);
 #ifdef COMET_CUDA
   module.def(
       "cuda_measure",
-      [](Job job, uintptr_t units, int device, uintptr_t queue) {
-        job.units = at<void>(units);
+      [](Job job, uintptr_t results, int device, uintptr_t queue) {
+        job.results = at<void>(results);
         cuda::measure(job, {device, queue});
       },
       unlocked);
@@ -175,6 +193,10 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Precedent>(module, "Precedent", py::module_local()).def(py::init([](uintptr_t front) {
     return Precedent(at<uint8_t>(front));
   }));
+  py::class_<NormSpread>(module, "NormSpread", py::module_local()).def(py::init(&make_spread));
+  py::class_<AffineJob>(module, "AffineJob", py::module_local())
+      .def(py::init(&make_affine_job))
+      .def("reals", [](const AffineJob& job) { return 3 * job.axis.count + job.chunks(); });
   py::class_<DeviationJob>(module, "DeviationJob", py::module_local()).def(py::init(&make_deviation_job));
   py::class_<AttentionJob>(module, "AttentionJob", py::module_local())
       .def(py::init(&make_attention_job))
@@ -186,4 +208,5 @@ PYBIND11_MODULE(_native, module) {
   bind_cuda(module);
   bind_measuring<DeviationJob>(module);
   bind_measuring<AttentionJob>(module);
+  bind_measuring<AffineJob>(module);
 }

@@ -56,7 +56,7 @@ COMET_SHARED void visit_float(Dtype dtype, Visitor visitor) {
   }
 }
 
-// Stretches of a matrix's rows: all of a small matrix, and of a large one at most 8,192 values.
+// Stretches of a matrix's rows: 64 at most, and 8,192 values, which may be all of it.
 class Stretches {
  public:
   COMET_SHARED explicit Stretches(const Matrices& x) {
@@ -84,25 +84,29 @@ class Stretches {
 // What a norm has saved of its input's spread.
 enum class Known : uint8_t { kNothing, kVariance, kInverse /* 1/√(variance + epsilon) */ };
 
-// Each matrix's σ about its own mean.
-struct DeviationJob {
-  Matrices x;
-  Dtype dtype;
+struct NormSpread {
   Known known;
-  const void* statistics;  // of what is known: a Real for every `sharing` matrices
+  const void* statistics;  // a Real for every `sharing` entries of a table
   uint64_t sharing;
   double epsilon;
-  void* units;  // a Real for each matrix
 
   // Negative if the values must tell: an inverse cannot show a σ far under √epsilon.
   template <class Real>
-  COMET_SHARED Real from_statistics(uint64_t matrix) const {
+  COMET_SHARED Real deviation(uint64_t entry) const {
     if (known == Known::kNothing) return -1;
-    const Real given = static_cast<const Real*>(statistics)[matrix / sharing];
+    const Real given = static_cast<const Real*>(statistics)[entry / sharing];
     if (known == Known::kVariance) return root(given);
     const Real share = 1 - given * given * Real(epsilon * (1 + 1.0 / 64));
     return share > 0 ? root(share) / given : -1;
   }
+};
+
+// Each matrix's σ about its own mean.
+struct DeviationJob {
+  Matrices x;
+  Dtype dtype;
+  NormSpread spread;
+  void* results;  // a Real for each matrix
 };
 
 // The sums are of the values less one of them. Rounding errs towards a tighter bound.
@@ -149,8 +153,8 @@ struct Slice {
 struct AttentionJob {
   Matrices q, k, v;
   Dtype dtype;
-  double scale;  // of the scores; not negative
-  void* units;   // a Real for each of q, k and v, and then scratch: the Moments of each slice of q, k and v
+  double scale;   // of the scores; not negative
+  void* results;  // a Real for each of q, k and v, and then scratch: the Moments of each slice of q, k and v
 
   COMET_SHARED uint64_t all_slices() const { return slices(q) + slices(k) + slices(v); }
 
@@ -165,12 +169,12 @@ struct AttentionJob {
 
   template <class Real>
   COMET_SHARED Moments<Real>* moments() const {
-    return static_cast<Moments<Real>*>(units) + 1;
+    return static_cast<Moments<Real>*>(results) + 1;
   }
 
   template <class Real>
   COMET_SHARED void set_units(Moments<Real> of_q, Moments<Real> of_k, Moments<Real> of_v) const {
-    Real* to = static_cast<Real*>(units);
+    Real* to = static_cast<Real*>(results);
     const Real left = varying(of_k);
     to[0] = usable_unit(lesser(1 / (Real(scale) * root(of_k.longest)), size(q, of_q)));
     to[1] = usable_unit(lesser(1 / (Real(scale) * root(of_q.longest)), size(k, of_k)) * left);

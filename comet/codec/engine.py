@@ -14,6 +14,8 @@ from torch import Tensor
 from comet import _native
 from comet.codec.recipe import DTYPE_CODES, Predictors, Recipe
 
+Measurement = _native.DeviationJob | _native.AttentionJob | _native.AffineJob
+
 _NEED_ROWS = int(Predictors.UP | Predictors.LEFT_UP)
 _NEED_VALUES = int(Predictors.CHANNEL)
 
@@ -81,8 +83,8 @@ class CpuEngine:
             stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes, threads, self.instruction_set
         )
 
-    def measure(self, job: _native.DeviationJob | _native.AttentionJob, units: Tensor) -> None:
-        _native.cpu_measure(job, units.data_ptr(), torch.get_num_threads(), self.instruction_set)
+    def measure(self, job: Measurement, results: Tensor) -> None:
+        _native.cpu_measure(job, results.data_ptr(), torch.get_num_threads(), self.instruction_set)
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,8 @@ class CudaEngine:
     def decode(self, stream: Tensor, values: Tensor, magnitudes: bool = False) -> None:
         self._launch(_native.cuda_decode, stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes)
 
-    def measure(self, job: _native.DeviationJob | _native.AttentionJob, units: Tensor) -> None:
-        self._launch(_native.cuda_measure, job, units.data_ptr())
+    def measure(self, job: Measurement, results: Tensor) -> None:
+        self._launch(_native.cuda_measure, job, results.data_ptr())
 
 
 Engine = CpuEngine | CudaEngine

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from comet import _native
-from comet.codec.engine import CpuEngine, CudaEngine
+from comet.codec import statistics
+from comet.codec.engine import CpuEngine, CudaEngine, Engine
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 
 _ROW = 96
@@ -40,14 +41,15 @@ def _cases() -> Iterator[tuple[Tensor, Recipe]]:
     yield x.masked_fill(index < _native.CHUNK, 3), replace(base, unit=0.0)
 
 
-def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe) -> bool:
+def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe, planned: bool) -> bool:
     cpu, device = CpuEngine(), engine.device
     reference = cpu.encode(x, recipe)
     expected = torch.empty_like(x)
     cpu.decode(reference, expected)
 
     bounds = None if recipe.bounds is None else recipe.bounds.to(device)
-    stream = engine.encode(x.to(device), replace(recipe, bounds=bounds)).cpu()
+    precedent = _native.Precedent(reference.data_ptr()) if planned else None
+    stream = engine.encode(x.to(device), replace(recipe, bounds=bounds, precedent=precedent)).cpu()
     ordered = torch.empty_like(stream)
     if not _native.sort_chunks(stream.data_ptr(), len(stream), ordered.data_ptr()):
         return False
@@ -60,11 +62,32 @@ def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe) -> bool:
     return all(torch.equal(result.view(torch.uint8), expected.view(torch.uint8)) for result in results)
 
 
+def _measurements(engine: Engine, device: torch.device) -> Tensor:
+    index = torch.arange(2 * 3 * 40 * 40, dtype=torch.float32, device="cpu").view(2, 3, 40, 40)
+    x = ((index * index * 1e-3).sin() + 0.5).to(device)
+    z, ones = x - 1, torch.ones(3, dtype=x.dtype, device=device)
+    z[-1, -1, -1, -1:] += 1
+    norm = statistics.Norm(False, ones, statistics.Spread(statistics.Known.INVERSE, ones), None, None)
+    found = (
+        statistics.deviations(engine, x, [3]),
+        *statistics.attention_units(engine, [x.bfloat16()] * 3, -2, 0.125),
+        *(statistics.norm_lines(engine, x, z, norm) or ()),
+    )
+    return torch.cat([result.cpu().flatten() for result in found])
+
+
+def _failure(engine: CudaEngine) -> str | None:
+    for number, (x, recipe) in enumerate(_cases()):
+        for planned in (False, True) if number < 2 else (False,):
+            if not _agrees(engine, x, recipe, planned):
+                return f"{x.dtype}, {recipe.mode.name.lower()}"
+    ours, expected = _measurements(engine, engine.device), _measurements(CpuEngine(), torch.device("cpu"))
+    return None if torch.allclose(ours, expected, rtol=1e-3) else "statistics"
+
+
 def check(engine: CudaEngine) -> None:
-    for x, recipe in _cases():
-        if not _agrees(engine, x, recipe):
-            raise RuntimeError(
-                f"comet's kernels gave a wrong result on {engine.device} in their self-check ({x.dtype}, "
-                f"{recipe.mode.name.lower()}), so they will not be used. Please report this, with the output "
-                "of `make gpu-check`."
-            )
+    if failure := _failure(engine):
+        raise RuntimeError(
+            f"comet's kernels gave a wrong result on {engine.device} in their self-check ({failure}), so "
+            "they will not be used. Please report this, with the output of `make gpu-check`."
+        )

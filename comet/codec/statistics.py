@@ -1,4 +1,4 @@
-"""Units for bounds, found on the tensor's device with one or two launches and no wait (src/statistics.h).
+"""What is measured of saved tensors, on their device, with one or two launches and no wait.
 
 Every unit is finite and at least `LEAST_UNIT`, under which all values but zeros are stored exactly.
 """
@@ -6,14 +6,15 @@ Every unit is finite and at least `LEAST_UNIT`, under which all values but zeros
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import chain
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from comet import _native
-from comet.codec.backend import engine_for
-from comet.codec.layout import remembered
+from comet.codec.engine import Engine, Measurement
+from comet.codec.layout import Layout, remembered
 from comet.codec.recipe import DTYPE_CODES, real_dtype
 
 LEAST_UNIT = _native.LEAST_UNIT
@@ -31,6 +32,9 @@ class Spread(NamedTuple):
     known: Known
     statistics: Tensor
     epsilon: float = 0.0
+
+
+_NOTHING_KNOWN = _native.NormSpread(Known.NOTHING, 0, 1, 0)
 
 
 def usable(units: Tensor) -> Tensor:
@@ -56,48 +60,100 @@ def _geometry(
     pairs = list(zip(shape, strides, strict=True))
     outer, inner = [pair for dim, pair in enumerate(pairs) if dim not in dims], [pairs[dim] for dim in dims]
     if in_any_order:
-        inner = _joined(sorted(inner, key=lambda pair: -pair[1]), 2)
+        inner = _joined(sorted((pair for pair in inner if pair[1]), key=lambda pair: -pair[1]), 2)
     numbers = tuple(chain(*_joined(outer, 3), *inner))
     return numbers if len(numbers) == 10 else None
 
 
 def _matrices(x: Tensor, dims: tuple[int, ...], in_any_order: bool) -> tuple[Tensor, tuple[int, ...]]:
     """`x`, or a copy if its strides are too many, as matrices over `dims`."""
-    if not x.untyped_storage().nbytes():
-        raise RuntimeError("the memory of a tensor that autograd saved has been freed")
     if (geometry := _geometry(x.shape, x.stride(), dims, in_any_order)) is not None:
         return x, geometry
     last = tuple(range(x.dim() - len(dims), x.dim()))
     return _matrices(x.movedim(dims, last).contiguous(), last, in_any_order)
 
 
-def _measured(job: _native.DeviationJob | _native.AttentionJob, x: Tensor, shape: Sequence[int]) -> Tensor:
-    units = torch.empty(shape, dtype=real_dtype(x.dtype), device=x.device)
-    engine_for(x.device).measure(job, units)
-    return units
+def _address(x: Tensor | None) -> int:
+    if x is not None and not x.untyped_storage().nbytes():
+        raise RuntimeError("the memory of a tensor that autograd saved has been freed")
+    return 0 if x is None else x.data_ptr()
 
 
-def deviations(x: Tensor, dims: Sequence[int], spread: Spread | None = None) -> Tensor:
-    """σ over `dims`, which are not negative and stay with size 1. Past 8,192 values it is a sample's."""
+def _table(table: Tensor, x: Tensor) -> Tensor:
+    return table.to(x.device, real_dtype(x.dtype)).contiguous()
+
+
+def _native_spread(spread: Spread, statistics: Tensor, entries: int) -> _native.NormSpread:
+    sharing, rest = divmod(entries, statistics.numel())
+    if rest:
+        raise ValueError(f"{statistics.numel()} statistics do not fit a table of {entries}")
+    return _native.NormSpread(spread.known, _address(statistics), sharing, spread.epsilon)
+
+
+def _measured(engine: Engine, job: Measurement, x: Tensor, shape: Sequence[int]) -> Tensor:
+    results = torch.empty(shape, dtype=real_dtype(x.dtype), device=x.device)
+    engine.measure(job, results)
+    return results
+
+
+def deviations(engine: Engine, x: Tensor, dims: Sequence[int], spread: Spread | None = None) -> Tensor:
+    """σ over `dims`, which are not negative and stay with size 1. Of many values, it is a sample's."""
     values, geometry = _matrices(x, tuple(dims), in_any_order=True)
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-    known, address, sharing, epsilon = Known.NOTHING, 0, 1, 0.0
+    known = _NOTHING_KNOWN
     if spread is not None:
-        statistics = spread.statistics.to(x.device, real_dtype(x.dtype)).contiguous()
-        sharing, rest = divmod(geometry[0] * geometry[2] * geometry[4], statistics.numel())
-        if rest:
-            raise ValueError(f"{statistics.numel()} statistics do not fit units of shape {shape}")
-        known, address, epsilon = spread.known, statistics.data_ptr(), spread.epsilon
-    job = _native.DeviationJob(
-        (values.data_ptr(), geometry), DTYPE_CODES[x.dtype], known, address, sharing, epsilon
-    )
-    return _measured(job, x, shape)
+        statistics = _table(spread.statistics, x)
+        known = _native_spread(spread, statistics, prod(shape))
+    job = _native.DeviationJob((_address(values), geometry), DTYPE_CODES[x.dtype], known)
+    return _measured(engine, job, x, shape)
 
 
-def attention_units(q: Tensor, k: Tensor, v: Tensor, tokens: int, scale: float) -> tuple[Tensor, ...]:
+def attention_units(engine: Engine, qkv: Sequence[Tensor], tokens: int, scale: float) -> tuple[Tensor, ...]:
     """Of q, k and v, which have one dtype and device. `tokens` is their dimension, counted from the end."""
-    operands = [_matrices(x, (x.dim() + tokens, x.dim() - 1), in_any_order=False) for x in (q, k, v)]
-    of_q, of_k, of_v = ((x.data_ptr(), geometry) for x, geometry in operands)
-    job = _native.AttentionJob(of_q, of_k, of_v, DTYPE_CODES[q.dtype], abs(scale))
-    units = _measured(job, q, [job.reals()])
-    return units[0], units[1], units[2]
+    operands = [_matrices(x, (x.dim() + tokens, x.dim() - 1), in_any_order=False) for x in qkv]
+    q, k, v = ((_address(x), geometry) for x, geometry in operands)
+    job = _native.AttentionJob(q, k, v, DTYPE_CODES[qkv[0].dtype], abs(scale))
+    return _measured(engine, job, qkv[0], [job.reals()])[:3].unbind()
+
+
+class Norm(NamedTuple):
+    """A batch or group norm. `weight` and `bias` have a value for each channel."""
+
+    per_sample: bool
+    means: Tensor  # as many as the spread's statistics
+    spread: Spread
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Lines(NamedTuple):
+    """z = scales · x + shifts, unless any of `misfits` is set. A unit of x moves z by at most 1."""
+
+    scales: Tensor
+    shifts: Tensor
+    units: Tensor
+    misfits: Tensor
+
+
+def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None:
+    """None if the tensors' shapes or layouts rule it out."""
+    if (x.shape, x.stride(), x.dtype, x.device) != (z.shape, z.stride(), z.dtype, z.device):
+        return None
+    layout, channels = Layout.of(x), x.shape[1]
+    shape = (len(x) if norm.per_sample else 1, channels, *[1] * (x.dim() - 2))
+    axis = layout.axis_of(shape)
+    in_order = shape[0] == 1 or x.stride(0) > x.stride(1)
+    weight, bias = (None if table is None else _table(table, x) for table in (norm.weight, norm.bias))
+    fitting = all(table is None or table.numel() == channels for table in (weight, bias))
+    means, statistics = _table(norm.means, x), _table(norm.spread.statistics, x)
+    if axis is None or not (layout.strides == x.stride() and in_order and fitting):
+        return None
+    if means.numel() != statistics.numel():
+        return None
+    job = _native.AffineJob(
+        _address(x), _address(z), x.numel(), DTYPE_CODES[x.dtype], axis, channels,
+        _address(weight), _address(bias), _address(means), _native_spread(norm.spread, statistics, axis[1]),
+    )  # fmt: skip
+    results = _measured(engine, job, x, [job.reals()])
+    scales, shifts, units = results[: 3 * axis[1]].view(3, *shape).unbind()
+    return Lines(scales, shifts, units, results[3 * axis[1] :])

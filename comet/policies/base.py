@@ -20,6 +20,9 @@ def positive(name: str, value: object) -> float:
 class Policy:
     """As it stands, it keeps every site at its rule's safe starting bound."""
 
+    sets_absolute_bounds = False
+    """Whether a choice may have a limit, which would not hold for a tensor that is computed from another."""
+
     def choose(self, site: Site) -> Choice:
         return Choice(site.start if site.known else 0)
 

@@ -13,6 +13,8 @@ class FixedBound(Policy):
     The rules still apply: gates stay exact, and a formula that is not linear may get a tighter bound.
     """
 
+    sets_absolute_bounds = True
+
     def __init__(self, *, abs_error: float | None = None, rel_error: float | None = None) -> None:
         if (abs_error is None) == (rel_error is None):
             raise ValueError("give exactly one of abs_error and rel_error")

@@ -17,12 +17,13 @@ from comet.codec.backend import is_capturing
 from comet.codec.recipe import FLOATS
 from comet.saved import casts, internals, rules
 from comet.saved.handle import Handle
-from comet.saved.needs import Exact, Integers, Values
+from comet.saved.needs import Exact, Integers
 from comet.saved.places import Place, Places
 from comet.saved.plans import SMALL
 from comet.saved.queues import Queue, current_queue
 from comet.saved.reading import Reading
-from comet.saved.rules import downstream
+from comet.saved.recomputed import Recomputer
+from comet.saved.rules import downstream, pointwise
 from comet.saved.sealing import Sealer
 from comet.saved.sites import Site
 from comet.saved.tied import TiedWeights
@@ -56,10 +57,17 @@ class _Memory:
 
 
 class ForwardPass:
-    def __init__(self, places: Places, tied: TiedWeights, sealer: Sealer, first_node: int) -> None:
+    def __init__(
+        self,
+        places: Places,
+        tied: TiedWeights,
+        recomputer: Recomputer | None,
+        sealer: Sealer,
+        first_node: int,
+    ) -> None:
         """`first_node` is the sequence number from which autograd's nodes belong to this pass."""
         self.sites: list[Site] = []
-        self._places, self._tied, self._sealer = places, tied, sealer
+        self._places, self._tied, self._recomputer, self._sealer = places, tied, recomputer, sealer
         self._first_node = self.next_node = first_node
         # Each thread numbers its own nodes, and a GPU's backward thread makes some under `create_graph`.
         self._own_numbers_end = first_node
@@ -68,6 +76,7 @@ class ForwardPass:
         self._counted: dict[int, weakref.ref[Handle]] = {}  # storages that are in `sites` without waiting
         self._unlabelled: weakref.WeakKeyDictionary[Handle, Queue] = weakref.WeakKeyDictionary()
         self._roots: list[Node] = []
+        self._smooth: list[tuple[Node, Handle, Queue]] = []  # activations that the running walk has found
         self._walked: set[tuple[int, type]] = set()
         self._saves_since_sweep = 0
 
@@ -183,6 +192,8 @@ class ForwardPass:
                 for handle in internals.saved_in(node, slot):
                     if isinstance(handle, Handle) and (queue := self._unlabelled.pop(handle, None)):
                         self._read(node, slot, handle, queue, shared)
+        while self._smooth:  # the walk goes backwards, so it comes to a norm after its activation
+            self._recompute(*self._smooth.pop())
 
     def _read(self, node: Node, slot: str, handle: Handle, queue: Queue, shared: dict[str, object]) -> None:
         op = type(node).__name__.removesuffix("0").removesuffix("Backward").replace("Backward", "")
@@ -196,12 +207,30 @@ class ForwardPass:
                 )
             if self._sealer.observer is not None:
                 self._sealer.observer.labelled(node, slot, handle)
+            if handle.need is pointwise.SMOOTH and slot == "self":
+                self._smooth.append((node, handle, queue))
+
+    def _recompute(self, node: Node, handle: Handle, queue: Queue) -> None:
+        """Only for a tensor's sole reader, which then waits with the readers of the norm's input instead."""
+        if self._recomputer is None or (origin := self._recomputer.origin(node, handle)) is None:
+            return
+        own_key, key = (internals.storage_key(x.untyped_storage()) for x in (handle.held, origin.x))
+        own, memory = self._waiting.get(own_key), self._waiting.get(key)
+        if own is None or own.handles() != [handle] or memory is None or memory.queue != queue:
+            return
+        with queue.active():
+            replaced = self._recomputer.replace(handle, origin, queue)
+        if replaced is not None:
+            del self._waiting[own_key]
+            memory.references.append(weakref.ref(replaced[0]))
+            self.sites.append(replaced[1])
 
     def _knows_enough(self, memory: _Memory, handles: list[Handle]) -> bool:
-        if not any(isinstance(h.need, Values) and h.need.if_vouched and not h.vouched for h in handles):
-            return all(handle.need for handle in handles)
-        memory.patient_until = memory.patient_until or self.next_node + downstream.PATIENCE
-        return self.next_node > memory.patient_until and all(handle.need for handle in handles)
+        if patience := max(map(downstream.patience, handles)):
+            memory.patient_until = memory.patient_until or self.next_node + patience
+            if self.next_node < memory.patient_until:
+                return False
+        return all(handle.need for handle in handles)
 
     def _sweep(self, last: bool) -> None:
         """At the end, what the pass made is compressed even if it is still held, as a key-value cache in the

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from comet.codec.recipe import Mode
+from comet.codec.statistics import Norm
 from comet.saved.domains import Domain
 
 
@@ -71,6 +72,7 @@ class Values(NamedTuple):
     linear: bool = False  # no bound, however wide, makes a bias
     known: bool = True  # False: there is no rule, and only a measurement may admit the tensor
     unpack: Unpack | None = None
+    norm: Norm | None = None  # how the op's output follows from the values (recomputed.py)
     if_vouched: "Values | None" = None  # replaces this if the op that follows allows (rules/downstream.py)
 
 

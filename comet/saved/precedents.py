@@ -20,7 +20,7 @@ class _Entry:
     precedent: _native.Precedent
     unit: float  # the recipe's
     rate: float  # bytes a value
-    uses: int = _USES
+    uses: int  # that are left
 
 
 class Precedents:
@@ -33,7 +33,9 @@ class Precedents:
 
     def planned(self, key: Hashable, unit: float, header: Header, front: Tensor) -> None:
         """`front` is the new stream up to its directory, on the host."""
-        self._entries[key] = _Entry(_native.Precedent(front.data_ptr()), unit, header.size / header.values)
+        self._entries[key] = _Entry(
+            _native.Precedent(front.data_ptr()), unit, header.size / header.values, _USES
+        )
 
     def followed(self, key: Hashable, header: Header) -> None:
         """Drops a precedent that is old, or that the values have moved away from."""

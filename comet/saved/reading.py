@@ -55,7 +55,8 @@ class Reading:
 
     def parameter(self, index: int) -> Tensor | None:
         """The trainable parameter that the op's `index`th tensor input is a view or cast of."""
-        node = self.node.next_functions[index][0]
+        edges = self.node.next_functions
+        node = edges[index][0] if index < len(edges) else None
         while node is not None and type(node).__name__ in REARRANGING:
             node = node.next_functions[0][0]
         leaf = leaf_of(node)

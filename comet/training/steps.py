@@ -15,6 +15,7 @@ from comet.saved.forward import COMPILED_WHOLE, ForwardPass
 from comet.saved.handle import Disturbance
 from comet.saved.places import Places
 from comet.saved.queues import Window
+from comet.saved.recomputed import Recomputer
 from comet.saved.sealing import Sealer
 from comet.saved.sites import Site
 from comet.saved.store import StoreOptions
@@ -49,6 +50,7 @@ class Steps:
         self.measured: MeasuredStep | None = None
         self._model, self._places, self._seed = weakref.ref(model), places, seed
         self._tied = TiedWeights(model)
+        self._recomputer = None if policy.sets_absolute_bounds else Recomputer(self.window)
         self._options = StoreOptions(self.window, offload, verify)
         self._backward = -1
         self._warned: set[str] = set()
@@ -75,7 +77,7 @@ class Steps:
                 obstacle = _obstacle_in(model) if request.probes and model is not None else ""
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
             sealer = Sealer(self.policy.choose, self._next_seed, self._options, self.measured)
-            return ForwardPass(self._places, self._tied, sealer, first_node)
+            return ForwardPass(self._places, self._tied, self._recomputer, sealer, first_node)
 
     def end_forward(self, forward: ForwardPass) -> None:
         forward.finish()

@@ -118,4 +118,13 @@ void measure(const AttentionJob& job, Target target) {
   });
 }
 
+void measure(const AffineJob& job, Target target) {
+  const Stages& stages = *usable_stages().at(target.instruction_set);
+  visit_float(job.dtype, [&](auto element) {
+    for (uint64_t entry = 0; entry < job.axis.count; ++entry)
+      job.set_line<typename decltype(element)::Real>(entry);
+  });
+  for_each_chunk(job.chunks(), target.threads, [&](uint64_t chunk) { stages.find_misfits(job, chunk); });
+}
+
 }  // namespace comet::cpu

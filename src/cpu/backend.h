@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "../affine.h"
 #include "../job.h"
-#include "../statistics.h"
 
 namespace comet::cpu {
 
@@ -24,5 +24,6 @@ void decode(const DecodeJob& job, Target target);
 
 void measure(const DeviationJob& job, Target target);
 void measure(const AttentionJob& job, Target target);
+void measure(const AffineJob& job, Target target);
 
 }  // namespace comet::cpu

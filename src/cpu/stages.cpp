@@ -195,7 +195,7 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
 
 }  // namespace
 
-const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize,     count_symbols,   write_steps,
-                             encode_chunk,      decode_chunk, find_deviations, find_moments};
+const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize,        count_symbols, write_steps, encode_chunk,
+                             decode_chunk,      find_deviations, find_moments,  find_misfits};
 
 }  // namespace comet::cpu

@@ -1,10 +1,10 @@
 // The CPU's work on values and chunks. stages.cpp is compiled once for each instruction set.
 #pragma once
 
+#include "../affine.h"
 #include "../codebook.h"
 #include "../job.h"
 #include "../quantizer.h"
-#include "../statistics.h"
 
 namespace comet::cpu {
 
@@ -39,6 +39,7 @@ struct Stages {
 
   void (*find_deviations)(const DeviationJob&, uint64_t first_matrix, uint64_t end);
   void (*find_moments)(const AttentionJob&, uint64_t slice);
+  void (*find_misfits)(const AffineJob&, uint64_t chunk);
 };
 
 extern const Stages kBaseline, kAvx2, kAvx512;

@@ -27,10 +27,20 @@ class StandIn:
         if self.fault == "a decoded bit" and values.dtype == torch.bfloat16:
             values.view(torch.int16)[-1] ^= 1
 
+    def measure(self, job, results):
+        CpuEngine().measure(job, results)
+        if self.fault == "a unit":
+            results.view(-1)[0] *= 1.01
+
 
 @pytest.mark.parametrize(
     ("fault", "case"),
-    [("a value", "stochastic_sign"), ("the stream", "float32"), ("a decoded bit", "bfloat16")],
+    [
+        ("a value", "stochastic_sign"),
+        ("the stream", "float32"),
+        ("a decoded bit", "bfloat16"),
+        ("a unit", "statistics"),
+    ],
 )
 def test_a_fault_is_caught_and_named(fault, case):
     selfcheck.check(StandIn())

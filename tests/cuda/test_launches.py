@@ -2,6 +2,7 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import comet
 from comet import _native
 from comet.codec.engine import CudaEngine
-from comet.codec.recipe import Mode, Recipe, Scale
+from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 from tests.cuda.agreement import CHUNK, agree, as_bytes, rough
 
 RECIPE = Recipe(Mode.DITHER, 0.25, Scale.MAGNITUDE, channels=(1, 64), lag=64)
@@ -51,6 +52,24 @@ def test_three_launches_encode_and_one_decodes(engine, count):
     stream = engine.encode(x, RECIPE)
     assert device_operations(lambda: engine.enqueue(x, RECIPE)) == 3
     assert device_operations(lambda: engine.decode(stream, x)) == 1
+
+
+@pytest.mark.parametrize("huffman", [True, False])
+@pytest.mark.parametrize("predictor", ["NONE", "CHANNEL", "LEFT_UP"])
+def test_a_precedent_saves_a_launch_and_gives_the_same_stream(engine, predictor, huffman):
+    x, recipe = rough(2 * CHUNK + 640), replace(RECIPE, predictors=Predictors[predictor], huffman=huffman)
+    for backend, first in enumerate(agree(engine, x, recipe)):
+        again = replace(recipe, predictors=Predictors.ALL, precedent=_native.Precedent(first.data.data_ptr()))
+        assert torch.equal(agree(engine, x, again)[backend].data, first.data)
+    there = x.to(engine.device)
+    assert device_operations(lambda: engine.enqueue(there, again)) == 2
+
+
+def test_a_precedent_that_does_not_fit_is_ignored(engine):
+    first, _ = agree(engine, rough(CHUNK), replace(RECIPE, predictors=Predictors.LEFT_UP))
+    recipe = replace(RECIPE, precedent=_native.Precedent(first.data.data_ptr()))
+    assert all(stream.header.predictor != 3 for stream in agree(engine, rough(CHUNK), replace(recipe, lag=0)))
+    assert all(stream.header.width == 0 for stream in agree(engine, rough(640), recipe))
 
 
 def test_threads_share_the_backend(engine):

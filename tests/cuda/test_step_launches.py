@@ -52,36 +52,53 @@ def costs(model):
 
 WEIGHT = torch.nn.Parameter(torch.randn(32, 32, 1, 1))
 
-# Each with its saved tensors, and the kernels of torch's that find their units, forward and backward.
+
+def norm(x):
+    return F.batch_norm(x, None, None, training=True)
+
+
+# Each with the tensors that it saves, and all its launches to compress and to decompress them.
 CASES = {
-    "convolution": (lambda x: F.conv2d(x, WEIGHT), 1, 0, 0),
-    "linear": (lambda x: F.linear(x.view(-1, 32), WEIGHT.flatten(1)), 1, 0, 0),
-    "product": (lambda x: x * (x + 1), 2, 0, 0),
-    "gelu": (F.gelu, 1, 0, 0),
-    "relu": (F.relu, 1, 0, 0),
-    "layer norm": (lambda x: F.layer_norm(x.view(-1, 64), (64,)), 1, 3, 0),
-    "batch norm": (lambda x: F.batch_norm(x, None, None, training=True), 1, 13, 0),
-    "square": (lambda x: x.view(-1, 64) ** 2, 1, 9, 0),
-    "tanh": (torch.tanh, 1, 2, 1),
-    "softmax": (lambda x: x.view(2, 64, 64).softmax(2).bmm(torch.ones(2, 64, 1)), 1, 12, 4),
-    "attention": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), 4, 43, 0),
+    "convolution": (lambda x: F.conv2d(x, WEIGHT), 1, 2, 1),
+    "linear": (lambda x: F.linear(x.view(-1, 32), WEIGHT.flatten(1)), 1, 2, 1),
+    "product": (lambda x: x * (x + 1), 2, 4, 2),
+    "gelu": (F.gelu, 1, 2, 1),
+    "relu": (F.relu, 1, 2, 1),
+    "layer norm": (lambda x: F.layer_norm(x.view(-1, 64), (64,)), 1, 3, 1),
+    "group norm": (lambda x: F.group_norm(x, 4), 1, 3, 1),
+    "batch norm": (norm, 1, 3, 1),
+    "batch norm and silu": (lambda x: F.silu(norm(x)), 2, 6, 2),
+    "square": (lambda x: x.view(-1, 64) ** 2, 1, 3, 1),
+    "attention": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), 4, 10, 4),
+}
+
+# What is stored is a function of these, or is finished after decoding, and torch's kernels do that.
+MAPPED = {
+    "tanh": (torch.tanh, 1, 4, 2),
+    "softmax": (lambda x: x.view(2, 64, 64).softmax(2).bmm(torch.ones(2, 64, 1)), 1, 12, 5),
 }
 
 
 @on_emulator
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | MAPPED)
 def test_a_saved_tensor_takes_three_launches_two_copies_and_one_launch(monkeypatch, name):
-    function, saved, statistics, finishing = CASES[name]
-    monkeypatch.setattr(forward, "current_queue", lambda device: CopyingQueue())
+    function, saved, *expected = (CASES | MAPPED)[name]
+    queue = CopyingQueue()
+    monkeypatch.setattr(forward, "current_queue", lambda device: queue)
     model = Apply(function, torch.randn(4, 32, 8, 8))
     list(costs(model))  # so that gradients exist
-    (_, plain_forward), (_, plain_backward) = costs(model)
-    compressor = comet.attach(model, comet.policies.ACGC())
-    while compressor._steps.policy.request() is not None:
+    plain = [kernels for _, kernels in costs(model)]
+    policy = comet.policies.ACGC()
+    comet.attach(model, policy)
+    while policy.request() is not None:
         model().sum().backward()
+    model().sum().backward()  # which plans for the bounds as they have settled
 
-    (encoding, in_forward), (decoding, in_backward) = costs(model)
-    assert (encoding, decoding) == (3 * saved, saved)
-    extra = (in_forward - plain_forward).total(), (in_backward - plain_backward).total()
-    # The size is copied as it is made, and the stream moves when the next tensor or backward comes.
-    assert (sum(extra), extra[1]) == (2 * saved + statistics + finishing, 1 + finishing)
+    launches, copies = [], 0
+    for (ours, kernels), usual in zip(costs(model), plain, strict=True):
+        extra = kernels - usual
+        copies += extra.pop("clone", 0)
+        launches.append(ours + extra.total())
+    assert launches == expected
+    assert copies <= 2 * saved  # of the size, and to the stream's place
+    assert name in MAPPED or (launches[0] <= 3 * saved and launches[1] <= saved)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from math import sqrt
-from typing import cast
 
 import torch
 from torch import Tensor
 
+from comet.codec.backend import engine_for
 from comet.codec.recipe import Mode, real_dtype
 from comet.codec.statistics import attention_units, usable
 from comet.saved import cross_entropy, domains
@@ -55,12 +55,13 @@ def _attention_units(reading: Reading) -> dict[str, Tensor]:
     What all tokens' values have in common cancels in dO·V - dO·O, and what all keys have in common cancels in
     dQ. Errors do not, so they are held small beside what is left.
     """
-    operands = [reading.other(slot) for slot in ("query", "key", "value")]
-    if not all(x is not None and x.numel() and x.dtype == reading.tensor.dtype for x in operands):
+    saved = [reading.other(slot) for slot in ("query", "key", "value")]
+    operands = [x for x in saved if x is not None and x.numel() and x.dtype == reading.tensor.dtype]
+    if len(operands) < 3:
         return {}
     tokens = -3 if type(reading.node).__name__.startswith(("FlashAttention", "EfficientAttention")) else -2
-    q, k, v = cast(list[Tensor], operands)
-    query, key, value = attention_units(q, k, v, tokens, reading.argument("scale") or 1 / sqrt(q.shape[-1]))
+    scale = reading.argument("scale") or 1 / sqrt(operands[0].shape[-1])
+    query, key, value = attention_units(engine_for(reading.tensor.device), operands, tokens, scale)
     return {"query": query, "key": key, "value": value, "output": value}
 
 

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
+from comet.codec.backend import engine_for
 from comet.codec.layout import is_dense
 from comet.codec.recipe import Mode, real_dtype
 from comet.codec.statistics import deviations, usable
@@ -19,7 +20,7 @@ from comet.saved.compiled_graph import BackwardGraph, Use, op_of
 from comet.saved.geometry import View
 from comet.saved.handle import Handle
 from comet.saved.merge import merge
-from comet.saved.needs import Exact, Gate, Need, Shape, Values
+from comet.saved.needs import Exact, Need, Shape, Values
 from comet.saved.reading import Reading, plain_tensor
 from comet.saved.rules import attention, lossless, pointwise, products
 
@@ -71,7 +72,7 @@ class _Rule:
         count = prod(x.shape[dim] for dim in dims)
         if count < _FEWEST:
             return Exact("a norm over few values")
-        units = deviations(x, dims)
+        units = deviations(engine_for(x.device), x, dims)
         if signed_only:
             usable(units.mul_(x.amin() < 0))
         limit = sqrt(count) / 16
@@ -163,7 +164,7 @@ class _Rule:
         if len(thresholds) > 2 or (values and thresholds not in ([], [0])):
             return Exact("compiled code both compares it and computes with it")
         if not values:
-            return lossless.gate_at(x.dtype, thresholds) if thresholds else Gate(0, torch.finfo(x.dtype).max)
+            return lossless.gate_at(x.dtype, thresholds or [0])
         if thresholds:
             values = [need._replace(mode=Mode.STOCHASTIC_SIGN) for need in values]
         view = View.of(x).footprint()

@@ -8,10 +8,10 @@ from torch.autograd.graph import Node
 
 from comet.saved import internals
 from comet.saved.handle import Handle
+from comet.saved.needs import Values
 from comet.saved.reading import REARRANGING
 
-PATIENCE = 24
-"""How many later nodes to wait for before settling for the stricter need."""
+_PATIENCE = 25  # later nodes to wait for before settling for the stricter need
 
 _SOFTMAX = ("SoftmaxBackward0", "SafeSoftmaxBackward0")
 _VOUCHES_FOR = {
@@ -28,6 +28,14 @@ def _origin(node: Node | None) -> Node | None:
         parents = [parent for parent, _ in node.next_functions if parent is not None]
         node = parents[0] if len(parents) == 1 else None
     return node
+
+
+def patience(handle: Handle) -> int:
+    """How many later nodes may yet change the need. The one after a norm may be an activation."""
+    need = handle.need
+    if not isinstance(need, Values):
+        return 0
+    return _PATIENCE if need.if_vouched and not handle.vouched else int(need.norm is not None)
 
 
 def vouch(node: Node) -> None:

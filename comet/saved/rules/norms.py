@@ -5,8 +5,10 @@ from math import prod, sqrt
 
 from torch import Tensor
 
+from comet.codec.backend import engine_for
 from comet.codec.recipe import Mode
-from comet.codec.statistics import Known, Spread, deviations
+from comet.codec.statistics import Known, Norm, Spread, deviations
+from comet.saved import internals
 from comet.saved.needs import Exact, Feed, Need, Values
 from comet.saved.reading import Reading
 
@@ -15,40 +17,65 @@ _FEWEST = 16
 _TOO_FEW = Exact("a norm over few values")
 
 
-def _normalised(reading: Reading, units: Tensor, values_each: int) -> Need:
+def _normalised(reading: Reading, units: Tensor, values_each: int, norm: Norm | None = None) -> Need:
     if values_each < _FEWEST:
         return _TOO_FEW
-    parameter = reading.parameter(1) if len(reading.node.next_functions) > 1 else None
+    parameter = reading.parameter(1)
     feed = None if parameter is None else Feed("norm", parameter, values_each)
     limit = sqrt(values_each) / 16  # the error that goes on to earlier layers falls with the count
-    return Values(min(0.25, limit / 4), min(2.5, 2 * limit), units, feed=feed)
+    return Values(min(0.25, limit / 4), min(2.5, 2 * limit), units, feed=feed, norm=norm)
 
 
-def _deviations(reading: Reading, dims: Sequence[int], known: Known, slot: str, epsilon: float = 0) -> Tensor:
+def _deviations(x: Tensor, dims: Sequence[int], spread: Spread | None = None) -> Tensor:
+    return deviations(engine_for(x.device), x, dims, spread)
+
+
+def _spread(reading: Reading, known: Known, slot: str, epsilon: float = 0) -> Spread | None:
     saved = reading.other(slot)
-    spread = Spread(known, saved, epsilon) if saved is not None and saved.numel() else None
-    return deviations(reading.tensor, dims, spread)
+    return Spread(known, saved, epsilon) if saved is not None and saved.numel() else None
+
+
+def _channel_norm(reading: Reading, per_sample: bool, means: str, spread: Spread | None) -> Norm | None:
+    """The node saves no bias, so one that is not trained is out of reach. Its weight is then frozen too."""
+    mean, weight, bias = reading.other(means), reading.other("weight"), reading.parameter(2)
+    if mean is None or spread is None or (weight is None) != (bias is None):
+        return None
+    if bias is not None and not internals.is_plain(bias):
+        return None
+    return Norm(per_sample, mean, spread, weight, None if bias is None else bias.detach())
 
 
 def batch_norm(reading: Reading) -> Need:
-    x, inverse = reading.tensor, reading.other("result2")
-    dims = [0, *range(2, x.dim())]
-    if reading.argument("training") is False or inverse is None or not inverse.numel():
-        return _normalised(reading, _deviations(reading, dims, Known.VARIANCE, "running_var"), x.numel())
-    units = _deviations(reading, dims, Known.INVERSE, "result2", reading.argument("eps", "epsilon"))
-    return _normalised(reading, units, x.numel() // x.shape[1])
+    x, epsilon = reading.tensor, reading.argument("eps", "epsilon")
+    spread, means, values_each = (
+        _spread(reading, Known.INVERSE, "result2", epsilon),
+        "result1",
+        x.numel() // x.shape[1],
+    )
+    if reading.argument("training") is False or spread is None:
+        spread, means, values_each = (
+            _spread(reading, Known.VARIANCE, "running_var", epsilon),
+            "running_mean",
+            x.numel(),
+        )
+    units = _deviations(x, [0, *range(2, x.dim())], spread)
+    return _normalised(reading, units, values_each, _channel_norm(reading, False, means, spread))
 
 
 def group_norm(reading: Reading) -> Need:
-    shape = reading.tensor.shape
-    units = _deviations(reading, range(2, len(shape)), Known.INVERSE, "result2")
-    return _normalised(reading, units, prod(shape[1:]) // reading.argument("group"))
+    x, spread = reading.tensor, _spread(reading, Known.INVERSE, "result2")
+    units, values_each = (
+        _deviations(x, range(2, x.dim()), spread),
+        prod(x.shape[1:]) // reading.argument("group"),
+    )
+    return _normalised(reading, units, values_each, _channel_norm(reading, True, "result1", spread))
 
 
 def layer_norm(inverse_slot: str) -> Callable[[Reading], Need]:
     def rule(reading: Reading) -> Need:
         shape, rank = reading.tensor.shape, len(reading.argument("normalized_shape"))
-        units = _deviations(reading, range(len(shape) - rank, len(shape)), Known.INVERSE, inverse_slot)
+        spread = _spread(reading, Known.INVERSE, inverse_slot)
+        units = _deviations(reading.tensor, range(len(shape) - rank, len(shape)), spread)
         return _normalised(reading, units, prod(shape[-rank:]))
 
     return rule
@@ -58,7 +85,7 @@ def _own_deviations(x: Tensor, dims: list[int]) -> Tensor | None:
     """About the mean, which a formula may subtract. None, for the tensor's own scale, where a table would
     cost a bit a value.
     """
-    return deviations(x, dims) if x.dim() and prod(x.shape[dim] for dim in dims) >= 32 else None
+    return _deviations(x, dims) if x.dim() and prod(x.shape[dim] for dim in dims) >= 32 else None
 
 
 def power(reading: Reading) -> Need:

@@ -6,6 +6,7 @@ from comet.saved.needs import Need, Values
 from comet.saved.reading import Reading
 
 SMOOTH = Values(0.08, 0.6, reach=1.0)
+AFTER_NORM = Values(0.1, 0.6)  # the same need, put to the norm's input (recomputed.py)
 KINKED = Values(0.08, 0.6, reach=1.0, mode=Mode.STOCHASTIC_SIGN)  # smooth on each side of zero
 TANH = Values(0.06, 0.4, reach=1.0, domain=domains.ATANH)
 SIGMOID = Values(0.06, 0.4, reach=2.0, domain=domains.LOGIT)

@@ -1,0 +1,98 @@
+"""An activation's input that is computed again from the input of the norm before it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import comet
+from comet.saved import forward
+from tests.training.gradients import Apply, AtCap, errors
+from tests.training.test_store import LateQueue
+
+NORMS = {
+    "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+    "channels last": lambda x, w, b: F.batch_norm(
+        x.contiguous(memory_format=torch.channels_last), None, None, w, b, training=True
+    ),
+    "running": lambda x, w, b: F.batch_norm(x, x.new_full((8,), 2), x.new_full((8,), 9), w, b),
+    "plain": lambda x, w, b: F.batch_norm(x, None, None, training=True),
+    "group": lambda x, w, b: F.group_norm(x, 2, w, b),
+}
+ACTIVATIONS = {"in place": lambda z: F.silu(z, inplace=True), "gelu": F.gelu, "hardswish": F.hardswish}
+
+
+def block(norm="batch", activation=F.silu):
+    model = Apply(None, torch.randn(8, 8, 12, 12) * 3 + 2, torch.linspace(-3, 3, 8), torch.randn(8))
+    model.forward = lambda: activation(NORMS[norm](model.values[0] * 1, *list(model.values)[1:]))
+    return model
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_one_stream_serves_a_norm_and_its_activation(device, norm, activation):
+    model = block(norm, ACTIVATIONS[activation]).to(device)
+    start = errors(model, verify=True)
+    assert [site["form"] for site in start.report.sites if site["shape"]] == ["computed again", "values"]
+    assert 0 < start.noise < 0.01
+    assert start.report.ratio > 9
+    widest = errors(model, policy=AtCap(), draws=12)
+    assert abs(widest.bias) < 0.02
+
+
+def test_under_autocast(device):
+    model, weight = block().to(device), torch.randn(8, 8, 1, 1, device=device)
+    model.forward = lambda: F.silu(NORMS["batch"](F.conv2d(model.values[0], weight), *list(model.values)[1:]))
+    result = errors(model, autocast=torch.bfloat16)
+    assert "computed again" in [site["form"] for site in result.report.sites]
+    assert 0 < result.noise < 0.01
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_change_that_the_graph_does_not_show_is_noticed(monkeypatch, late):
+    def tampering(z):
+        z.data[3, 7, 5, 5] = -20
+        return F.silu(z, inplace=True)
+
+    if late:
+        queue = LateQueue()
+        monkeypatch.setattr(forward, "current_queue", lambda device: queue)
+    model = block(activation=tampering)
+    compressor = comet.attach(model, AtCap())
+    seen = []
+    for _ in range(2):
+        output = model()
+        seen += [site for site in compressor.report().sites if "Silu.self" in site["readers"]]
+        assert output.grad_fn._saved_self[3, 7, 5, 5].item() < -19
+    assert seen[0]["reason"] == "it is not what the norm before it returned"
+    assert (seen[-1]["readers"], seen[-1]["form"]) == (["Silu.self"], "values")
+
+
+def test_a_fixed_bound_holds_for_the_activation_s_input_too():
+    kept = []
+    model = block(activation=lambda z: kept.append(z.detach().clone()) or F.silu(z))
+    model.values[0].data /= 1000
+    comet.attach(model, comet.policies.FixedBound(abs_error=1e-3))
+    assert 0 < (model().grad_fn._saved_self.double() - kept[0].double()).abs().max() <= 1e-3
+
+
+def test_a_second_reader_keeps_the_tensor_stored():
+    result = errors(block(activation=lambda z: F.silu(z) * z))
+    assert "computed again" not in [site["form"] for site in result.report.sites]
+    assert result.noise < 0.02
+
+
+def test_the_default_policy_holds_its_level():
+    layers = [
+        (torch.nn.Conv2d(16, 16, 3, padding=1, bias=False), torch.nn.BatchNorm2d(16), torch.nn.SiLU(True))
+        for _ in range(3)
+    ]
+    model, x = (
+        torch.nn.Sequential(*(layer for three in layers for layer in three)),
+        torch.randn(8, 16, 16, 16),
+    )
+    policy = comet.policies.GradientNoise()
+    errors(model, x, policy=policy, draws=14)
+    result = errors(model, x, policy=policy, draws=6)
+    assert 0.01 < result.noise < 0.06
+    assert result.noise / 1.5 < result.report.noise < result.noise * 1.5
+    assert result.report.ratio > 14
