@@ -97,7 +97,7 @@ def copy_sources() -> list[Scope]:
     for path in sorted([*ROOT.glob("kernels/*.cu*"), *ROOT.glob("kernels/*.h"), *ROOT.glob("src/*.h")]):
         text = output(tool("clang-format"), f"--style={STYLE}", path)
         plain = re.sub(r"switch \(header\.(dtype|mode)\)", lambda match: f"switch ({match[1].upper()})", text)
-        plain = plain.replace("dtype = job.header.dtype;", "dtype = DTYPE;")
+        plain = plain.replace("visit_float(job.header.dtype,", "visit_float(DTYPE,")
         update(PLAIN / path.relative_to(ROOT), plain)
         update(MARKED / path.relative_to(ROOT), mark(path.name, text, scopes))
     return scopes

@@ -63,7 +63,7 @@ class Stretches {
     constexpr uint64_t kMostStretches = 64, kShort = 128;
     const bool whole = x.rows.size * x.columns.size <= kMostStretches * kShort;
     length = uint32_t(whole ? x.columns.size : lesser(x.columns.size, kShort));
-    in_row_ = x.columns.size / length;
+    in_row_ = divide_up<uint64_t>(x.columns.size, length);
     total_ = x.rows.size * in_row_;
     count = uint32_t(lesser(total_, kMostStretches));
   }
@@ -72,7 +72,8 @@ class Stretches {
   COMET_SHARED uint64_t offset(const Matrices& x, uint32_t stretch) const {
     if (total_ == 1) return 0;
     const uint64_t place = sample_place(stretch, count, total_);
-    return place / in_row_ * x.rows.stride + place % in_row_ * length * x.columns.stride;
+    const uint64_t column = lesser(place % in_row_ * length, x.columns.size - length);
+    return place / in_row_ * x.rows.stride + column * x.columns.stride;
   }
 
   uint32_t count, length;

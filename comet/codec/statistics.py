@@ -73,8 +73,13 @@ def _matrices(x: Tensor, dims: tuple[int, ...], in_any_order: bool) -> tuple[Ten
     return _matrices(x.movedim(dims, last).contiguous(), last, in_any_order)
 
 
+def is_freed(x: Tensor | None) -> bool:
+    """Sharding and offloading libraries free a tensor's memory in place, and fill it again for backward."""
+    return x is not None and x.numel() > 0 and not x.untyped_storage().nbytes()
+
+
 def _address(x: Tensor | None) -> int:
-    if x is not None and not x.untyped_storage().nbytes():
+    if is_freed(x):
         raise RuntimeError("the memory of a tensor that autograd saved has been freed")
     return 0 if x is None else x.data_ptr()
 
@@ -136,7 +141,9 @@ class Lines(NamedTuple):
 
 
 def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None:
-    """None if the tensors' shapes or layouts rule it out."""
+    """None if the tensors' shapes or layouts rule it out, or one is not at hand."""
+    if any(map(is_freed, (x, z, norm.means, norm.spread.statistics, norm.weight, norm.bias))):
+        return None
     if (x.shape, x.stride(), x.dtype, x.device) != (z.shape, z.stride(), z.dtype, z.device):
         return None
     layout, channels = Layout.of(x), x.shape[1]
@@ -146,9 +153,8 @@ def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None
     weight, bias = (None if table is None else _table(table, x) for table in (norm.weight, norm.bias))
     fitting = all(table is None or table.numel() == channels for table in (weight, bias))
     means, statistics = _table(norm.means, x), _table(norm.spread.statistics, x)
-    if axis is None or not (layout.strides == x.stride() and in_order and fitting):
-        return None
-    if means.numel() != statistics.numel():
+    dense = layout.strides == x.stride()
+    if axis is None or not (dense and in_order and fitting and means.numel() == statistics.numel()):
         return None
     job = _native.AffineJob(
         _address(x), _address(z), x.numel(), DTYPE_CODES[x.dtype], axis, channels,

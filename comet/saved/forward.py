@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 
 from comet.codec.backend import is_capturing
 from comet.codec.recipe import FLOATS
+from comet.codec.statistics import is_freed
 from comet.saved import casts, internals, rules
 from comet.saved.handle import Handle
 from comet.saved.needs import Exact, Integers
@@ -247,7 +248,7 @@ class ForwardPass:
                     last and memory.made_here
                 ):
                     continue
-                if handles[0].held.untyped_storage().nbytes():  # sharding libraries free memory in place
+                if not is_freed(handles[0].held):
                     self.sites += self._sealer.seal(handles, memory.queue)
             del self._waiting[key]
         if last:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from comet.codec.statistics import is_freed
 from comet.saved import internals
 from comet.saved.handle import Handle
 
@@ -28,7 +29,7 @@ def plain_tensor(saved: object) -> Tensor | None:
     if not isinstance(saved, Handle):
         return None
     tensor = saved.unpack() if saved.tensor is None else saved.tensor
-    return tensor if internals.is_plain(tensor) else None
+    return tensor if internals.is_plain(tensor) and not is_freed(tensor) else None
 
 
 @dataclass

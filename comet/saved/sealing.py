@@ -15,6 +15,7 @@ from comet.saved.handle import Disturbance, Handle, Source, check_version
 from comet.saved.merge import encoding_for
 from comet.saved.needs import Gate, Shape, Values
 from comet.saved.plans import Plan, plan_pieces, site_of
+from comet.saved.precedents import Precedents
 from comet.saved.queues import Queue
 from comet.saved.sites import Choice, Site
 from comet.saved.store import Encoding, Stored, StoreOptions
@@ -82,7 +83,7 @@ class Sealer:
         if not in_place:
             kept, version = _dense_copy(kept), 0
         seed = self.next_seed()
-        options = replace(self.options, offload=False, verify=False)
+        options = replace(self.options, offload=False, verify=False, precedents=Precedents())
 
         def load(disturbance: Disturbance | None) -> Tensor:
             check_version(kept, version)

@@ -141,11 +141,8 @@ class Stored:
             self._settle(slab, site, recipe, key)
 
     def _settle(self, slab: _Slab, site: Site, recipe: Recipe, key: Hashable) -> None:
-        reference, queue, options = (
-            weakref.ref(slab),
-            self._queue,
-            self._options,
-        )  # backward may free it first
+        reference = weakref.ref(slab)  # backward may free it first
+        queue, options = self._queue, self._options
         bounded = recipe.mode < Mode.GATE and recipe.scale != Scale.LATTICE
         unit, follows = recipe.unit, recipe.precedent is not None
 

@@ -35,6 +35,12 @@ def test_deviations_of_long_rows_come_from_a_sample(device, dtype):
     assert close(deviations(engine_for(device), x, [1]), x.double().std(1, keepdim=True), 0.05)
 
 
+def test_a_sample_reaches_the_ends_of_rows(device):
+    x = torch.randn(64, 4, 14, 14, device=device)
+    x[:, :, :10] = 0
+    assert close(deviations(engine_for(device), x, [0, 2, 3]), x.double().std([0, 2, 3], keepdim=True), 0.4)
+
+
 def test_units_are_never_zero_or_not_finite(device):
     x = torch.randn(4, 64, device=device)
     x[0], x[1, 5], x[2, 7], x[3] = 3, torch.nan, torch.inf, x[3] * 1e30

@@ -39,6 +39,42 @@ def test_one_stream_serves_a_norm_and_its_activation(device, norm, activation):
     assert abs(widest.bias) < 0.02
 
 
+def test_the_weight_s_gradient_has_little_bias_at_the_cap():
+    """With a gradient of one sign, as before global pooling, it does not average out."""
+    model = block(activation=lambda z: F.silu(z).sum())
+    _, weight, bias = model.values
+    weight.data, bias.data = torch.ones(8), torch.zeros(8)
+    model().backward()
+    exact = weight.grad.sum()
+    model.zero_grad()
+    comet.attach(model, AtCap())
+    for _ in range(8):
+        model().backward()
+    assert weight.grad.sum() / 8 / exact == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("freed", range(3), ids=["input", "weight", "bias"])
+def test_memory_that_is_freed_in_place_until_backward_is_not_read(freed):
+    """As FSDP does with a block's parameters, and offloading libraries with activations."""
+    model = block()
+
+    def step():
+        operands = model.values[0] * 1, *list(model.values)[1:]
+        output, tensor = (
+            F.silu(NORMS["group"](*operands)) if freed else NORMS["group"](*operands),
+            operands[freed],
+        )
+        kept = tensor.detach().clone()
+        tensor.untyped_storage().resize_(0)
+        output = output.sin()
+        tensor.untyped_storage().resize_(kept.nbytes)
+        tensor.data.copy_(kept)
+        return output
+
+    model.forward = step
+    assert errors(model).noise < 0.02
+
+
 def test_under_autocast(device):
     model, weight = block().to(device), torch.randn(8, 8, 1, 1, device=device)
     model.forward = lambda: F.silu(NORMS["batch"](F.conv2d(model.values[0], weight), *list(model.values)[1:]))

@@ -10,6 +10,7 @@ import torch
 from torch.autograd.graph import Node
 
 from comet.codec.recipe import DTYPE_CODES, FLOATS
+from comet.codec.statistics import is_freed
 from comet.saved import internals
 from comet.saved.needs import Exact, Integers, Need, Shape
 from comet.saved.reading import Reading
@@ -118,6 +119,8 @@ def needs_strides(node: Node, slot: str) -> bool:
 def need_of(reading: Reading) -> Need:
     op, dtype = type(reading.node).__name__, reading.tensor.dtype
     rule = RULES.get((op, reading.slot))
+    if is_freed(reading.tensor):
+        return Exact("its memory was freed in place")
     if dtype in FLOATS:
         if (function := internals.function_of(reading.node)) and internals.is_compiled(function):
             return compiled.need(reading, function)

@@ -47,17 +47,11 @@ def _channel_norm(reading: Reading, per_sample: bool, means: str, spread: Spread
 
 def batch_norm(reading: Reading) -> Need:
     x, epsilon = reading.tensor, reading.argument("eps", "epsilon")
-    spread, means, values_each = (
-        _spread(reading, Known.INVERSE, "result2", epsilon),
-        "result1",
-        x.numel() // x.shape[1],
-    )
+    spread = _spread(reading, Known.INVERSE, "result2", epsilon)
+    means, values_each = "result1", x.numel() // x.shape[1]
     if reading.argument("training") is False or spread is None:
-        spread, means, values_each = (
-            _spread(reading, Known.VARIANCE, "running_var", epsilon),
-            "running_mean",
-            x.numel(),
-        )
+        spread = _spread(reading, Known.VARIANCE, "running_var", epsilon)
+        means, values_each = "running_mean", x.numel()
     units = _deviations(x, [0, *range(2, x.dim())], spread)
     return _normalised(reading, units, values_each, _channel_norm(reading, False, means, spread))
 
