@@ -58,6 +58,13 @@ struct OutlierMap {
   }
 };
 
+// Dither::at(even + k). With a constant k a pair shares its hash, and one instruction places each one's
+// bytes.
+COMET_DEVICE float dither_after(Dither dither, uint32_t even, int k) {
+  const uint32_t halves = dither.hash(even / 2 + k / 2) | 0x80008000u, ends = (dither.key & 0xffu) | 0x3f00u;
+  return bit_cast<float>(__byte_perm(halves, ends, k % 2 ? 0x5324 : 0x5104)) - 1.5f;
+}
+
 // Quantizer::encode, with the verdict apart. A float's code comes from a mantissa, so one that is accepted is
 // never kOutlier.
 template <class Q>
@@ -98,7 +105,7 @@ COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile
     bool any = false;
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
-      const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither.after(start, k));
+      const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither_after(dither, start, k));
       codes.at[k] = uint32_t(attempt.code);
       any |= refused.at[k] = !attempt.accepted;
     }
@@ -142,7 +149,7 @@ COMET_DEVICE bool quantize_across(const Q& quantizer, const Source& source, Tile
       const Stored value = values[position];
       differences |= bit_cast<BitsOf<Stored>>(value) ^ first;
       attempts.at[k] = attempt_code(quantizer, value, load_grid(axis.in(grids, position)),
-                                    dither.after(start, position_of(k)));
+                                    dither_after(dither, start, position_of(k)));
       all &= attempts.at[k].accepted != 0;
     }
 #pragma unroll
@@ -242,7 +249,7 @@ COMET_DEVICE void dequantize_groups(const Q& quantizer, const typename Q::Real* 
 #pragma unroll
     for (int k = 0; k < kGroup; ++k) {
       const auto step = Q::kBounded ? *axis.in(steps, kVaries ? start + k : start) : 0;
-      group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither.after(start, k)));
+      group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither_after(dither, start, k)));
     }
 #pragma unroll
     for (auto& word : group.words.at) word &= kept;

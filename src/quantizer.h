@@ -38,11 +38,9 @@ struct Dither {
     return bit_cast<float>((half << 8 & 0xffff00u) | (key & 0xffu) | 0x3f800000u) - 1.5f;
   }
 
-  // At position `even` + k. With a constant k, the compiler sees which values share a hash.
-  COMET_SHARED float after(uint32_t even, uint32_t k) const {
-    return from_half(hash(even / 2 + k / 2) >> k % 2 * 16);
+  COMET_SHARED float at(uint32_t position) const {
+    return from_half(hash(position / 2) >> position % 2 * 16);
   }
-  COMET_SHARED float at(uint32_t position) const { return after(0, position); }
 
   // SplitMix64's finalizer.
   COMET_SHARED static uint64_t mix(uint64_t z) {
