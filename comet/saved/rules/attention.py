@@ -49,12 +49,6 @@ def log_softmax(reading: Reading) -> Need:
 
 
 def _attention_units(reading: Reading) -> dict[str, Tensor]:
-    """Backward takes exp(q·k - logsumexp) with the exact logsumexp, so a score's error must be small in
-    itself: the unit of q and of k is what moves a score by about 1, unless its own scale is less.
-
-    What all tokens' values have in common cancels in dO·V - dO·O, and what all keys have in common cancels in
-    dQ. Errors do not, so they are held small beside what is left.
-    """
     saved = [reading.other(slot) for slot in ("query", "key", "value")]
     operands = [x for x in saved if x is not None and x.numel() and x.dtype == reading.tensor.dtype]
     if len(operands) < 3:
