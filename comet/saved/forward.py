@@ -1,13 +1,8 @@
-"""One forward pass: takes each saved tensor, finds its reader, and has it compressed when its time comes.
-
-A tensor is left as it is for as long as anything else holds its memory. Until then compressing it would
-save nothing, and more readers may come. So parameters, buffers and the caller's inputs are never touched.
-"""
+"""One forward pass: takes each saved tensor, finds its reader, and has it compressed when its time comes."""
 
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from types import FrameType
 
 from torch import Tensor, nn
@@ -15,7 +10,6 @@ from torch.autograd.graph import Node
 
 from comet.codec.backend import is_capturing
 from comet.codec.recipe import FLOATS
-from comet.codec.statistics import is_freed
 from comet.saved import casts, internals, rules
 from comet.saved.handle import Handle
 from comet.saved.needs import Exact, Integers
@@ -28,6 +22,7 @@ from comet.saved.rules import downstream, pointwise
 from comet.saved.sealing import Sealer
 from comet.saved.sites import Site
 from comet.saved.tied import TiedWeights
+from comet.saved.waiting import Memory, Waiting
 
 _EXCLUDED = Exact("it is excluded")
 # Its backward takes every saved tensor at once, so compressing them would only raise the peak.
@@ -36,25 +31,6 @@ COMPILED_WHOLE = Exact("the model is compiled as a whole")
 _TWO_STREAMS = Exact("it is saved on two CUDA streams")
 _CHECKPOINTED = "checkpoint.input"
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
-
-
-@dataclass
-class _Memory:
-    """The handles of one storage. They are held weakly, as a graph may be dropped during the pass."""
-
-    queue: Queue
-    made_here: bool
-    patient_until: int = 0  # a node number; see rules/downstream.py
-    references: list["weakref.ref[Handle]"] = field(default_factory=list)
-
-    def is_shared(self) -> bool:
-        """A quick test, which may miss, of whether more than its handles hold the storage."""
-        handle = self.references[-1]()
-        tensor = None if handle is None else handle.tensor
-        return tensor is not None and internals.storage_users(tensor) > len(self.references)
-
-    def handles(self) -> list[Handle]:
-        return [h for reference in self.references if (h := reference()) is not None and h.tensor is not None]
 
 
 class ForwardPass:
@@ -73,7 +49,7 @@ class ForwardPass:
         # Each thread numbers its own nodes, and a GPU's backward thread makes some under `create_graph`.
         self._own_numbers_end = first_node
         self._occurrences: Counter[str] = Counter()
-        self._waiting: dict[int, _Memory] = {}
+        self._waiting = Waiting()
         self._counted: dict[int, weakref.ref[Handle]] = {}  # storages that are in `sites` without waiting
         self._unlabelled: weakref.WeakKeyDictionary[Handle, Queue] = weakref.WeakKeyDictionary()
         self._roots: list[Node] = []
@@ -112,8 +88,8 @@ class ForwardPass:
             made_here = (
                 base.grad_fn is not None and internals.sequence_number(base.grad_fn) >= self._first_node
             )
-            memory = self._waiting[key] = _Memory(queue, made_here)
-        memory.references.append(weakref.ref(handle))
+            memory = self._waiting[key] = Memory(queue, made_here)
+        memory.add(handle)
         self._unlabelled[handle] = queue
         if queue != memory.queue:
             queue.borrow(tensor)
@@ -215,41 +191,18 @@ class ForwardPass:
         """Only for a tensor's sole reader, which then waits with the readers of the norm's input instead."""
         if self._recomputer is None or (origin := self._recomputer.origin(node, handle)) is None:
             return
-        own_key, key = (internals.storage_key(x.untyped_storage()) for x in (handle.held, origin.x))
-        own, memory = self._waiting.get(own_key), self._waiting.get(key)
+        own_key = internals.storage_key(handle.held.untyped_storage())
+        own, memory = self._waiting.get(own_key), self._waiting.of(origin.x)
         if own is None or own.handles() != [handle] or memory is None or memory.queue != queue:
             return
         with queue.active():
             replaced = self._recomputer.replace(handle, origin, queue)
         if replaced is not None:
             del self._waiting[own_key]
-            memory.references.append(weakref.ref(replaced[0]))
+            memory.add(replaced[0])
             self.sites.append(replaced[1])
 
-    def _knows_enough(self, memory: _Memory, handles: list[Handle]) -> bool:
-        if patience := max(map(downstream.patience, handles)):
-            memory.patient_until = memory.patient_until or self.next_node + patience
-            if self.next_node < memory.patient_until:
-                return False
-        return all(handle.need for handle in handles)
-
     def _sweep(self, last: bool) -> None:
-        """At the end, what the pass made is compressed even if it is still held, as a key-value cache in the
-        model's output is: the caller is likely to drop it.
-        """
         self._saves_since_sweep = 0
-        for key, memory in list(self._waiting.items()):
-            if not last and memory.is_shared():
-                continue
-            if handles := memory.handles():
-                if not (last or self._knows_enough(memory, handles)):
-                    continue
-                if internals.storage_users(handles[0].held) > len(handles) and not (
-                    last and memory.made_here
-                ):
-                    continue
-                if not is_freed(handles[0].held):
-                    self.sites += self._sealer.seal(handles, memory.queue)
-            del self._waiting[key]
-        if last:
-            self._waiting.clear()
+        for handles, queue in self._waiting.take_ready(self.next_node, last):
+            self.sites += self._sealer.seal(handles, queue)
