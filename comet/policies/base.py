@@ -20,8 +20,8 @@ def positive(name: str, value: object) -> float:
 class Policy:
     """As it stands, it keeps every site at its rule's safe starting bound."""
 
-    sets_absolute_bounds = False
-    """Whether a choice may have a limit, which would not hold for a tensor that is computed from another."""
+    may_recompute = True
+    """Whether a tensor may be computed from another, which leaves it no bound or closed form of its own."""
 
     def choose(self, site: Site) -> Choice:
         return Choice(site.start if site.known else 0)

@@ -13,7 +13,7 @@ class FixedBound(Policy):
     The rules still apply: gates stay exact, and a formula that is not linear may get a tighter bound.
     """
 
-    sets_absolute_bounds = True
+    may_recompute = False
 
     def __init__(self, *, abs_error: float | None = None, rel_error: float | None = None) -> None:
         if (abs_error is None) == (rel_error is None):

@@ -12,6 +12,8 @@ from comet.policies.measuring import MeasuringPolicy
 
 
 class LayerwisePolicy(MeasuringPolicy):
+    may_recompute = False
+
     _passed_on_share: float
     """What all norms together may pass on to the layers before them, as a share of one layer's budget."""
 

@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 
 from comet.codec.backend import is_capturing
 from comet.codec.recipe import FLOATS
-from comet.saved import casts, internals, rules
+from comet.saved import casts, internals, recomputed, rules
 from comet.saved.handle import Handle
 from comet.saved.needs import Exact, Integers
 from comet.saved.places import Place, Places
@@ -18,7 +18,7 @@ from comet.saved.plans import SMALL
 from comet.saved.queues import Queue, current_queue
 from comet.saved.reading import Reading
 from comet.saved.recomputed import Recomputer
-from comet.saved.rules import downstream, pointwise
+from comet.saved.rules import downstream
 from comet.saved.sealing import Sealer
 from comet.saved.sites import Site
 from comet.saved.tied import TiedWeights
@@ -53,7 +53,7 @@ class ForwardPass:
         self._counted: dict[int, weakref.ref[Handle]] = {}  # storages that are in `sites` without waiting
         self._unlabelled: weakref.WeakKeyDictionary[Handle, Queue] = weakref.WeakKeyDictionary()
         self._roots: list[Node] = []
-        self._smooth: list[tuple[Node, Handle, Queue]] = []  # activations that the running walk has found
+        self._candidates: list[tuple[Node, Handle]] = []  # to compute again, from the running walk
         self._walked: set[tuple[int, type]] = set()
         self._saves_since_sweep = 0
 
@@ -88,7 +88,7 @@ class ForwardPass:
             made_here = (
                 base.grad_fn is not None and internals.sequence_number(base.grad_fn) >= self._first_node
             )
-            memory = self._waiting[key] = Memory(queue, made_here)
+            memory = self._waiting[key] = Memory(queue, made_here, recomputed.follow(handle, base))
         memory.add(handle)
         self._unlabelled[handle] = queue
         if queue != memory.queue:
@@ -169,8 +169,12 @@ class ForwardPass:
                 for handle in internals.saved_in(node, slot):
                     if isinstance(handle, Handle) and (queue := self._unlabelled.pop(handle, None)):
                         self._read(node, slot, handle, queue, shared)
-        while self._smooth:  # the walk goes backwards, so it comes to a norm after its activation
-            self._recompute(*self._smooth.pop())
+        while (
+            self._candidates
+        ):  # the walk goes backwards, so it comes to an origin after what follows from it
+            node, handle = self._candidates.pop()
+            if self._recomputer and (site := self._recomputer.take(node, handle, self._waiting)):
+                self.sites.append(site)
 
     def _read(self, node: Node, slot: str, handle: Handle, queue: Queue, shared: dict[str, object]) -> None:
         op = type(node).__name__.removesuffix("0").removesuffix("Backward").replace("Backward", "")
@@ -184,23 +188,8 @@ class ForwardPass:
                 )
             if self._sealer.observer is not None:
                 self._sealer.observer.labelled(node, slot, handle)
-            if handle.need is pointwise.SMOOTH and slot == "self":
-                self._smooth.append((node, handle, queue))
-
-    def _recompute(self, node: Node, handle: Handle, queue: Queue) -> None:
-        """Only for a tensor's sole reader, which then waits with the readers of the norm's input instead."""
-        if self._recomputer is None or (origin := self._recomputer.origin(node, handle)) is None:
-            return
-        own_key = internals.storage_key(handle.held.untyped_storage())
-        own, memory = self._waiting.get(own_key), self._waiting.of(origin.x)
-        if own is None or own.handles() != [handle] or memory is None or memory.queue != queue:
-            return
-        with queue.active():
-            replaced = self._recomputer.replace(handle, origin, queue)
-        if replaced is not None:
-            del self._waiting[own_key]
-            memory.add(replaced[0])
-            self.sites.append(replaced[1])
+            if recomputed.is_candidate(handle):
+                self._candidates.append((node, handle))
 
     def _sweep(self, last: bool) -> None:
         self._saves_since_sweep = 0

@@ -1,5 +1,6 @@
 """What autograd holds in place of a saved tensor."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Handle:
     __slots__ = (
         "__weakref__",
         "caller",
+        "follower",
         "need",
         "needs_grad",
         "place",
@@ -57,6 +59,7 @@ class Handle:
         self.reader = ""  # op.slot
         self.need: Need | None = None
         self.vouched = False
+        self.follower: weakref.ref[Handle] | None = None  # that may be computed again from it
         self.strided = False  # its reader asserts its strides
 
     @property
@@ -66,6 +69,10 @@ class Handle:
 
     def is_stale(self) -> bool:
         return self.tensor is not None and internals.version(self.tensor) != self.version
+
+    def awaits_follower(self) -> bool:
+        follower = None if self.follower is None else self.follower()
+        return follower is not None and follower.tensor is not None and follower.need is None
 
     def replace(self, source: Source) -> None:
         self.source, self.tensor, self.need = source, None, None

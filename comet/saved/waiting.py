@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from comet.codec.statistics import is_freed
 from comet.saved import internals
@@ -23,6 +24,7 @@ class Memory:
 
     queue: Queue
     made_here: bool
+    activation: Node | None  # that made it, if recomputed.py knows that op
     patient_until: int = 0  # a node number; see rules/downstream.py
     references: list["weakref.ref[Handle]"] = field(default_factory=list)
 
@@ -43,7 +45,7 @@ class Memory:
             self.patient_until = self.patient_until or next_node + patience
             if next_node < self.patient_until:
                 return False
-        return all(handle.need for handle in handles)
+        return all(handle.need and not handle.awaits_follower() for handle in handles)
 
 
 class Waiting(dict[int, Memory]):
@@ -51,6 +53,9 @@ class Waiting(dict[int, Memory]):
 
     def of(self, tensor: Tensor) -> Memory | None:
         return self.get(internals.storage_key(tensor.untyped_storage()))
+
+    def drop(self, tensor: Tensor) -> None:
+        del self[internals.storage_key(tensor.untyped_storage())]
 
     def take_ready(self, next_node: int, last: bool) -> Iterator[tuple[list[Handle], Queue]]:
         """At the end, what the pass made is ready even if it is still held, as a key-value cache in the

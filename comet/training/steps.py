@@ -50,7 +50,7 @@ class Steps:
         self.measured: MeasuredStep | None = None
         self._model, self._places, self._seed = weakref.ref(model), places, seed
         self._tied = TiedWeights(model)
-        self._recomputer = None if policy.sets_absolute_bounds else Recomputer(self.window)
+        self._recomputer = Recomputer(self.window) if policy.may_recompute else None
         self._options = StoreOptions(self.window, offload, verify)
         self._backward = -1
         self._warned: set[str] = set()

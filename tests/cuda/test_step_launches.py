@@ -68,6 +68,7 @@ CASES = {
     "group norm": (lambda x: F.group_norm(x, 4), 1, 3, 1),
     "batch norm": (norm, 1, 3, 1),
     "batch norm and silu": (lambda x: F.silu(norm(x)), 2, 6, 2),
+    "gelu and convolution": (lambda x: F.conv2d(F.gelu(x), WEIGHT), 2, 5, 2),
     "square": (lambda x: x.view(-1, 64) ** 2, 1, 3, 1),
     "attention": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), 4, 10, 4),
 }
@@ -88,7 +89,7 @@ def test_a_saved_tensor_takes_three_launches_two_copies_and_one_launch(monkeypat
     model = Apply(function, torch.randn(4, 32, 8, 8))
     list(costs(model))  # so that gradients exist
     plain = [kernels for _, kernels in costs(model)]
-    policy = comet.policies.ACGC()
+    policy = comet.policies.GradientNoise(probes=False)
     comet.attach(model, policy)
     while policy.request() is not None:
         model().sum().backward()

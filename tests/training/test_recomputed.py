@@ -1,4 +1,4 @@
-"""An activation's input that is computed again from the input of the norm before it."""
+"""Tensors that are computed again: an activation's input from a norm's, and its output from its input."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import comet
 from comet.saved import forward
-from tests.training.gradients import Apply, AtCap, errors
+from comet.saved.queues import Queue
+from tests.training.gradients import Apply, AtCap, errors, gradient
 from tests.training.test_store import LateQueue
 
 NORMS = {
@@ -99,8 +100,23 @@ def test_a_change_that_the_graph_does_not_show_is_noticed(monkeypatch, late):
         output = model()
         seen += [site for site in compressor.report().sites if "Silu.self" in site["readers"]]
         assert output.grad_fn._saved_self[3, 7, 5, 5].item() < -19
-    assert seen[0]["reason"] == "it is not what the norm before it returned"
+    assert seen[0]["reason"] == "it is not what the op before it returned"
     assert (seen[-1]["readers"], seen[-1]["form"]) == (["Silu.self"], "values")
+
+
+def test_the_gradient_does_not_depend_on_when_the_check_arrives(monkeypatch):
+    gradients = []
+    for queue in (Queue(), LateQueue()):
+        monkeypatch.setattr(forward, "current_queue", lambda device, queue=queue: queue)
+        model = block()
+        model.values[0].data, model.values[2].data = (
+            torch.arange(9216.0).sin().view(8, 8, 12, 12),
+            torch.ones(8),
+        )
+        comet.attach(model, AtCap(), seed=0)
+        gradients.append(gradient(model))
+    assert queue.waits == 0
+    assert torch.equal(*gradients)
 
 
 def test_a_fixed_bound_holds_for_the_activation_s_input_too():
@@ -132,3 +148,53 @@ def test_the_default_policy_holds_its_level():
     assert 0.01 < result.noise < 0.06
     assert result.noise / 1.5 < result.report.noise < result.noise * 1.5
     assert result.report.ratio > 14
+
+
+LAYERS = {
+    "linear": (lambda y, w: F.linear(y, w), (4, 12)),
+    "transposed": (lambda y, w: F.linear(y.flatten(1).T, w), (4, 8)),
+    "convolution": (lambda y, w: F.conv2d(y, w), (4, 8, 3, 3)),
+}
+OUTPUTS = ACTIVATIONS | {"tanh gelu": lambda z: F.gelu(z, approximate="tanh"), "mish": F.mish}
+
+
+def layered(layer="linear", activation=F.gelu, dtype=torch.float32):
+    function, shape = LAYERS[layer]
+    model = Apply(None, torch.randn(8, 8, 12, 12) - 1, torch.randn(shape)).to(dtype)
+    model.forward = lambda: function(activation(model.values[0] * 1), model.values[1])
+    return model
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("activation", OUTPUTS)
+def test_one_stream_serves_an_activation_and_the_layer_after_it(device, layer, activation):
+    model = layered(layer, OUTPUTS[activation]).to(device)
+    start = errors(model, verify=True)
+    assert [site["form"] for site in start.report.sites if site["shape"]] == ["computed again", "values"]
+    assert 0 < start.noise < 0.01
+    assert start.report.ratio > 10
+    assert abs(errors(model, policy=AtCap(), draws=12).bias) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_nan_does_not_fail_the_check(device, dtype):
+    model = layered(dtype=dtype).to(device)
+    model.values[0].data[1, 2, 3, 4] = torch.nan
+    assert errors(model, draws=1).report.sites[0]["form"] == "computed again"
+    assert model.values[1].grad.isnan().sum(0).tolist() == [0] * 4 + [4] + [0] * 7
+
+
+def test_a_layer_that_changes_its_input_s_data_gets_the_changed_values():
+    def binarised(z):
+        y = F.gelu(z)
+        y.data.sign_()
+        return y
+
+    result = errors(layered(activation=binarised))
+    assert [site["form"] for site in result.report.sites] == ["values", "values"]
+    assert result.noise < 0.3
+
+
+def test_a_policy_of_closed_forms_keeps_each_layer_s_own_input():
+    result = errors(layered(), policy=comet.policies.ACGC())
+    assert [site["form"] for site in result.report.sites] == ["values", "values"]

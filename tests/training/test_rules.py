@@ -154,7 +154,7 @@ LOSSLESS = {
 def test_lossy_rule(device, name):
     function, shapes, ratio = LOSSY[name]
     model = Apply(function, *map(torch.randn, shapes)).to(device)
-    start = errors(model, verify=True)
+    start = errors(model, draws=8, verify=True)
     assert 0 < start.noise < 0.06
     assert abs(start.bias) < 0.005
     assert start.report.ratio > ratio

@@ -33,9 +33,9 @@ def _origin(node: Node | None) -> Node | None:
 def patience(handle: Handle) -> int:
     """How many later nodes may yet change the need. The one after a norm may be an activation."""
     need = handle.need
-    if not isinstance(need, Values):
+    if handle.vouched or not isinstance(need, Values):
         return 0
-    return _PATIENCE if need.if_vouched and not handle.vouched else int(need.norm is not None)
+    return _PATIENCE if need.if_vouched else int(need.norm is not None)
 
 
 def vouch(node: Node) -> None:

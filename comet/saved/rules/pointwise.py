@@ -14,6 +14,9 @@ SIGMOID = Values(0.06, 0.4, reach=2.0, domain=domains.LOGIT)
 # an error by itself.
 AFTER_NORM = Values(0.1, 0.3)
 
+# Of an activation's input, for a layer that reads its output. The curvature gives that output a bias.
+BEFORE_LAYER = Values(0.08, 0.4, reach=1.0)
+
 # Keeping the sign keeps any gate, and sends small values close to zero, where a formula with a pole there
 # fails the measurement plainly instead of once in a thousand steps.
 UNKNOWN = Values(0.1, 0.1, mode=Mode.STOCHASTIC_SIGN, known=False)
