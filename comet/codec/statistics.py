@@ -14,7 +14,7 @@ from torch import Tensor
 
 from comet import _native
 from comet.codec.engine import Engine, Measurement
-from comet.codec.layout import Layout, remembered
+from comet.codec.layout import Layout, is_dense, remembered
 from comet.codec.recipe import DTYPE_CODES, real_dtype
 
 LEAST_UNIT = _native.LEAST_UNIT
@@ -153,7 +153,7 @@ def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None
     weight, bias = (None if table is None else _table(table, x) for table in (norm.weight, norm.bias))
     fitting = all(table is None or table.numel() == channels for table in (weight, bias))
     means, statistics = _table(norm.means, x), _table(norm.spread.statistics, x)
-    dense = layout.strides == x.stride()
+    dense = is_dense(x.shape, x.stride())
     if axis is None or not (dense and in_order and fitting and means.numel() == statistics.numel()):
         return None
     job = _native.AffineJob(

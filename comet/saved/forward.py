@@ -169,11 +169,10 @@ class ForwardPass:
                 for handle in internals.saved_in(node, slot):
                     if isinstance(handle, Handle) and (queue := self._unlabelled.pop(handle, None)):
                         self._read(node, slot, handle, queue, shared)
-        while (
-            self._candidates
-        ):  # the walk goes backwards, so it comes to an origin after what follows from it
+        # The walk goes backwards, so it comes to an origin after what follows from it.
+        while self._recomputer and self._candidates:
             node, handle = self._candidates.pop()
-            if self._recomputer and (site := self._recomputer.take(node, handle, self._waiting)):
+            if site := self._recomputer.take(node, handle, self._waiting):
                 self.sites.append(site)
 
     def _read(self, node: Node, slot: str, handle: Handle, queue: Queue, shared: dict[str, object]) -> None:
@@ -188,7 +187,7 @@ class ForwardPass:
                 )
             if self._sealer.observer is not None:
                 self._sealer.observer.labelled(node, slot, handle)
-            if recomputed.is_candidate(handle):
+            if self._recomputer and recomputed.is_candidate(handle):
                 self._candidates.append((node, handle))
 
     def _sweep(self, last: bool) -> None:

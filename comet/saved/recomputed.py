@@ -162,12 +162,12 @@ class Recomputer:
         reference = weakref.ref(source)  # backward may free it first
 
         def finish(misfits: Tensor) -> None:
-            if fits := not any(misfits.tolist()):
-                site.form, site.stored_bytes = "computed again", nbytes
-            else:
+            if any(misfits.tolist()):
                 self._refused.add((site.module, site.occurrence))
                 site.reason, site.stored_bytes = "it is not what the op before it returned", site.raw_bytes
-            if fits and (alive := reference()) is not None:
+                return
+            site.form, site.stored_bytes = "computed again", nbytes
+            if (alive := reference()) is not None:
                 alive.original = None
 
         handle.replace(source)

@@ -59,10 +59,9 @@ def of_values(values: Stored, plan: Plan, slot: CopySlot) -> dict[Handle, Source
 
     def magnitudes(disturbance: Disturbance | None) -> Tensor:
         """Dither may take a small value below zero, but never to it."""
-        copy = None if shared is None else shared.take()
-        if copy is None:
+        if shared is None or (copy := shared.take()) is None:
             return values.load(magnitudes=True)
-        is_spent = shared is not None and shared.copy is None and internals.storage_users(copy) == 1
+        is_spent = shared.copy is None and internals.storage_users(copy) == 1
         return copy.abs_() if is_spent else copy.abs()
 
     sources = {handle: viewing(magnitudes, plan.handles[handle]) for handle in gates}

@@ -28,16 +28,18 @@ def block(norm="batch", activation=F.silu):
     return model
 
 
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_one_stream_serves_a_norm_and_its_activation(device, norm, activation):
-    model = block(norm, ACTIVATIONS[activation]).to(device)
+def assert_one_stream(model, ratio, bias):
     start = errors(model, verify=True)
     assert [site["form"] for site in start.report.sites if site["shape"]] == ["computed again", "values"]
     assert 0 < start.noise < 0.01
-    assert start.report.ratio > 9
-    widest = errors(model, policy=AtCap(), draws=12)
-    assert abs(widest.bias) < 0.02
+    assert start.report.ratio > ratio
+    assert abs(errors(model, policy=AtCap(), draws=12).bias) < bias
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_one_stream_serves_a_norm_and_its_activation(device, norm, activation):
+    assert_one_stream(block(norm, ACTIVATIONS[activation]).to(device), ratio=9, bias=0.02)
 
 
 def test_the_weight_s_gradient_has_little_bias_at_the_cap():
@@ -168,12 +170,7 @@ def layered(layer="linear", activation=F.gelu, dtype=torch.float32):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("activation", OUTPUTS)
 def test_one_stream_serves_an_activation_and_the_layer_after_it(device, layer, activation):
-    model = layered(layer, OUTPUTS[activation]).to(device)
-    start = errors(model, verify=True)
-    assert [site["form"] for site in start.report.sites if site["shape"]] == ["computed again", "values"]
-    assert 0 < start.noise < 0.01
-    assert start.report.ratio > 10
-    assert abs(errors(model, policy=AtCap(), draws=12).bias) < 0.01
+    assert_one_stream(layered(layer, OUTPUTS[activation]).to(device), ratio=10, bias=0.01)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)

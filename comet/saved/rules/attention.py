@@ -18,7 +18,7 @@ def _doubt(peaks: Tensor) -> Tensor:
     """A typical 1 - max p, weighted as the gradient is. Rounding with a step of b adds about b(1 - max p)
     of variance to a row, whose gradient is of the size (1 - max p)²: a confident model needs a finer step.
     """
-    rest = (1 - peaks.flatten()).nan_to_num_(0).clamp_(1e-7, 1)
+    rest = (1 - peaks).nan_to_num_(0).clamp_(1e-7, 1)
     return rest.square().sum() / rest.sum()
 
 

@@ -58,10 +58,8 @@ def batch_norm(reading: Reading) -> Need:
 
 def group_norm(reading: Reading) -> Need:
     x, spread = reading.tensor, _spread(reading, Known.INVERSE, "result2")
-    units, values_each = (
-        _deviations(x, range(2, x.dim()), spread),
-        prod(x.shape[1:]) // reading.argument("group"),
-    )
+    units = _deviations(x, range(2, x.dim()), spread)
+    values_each = prod(x.shape[1:]) // reading.argument("group")
     return _normalised(reading, units, values_each, _channel_norm(reading, True, "result1", spread))
 
 
