@@ -87,7 +87,7 @@ class Counter:
         stream = engine.encode(x, recipe)
         if planned:
             self.take_counts()
-            recipe.precedent = _native.Precedent(stream.data_ptr())
+            recipe.cached_table = _native.CachedTable(stream.data_ptr())
             stream = engine.encode(x, recipe)
         engine.decode(stream, torch.empty_like(x))
 
@@ -148,7 +148,7 @@ def report_kernels(counter: Counter) -> None:
     chunks, room = run.kernels["encode"].blocks, MULTIPROCESSORS * RESIDENT_BLOCKS
     planned = counter.run("float32", "unbiased", "huffman", "ALL", planned=True)
     counts = {name: run.kernels[name] for name in KERNELS} | {
-        "survey, with a precedent": planned.kernels["survey"]
+        "survey, with a cached table": planned.kernels["survey"]
     }
     rows = []
     for name, count in counts.items():

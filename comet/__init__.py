@@ -8,7 +8,7 @@ from comet.codec.backend import backends
 from comet.codec.compressed import Compressed
 from comet.errors import CorruptDataError
 from comet.files.api import load, save
-from comet.saved.places import exact
+from comet.runtime.modules import exact
 from comet.training.compressor import ActivationCompressor, attach
 
 __all__ = [

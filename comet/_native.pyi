@@ -3,13 +3,18 @@ MAX_VALUES: int
 MIN_LAG: int
 MAX_LAG: int
 LEAST_UNIT: float
+RECEIPT_BYTES: int
 HAS_CUDA: bool
 EMULATED: bool
 
 _Strided = tuple[int, tuple[int, ...]]
 
-class Precedent:
-    def __init__(self, front: int, /) -> None: ...
+_Inputs = tuple[int, int, int, tuple[int, float, float], int]
+
+class CachedTable:
+    highest_rate: float
+    def __init__(self, front: int = ..., /) -> None: ...
+    def observe(self, receipt: int, used_table: bool, /) -> float: ...
 
 class NormSpread:
     def __init__(self, known: int, statistics: int, sharing: int, epsilon: float, /) -> None: ...
@@ -56,13 +61,23 @@ class EncodeJob:
         centre_axis: tuple[int, int],
         lag: int,
         huffman: bool,
-        precedent: Precedent | None,
+        table: CachedTable | None,
         /,
     ) -> None: ...
     def capacity(self) -> int: ...
 
+class PreparedJob:
+    front_bytes: int
+    def __init__(self, job: EncodeJob, deviations: DeviationJob | None, /) -> None: ...
+
 def instruction_sets() -> list[str]: ...
 def cpu_encode(job: EncodeJob, stream: int, threads: int, instruction_set: int, /) -> int: ...
+def cpu_store(
+    job: PreparedJob, inputs: _Inputs, table: CachedTable, threads: int, instruction_set: int, /
+) -> tuple[bytearray, float]: ...
+def cpu_round_trip(
+    job: PreparedJob, inputs: _Inputs, decoded: int, threads: int, instruction_set: int, /
+) -> None: ...
 def cpu_decode(
     stream: int, values: int, count: int, magnitudes: bool, threads: int, instruction_set: int, /
 ) -> None: ...
@@ -72,7 +87,23 @@ def cpu_measure(
 def sort_chunks(stream: int, size: int, sorted: int, /) -> bool: ...
 def find_fault(stream: int, size: int, /) -> str | None: ...
 def cuda_unavailable_reason() -> str: ...
-def cuda_workspace_bytes(job: EncodeJob, /) -> int: ...
+def cuda_workspace_bytes(job: EncodeJob | PreparedJob, /) -> int: ...
+def cuda_store(
+    job: PreparedJob,
+    inputs: _Inputs,
+    table: CachedTable,
+    stream: int,
+    capacity: int,
+    receipt: int,
+    workspace: int,
+    device: int,
+    queue: int,
+    /,
+) -> bool: ...
+def cuda_round_trip(
+    job: PreparedJob, inputs: _Inputs, decoded: int, workspace: int, device: int, queue: int, /
+) -> None: ...
+def cuda_wait(receipt: int, device: int, queue: int, /) -> None: ...
 def cuda_encode(job: EncodeJob, stream: int, workspace: int, device: int, queue: int, /) -> None: ...
 def cuda_measure(
     job: DeviationJob | AttentionJob | AffineJob, results: int, device: int, queue: int, /

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads, 2) lines_kernel(const AffineJob job)
 }
 
 // A block takes a chunk.
-__global__ void __launch_bounds__(kThreads, 2) misfits_kernel(const AffineJob job) {
+__global__ void __launch_bounds__(kThreads, 2) mismatches_kernel(const AffineJob job) {
   Storage& storage = shared_storage<Storage>();
   if (thread_index() == 0) storage.axis = AxisView::of(job.axis, blockIdx.x);
   __syncthreads();
@@ -28,14 +28,14 @@ __global__ void __launch_bounds__(kThreads, 2) misfits_kernel(const AffineJob jo
     using Real = typename E::Real;
     const auto* x = static_cast<const typename E::Stored*>(job.x) + start;
     const auto* z = static_cast<const typename E::Stored*>(job.z) + start;
-    int32_t misfit = 0;
+    int32_t mismatch = 0;
 #pragma unroll 8
     for (int position = thread_index(); position < count; position += kThreads) {
       const uint64_t entry = axis.entry(position);
       const Real line = E::load(x[position]) * job.section<Real>(0)[entry] + job.section<Real>(1)[entry];
-      misfit |= is_misfit(E::load(z[position]), line);
+      mismatch |= is_mismatch(E::load(z[position]), line);
     }
-    const bool any = __syncthreads_or(misfit);
+    const bool any = __syncthreads_or(mismatch);
     if (thread_index() == 0) job.section<Real>(3)[blockIdx.x] = Real(any);
   });
 }
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads, 2) misfits_kernel(const AffineJob jo
 void launch_measure(const AffineJob& job, Target target) {
   const uint64_t blocks = divide_up<uint64_t>(job.axis.count, kThreads);
   launch<Storage>("launch the lines kernel", lines_kernel, blocks, target, job);
-  launch<Storage>("launch the misfits kernel", misfits_kernel, job.chunks(), target, job);
+  launch<Storage>("launch the mismatches kernel", mismatches_kernel, job.chunks(), target, job);
 }
 
 }  // namespace comet::cuda

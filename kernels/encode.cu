@@ -65,12 +65,14 @@ class ChunkEncoder {
     });
     if (!__syncthreads_or(differs)) {
       uint8_t* chunk = place(8, ChunkKind::kConstant);
-      if (thread_index() == 0) {
+      if (chunk && thread_index() == 0) {
         *reinterpret_cast<uint64_t*>(chunk) = load_bits(values(), 0, extent_.value_size);
       }
     } else if (!write_residuals()) {
       uint8_t* chunk = place(extent_.raw_bytes, ChunkKind::kRaw);
-      visit_quantizer(job_.header, [&](auto quantizer) { write_decoded(quantizer, source(), chunk); });
+      if (chunk) {
+        visit_quantizer(job_.header, [&](auto quantizer) { write_decoded(quantizer, source(), chunk, 8); });
+      }
     }
   }
 
@@ -82,7 +84,8 @@ class ChunkEncoder {
     return {storage_.grids, job_.header.step_axis.count > 1, storage_.view, values(), extent_.count};
   }
 
-  // Takes room at the stream's end, so that no block waits for another. Holds a barrier.
+  // Takes room at the stream's end, so that no block waits for another. Returns null to the whole block if
+  // that room lies past the buffer's end. Holds a barrier.
   COMET_DEVICE uint8_t* place(int size, ChunkKind kind) const {
     if (thread_index() == 0) {
       static_assert(offsetof(Header, size) == 0);
@@ -92,7 +95,7 @@ class ChunkEncoder {
       storage_.offset = offset;
     }
     __syncthreads();
-    return job_.stream + storage_.offset;
+    return storage_.offset + size <= job_.capacity ? job_.stream + storage_.offset : nullptr;
   }
 
   // Returns false, with nothing written, if the chunk would be no smaller than its values.
@@ -126,6 +129,7 @@ class ChunkEncoder {
     if (size >= extent_.raw_bytes) return false;
     coder.stage();
     uint8_t* chunk = place(size, Coder::kKind);
+    if (!chunk) return true;
     if (thread_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bit_cast<uint64_t>(head);
     coder.write(reinterpret_cast<uint32_t*>(chunk + body_at), (size - body_at) / 4);
     if (storage_.outliers.count > 0) {
@@ -158,15 +162,38 @@ class ChunkEncoder {
   const Extent& extent_;
 };
 
+// The thread that placed a block's chunk calls this. The last of them knows the stream's size.
+COMET_DEVICE void send_receipt(const EncodeJob& job, const Header& header, uint32_t* placed) {
+  __threadfence();
+  if (atomicAdd(placed, 1u) + 1 < gridDim.x) return;
+  __threadfence();
+  constexpr int kHeaderWords = sizeof(Header) / 8;
+  const auto* fields = reinterpret_cast<const uint64_t*>(&header);
+  const auto* lengths = reinterpret_cast<const uint64_t*>(job.stream + header.lengths_at());
+  volatile uint64_t* to = reinterpret_cast<uint64_t*>(job.receipt);
+#pragma unroll 1
+  for (int word = 1; word < (header.width ? int(sizeof(Receipt) / 8) : kHeaderWords); ++word) {
+    to[word] = word < kHeaderWords ? fields[word] : lengths[word - kHeaderWords];
+  }
+  const uint64_t size = atomicAdd(reinterpret_cast<unsigned long long*>(job.stream), 0ull);
+  __threadfence_system();
+  to[0] = size;
+}
+
+// `placed` is the one part of the workspace that the kernel writes.
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    encode_kernel(const EncodeJob job, const Workspace* __restrict__ workspace) {
+    encode_kernel(const EncodeJob job, const Workspace* __restrict__ workspace, uint32_t* placed) {
   ChunkEncoder(job, *workspace, shared_storage<Storage>()).run();
+  if (job.receipt && thread_index() == 0) {
+    send_receipt(job, workspace->header, placed);
+  }
 }
 
 }  // namespace
 
-void launch_encode(const EncodeJob& job, const Workspace* workspace, Target target) {
-  launch<Storage>("launch the encode kernel", encode_kernel, job.header.chunks(), target, job, workspace);
+void launch_encode(const EncodeJob& job, Workspace* workspace, Target target) {
+  launch<Storage>("launch the encode kernel", encode_kernel, job.header.chunks(), target, job,
+                  static_cast<const Workspace*>(workspace), &workspace->placed);
 }
 
 }  // namespace comet::cuda

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "launch.h"
 #include "runtime.cuh"
 
@@ -24,10 +26,15 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
+uint64_t grids_end(const Header& header) {
+  return sizeof(Workspace) + header.step_axis.count * 4 * step_bytes(header.dtype);
+}
+
 }  // namespace
 
+// A round trip has no stream, so the header and the steps that the survey writes follow the grids.
 uint64_t workspace_bytes(const Header& header) {
-  return sizeof(Workspace) + header.step_axis.count * 4 * step_bytes(header.dtype);
+  return grids_end(header) + round_up<uint64_t>(header.centres_at(), 16);
 }
 
 void encode(const EncodeJob& job, void* workspace, Target target) {
@@ -35,6 +42,29 @@ void encode(const EncodeJob& job, void* workspace, Target target) {
   launch_survey(job, static_cast<Workspace*>(workspace), target);
   if (!job.planned) launch_plan(job, static_cast<Workspace*>(workspace), target);
   if (job.header.count > 0) launch_encode(job, static_cast<Workspace*>(workspace), target);
+}
+
+void round_trip(const EncodeJob& job, void* workspace, void* decoded, Target target) {
+  if (job.header.count == 0) return;
+  const DeviceGuard guard(target.device);
+  EncodeJob bare = without_coding(job);
+  bare.stream = static_cast<uint8_t*>(workspace) + grids_end(job.header);
+  launch_survey(bare, static_cast<Workspace*>(workspace), target);
+  launch_round_trip(bare, static_cast<Workspace*>(workspace), decoded, target);
+}
+
+// Watching the receipt needs no event. Asking the stream meanwhile notices a kernel that has failed.
+void wait_for(const Receipt* receipt, Target target) {
+  const DeviceGuard guard(target.device);
+  const auto has_arrived = [=] { return __atomic_load_n(&receipt->header.size, __ATOMIC_ACQUIRE) != 0; };
+  while (!has_arrived()) {
+    const cudaError_t state = cudaStreamQuery(reinterpret_cast<cudaStream_t>(target.stream));
+    if (state != cudaErrorNotReady) {
+      check(state, "finish compressing a tensor");
+      if (!has_arrived()) throw std::runtime_error("the GPU finished a stream, and its size never arrived");
+    }
+    std::this_thread::yield();
+  }
 }
 
 void decode(const DecodeJob& job, Target target) {

@@ -1,11 +1,11 @@
-// The CUDA backend as the host sees it. Calls enqueue kernels and return: none allocates or waits.
+// The CUDA backend as the host sees it. Calls enqueue kernels and return: none allocates, and one waits.
 // A failure throws std::runtime_error with CUDA's own description.
 #pragma once
 
 #include <string>
 
 #include "../src/affine.h"
-#include "../src/job.h"
+#include "../src/prepared_job.h"
 
 namespace comet::cuda {
 
@@ -14,11 +14,17 @@ struct Target {
   uintptr_t stream;  // a cudaStream_t
 };
 
-// Of the scratch that encode() needs.
+// Of the scratch that encode() and round_trip() need; a multiple of 16.
 uint64_t workspace_bytes(const Header& header);
 
 // `workspace` is 16-byte aligned. The stream's size is its header's first field once the kernels have run.
 void encode(const EncodeJob& job, void* workspace, Target target);
+
+// Writes what decoding the job's stream would give, and no stream. `decoded` may be the job's values.
+void round_trip(const EncodeJob& job, void* workspace, void* decoded, Target target);
+
+// Returns once the receipt has arrived. Its size was 0 when its job was enqueued on the target.
+void wait_for(const Receipt* receipt, Target target);
 
 void decode(const DecodeJob& job, Target target);
 

@@ -207,11 +207,11 @@ COMET_DEVICE bool quantize(const Q& quantizer, const Source& source, Tile& tile,
   }
 }
 
-// Writes what a decoder would make of the chunk, padded with zeros to 8 bytes.
+// Writes what a decoder would make of the chunk, padded with zeros to a multiple of `padding` bytes.
 template <class Q>
-COMET_DEVICE void write_decoded(const Q& quantizer, const Source& source, uint8_t* out) {
+COMET_DEVICE void write_decoded(const Q& quantizer, const Source& source, uint8_t* out, int padding) {
   using Stored = typename Q::Stored;
-  const int padded = round_up<int>(source.count, 8 / sizeof(Stored));
+  const int padded = round_up(source.count, divide_up<int>(padding, sizeof(Stored)));
 #pragma unroll 1
   for (int position = thread_index(); position < padded; position += kThreads) {
     Stored value = 0;

@@ -28,7 +28,8 @@ void launch(const char* action, void (*kernel)(Parameters...), uint64_t blocks, 
 
 void launch_survey(const EncodeJob& job, Workspace* workspace, Target target);
 void launch_plan(const EncodeJob& job, Workspace* workspace, Target target);
-void launch_encode(const EncodeJob& job, const Workspace* workspace, Target target);
+void launch_encode(const EncodeJob& job, Workspace* workspace, Target target);
+void launch_round_trip(const EncodeJob& job, const Workspace* workspace, void* decoded, Target target);
 
 void launch_decode(const DecodeJob& job, Target target);
 

@@ -19,12 +19,14 @@ struct alignas(16) Workspace {
   // to its size.
   Header header;
   uint32_t codes[kSymbols];
+  uint32_t placed;  // the chunks that have taken their room in the stream
 
   // One thread calls it, with the choices made.
   COMET_DEVICE void set_header(Header chosen, double unit, uint8_t* stream) {
     if (chosen.mode != Mode::kGate && chosen.mode != Mode::kInteger) chosen.low = unit;
     chosen.size = chosen.chunks_at();
     *reinterpret_cast<Header*>(stream) = header = chosen;
+    placed = 0;
   }
 
   // Each thread brings its symbol's length, and `lengths` is the stream's section. Holds barriers.

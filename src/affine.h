@@ -41,7 +41,7 @@ struct AffineJob {
 
 // There is room for the rounding of bfloat16, and that is far within any bound that an activation gets.
 template <class Real>
-COMET_SHARED int32_t is_misfit(Real z, Real line) {
+COMET_SHARED int32_t is_mismatch(Real z, Real line) {
   const bool near = magnitude(z - line) * 128 <= 1 + lesser(magnitude(z), magnitude(line));
   return !(near | (z == line) | ((z != z) & (line != line)));
 }

@@ -1,6 +1,7 @@
 #include "codebook.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace comet {
 namespace {
@@ -9,12 +10,46 @@ constexpr int kCodeSpace = 1 << kMaxCodeBits;
 
 int length_of(const uint8_t* lengths, int symbol) { return lengths[symbol / 2] >> (symbol % 2 * 4) & 15; }
 
-uint32_t reversed(uint32_t code, int length) {
+// Of kMaxCodeBits bits.
+uint32_t reversed(uint32_t code) {
   code = (code & 0x5555) << 1 | (code >> 1 & 0x5555);
   code = (code & 0x3333) << 2 | (code >> 2 & 0x3333);
   code = (code & 0x0f0f) << 4 | (code >> 4 & 0x0f0f);
-  return ((code & 0xff) << 8 | code >> 8) >> (16 - length);
+  return ((code & 0xff) << 8 | code >> 8) >> (16 - kMaxCodeBits);
 }
+
+// The symbols in canonical order: by length, and then by symbol. Every stream builds a table, so the sort
+// runs over four quarters side by side, whose counters do not wait for each other.
+struct CanonicalOrder {
+  uint8_t symbols[kSymbols];
+  int end[kMaxCodeBits + 1];  // of the symbols of each length
+
+  explicit CanonicalOrder(const uint8_t* lengths) {
+    constexpr int kQuarter = kSymbols / 4;
+    int next[16][4] = {};
+    const auto for_each_symbol = [&](auto visit) {
+      for (int i = 0; i < kQuarter; i += 2) {
+        for (int q = 0; q < 4; ++q) visit(q * kQuarter + i, next[lengths[(q * kQuarter + i) / 2] & 15][q]);
+        for (int q = 0; q < 4; ++q)
+          visit(q * kQuarter + i + 1, next[lengths[(q * kQuarter + i) / 2] >> 4][q]);
+      }
+    };
+    for_each_symbol([](int, int& count) { ++count; });
+    for (int length = 0, place = 0; length <= kMaxCodeBits; end[length++] = place) {
+      for (int& counter : next[length]) place += std::exchange(counter, place);
+    }
+    for_each_symbol([&](int symbol, int& place) { symbols[place++] = uint8_t(symbol); });
+  }
+
+  // Each place's code, with its first bit lowest.
+  void find_codes(uint16_t* codes) const {
+    for (int length = 1, start = 0; length <= kMaxCodeBits; ++length) {
+      for (int at = end[length - 1]; at < end[length]; ++at, start += kCodeSpace >> length)
+        codes[at] = uint16_t(start);
+    }
+    for (int at = 0; at < kSymbols; ++at) codes[at] = uint16_t(reversed(codes[at]));
+  }
+};
 
 // Huffman's algorithm on ascending weights. Counts the leaves at each depth, the deepest all at the limit.
 void count_depths(const uint32_t* weights, int* at_depth) {
@@ -85,23 +120,27 @@ bool is_complete_code(const uint8_t* lengths) {
 }
 
 void EncodeTable::build(const uint8_t* lengths) {
-  uint32_t count[kMaxCodeBits + 1] = {}, next[kMaxCodeBits + 1] = {};
-  for (int symbol = 0; symbol < kSymbols; ++symbol) ++count[length[symbol] = length_of(lengths, symbol)];
-  for (int bits = 1; bits <= kMaxCodeBits; ++bits) next[bits] = 2 * (next[bits - 1] + count[bits - 1]);
-  for (int symbol = 0; symbol < kSymbols; ++symbol) {
-    code[symbol] = reversed(next[length[symbol]]++, length[symbol]);
-    entry[symbol] = uint16_t(code[symbol] << 4 | length[symbol]);
+  const CanonicalOrder order(lengths);
+  uint16_t codes[kSymbols];
+  order.find_codes(codes);
+  for (int bits = 1; bits <= kMaxCodeBits; ++bits) {
+    for (int at = order.end[bits - 1]; at < order.end[bits]; ++at)
+      entry[order.symbols[at]] = uint16_t(codes[at] << 4 | bits);
   }
+  for (int symbol = 0; symbol < kSymbols; ++symbol)
+    code[symbol] = entry[symbol] >> 4, length[symbol] = entry[symbol] & 15;
 }
 
+// The table for codes of one more bit is two copies of the last, with the new codes written over them.
 void DecodeTable::build(const uint8_t* lengths) {
-  EncodeTable codes;
-  codes.build(lengths);
-  for (int symbol = 0; symbol < kSymbols; ++symbol) {
-    const uint32_t length = codes.length[symbol];
-    for (uint32_t bits = codes.code[symbol]; bits < kCodeSpace; bits += 1u << length) {
-      entry[bits] = uint16_t(symbol << 8 | length);
-    }
+  const CanonicalOrder order(lengths);
+  uint16_t codes[kSymbols];
+  order.find_codes(codes);
+  entry[0] = 0;
+  for (int bits = 1; bits <= kMaxCodeBits; ++bits) {
+    std::copy_n(entry, 1 << (bits - 1), entry + (1 << (bits - 1)));
+    for (int at = order.end[bits - 1]; at < order.end[bits]; ++at)
+      entry[codes[at]] = uint16_t(order.symbols[at] << 8 | bits);
   }
 }
 

@@ -12,6 +12,12 @@ enum class Scale : uint8_t {
   kLattice,    // `unit` is the step itself, and values that are not multiples of it become outliers
 };
 
+// What the host learns of a stream that stays on a device. The size is written last, and is never 0.
+struct Receipt {
+  Header header;
+  uint8_t lengths[kSymbols / 2];
+};
+
 struct EncodeJob {
   // The caller sets count, seed, dtype, mode, chunk_log2, step_axis, and a gate's thresholds; also the
   // centre_axis and lag that the predictors would use. The backend settles the rest.
@@ -23,9 +29,14 @@ struct EncodeJob {
   Scale scale;
   uint8_t predictors;  // bit p set: Predictor p may be chosen; never 0
   bool huffman;
-  uint8_t* stream;  // 16-byte aligned, with room for stream_capacity() bytes
+  uint8_t* stream;  // 16-byte aligned
 
-  // Set by Precedent::apply. The header's predictor and window are then final, and these are the code.
+  // The CPU needs stream_capacity() bytes. A GPU needs front_bytes(), leaves out the chunks that would pass
+  // `capacity`, and still gives the whole stream's size, in the header and in the receipt.
+  uint64_t capacity;
+  Receipt* receipt;  // in mapped host memory, or null
+
+  // Set by CachedTable::apply. The header's predictor and window are then final, and these are the code.
   bool planned;
   uint8_t lengths[kSymbols / 2];
 
@@ -39,10 +50,15 @@ struct DecodeJob {
   bool magnitudes;        // clear the sign of every value; for floats only
 };
 
-// No chunk is larger than its values.
-COMET_SHARED uint64_t stream_capacity(Header header) {
+// The most that can precede the chunks.
+COMET_SHARED uint64_t front_bytes(Header header) {
   header.width = 8;
-  return header.chunks_at() + round_up<uint64_t>(header.count * value_bytes(header.dtype), 8);
+  return header.chunks_at();
+}
+
+// No chunk is larger than its values.
+COMET_SHARED uint64_t stream_capacity(const Header& header) {
+  return front_bytes(header) + round_up<uint64_t>(header.count * value_bytes(header.dtype), 8);
 }
 
 }  // namespace comet

@@ -1,16 +1,18 @@
 // comet._native. It takes addresses, not tensors, so one build serves every version of torch. It trusts its
-// callers, which are all in comet/codec.
+// callers, which are in comet/codec and comet/runtime.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <array>
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <tuple>
 
 #include "bits.h"
+#include "cached_table.h"
 #include "cpu/backend.h"
 #include "element.h"
-#include "plan.h"
 #include "stream.h"
 
 #ifdef COMET_CUDA
@@ -29,10 +31,20 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+void set_bound(EncodeJob& job, int scale, double unit, double ceiling) {
+  const auto as_real = [&](double bound) -> double {
+    if (job.header.dtype == Dtype::kFloat64) return lesser(bound, Ieee<double>::kMax);
+    return float(lesser<double>(bound, Ieee<float>::kMax));
+  };
+  job.unit = as_real(unit);
+  job.ceiling = as_real(ceiling);
+  job.scale = Scale(scale);
+}
+
 EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64_t seed, double unit,
                    double ceiling, int scale, uintptr_t bounds, Pair bound_axis,
                    std::pair<double, double> thresholds, int predictors, Pair centre_axis, uint32_t lag,
-                   bool huffman, const Precedent* precedent) {
+                   bool huffman, const CachedTable* table) {
   EncodeJob job = {};
   job.header.count = count;
   job.header.seed = seed;
@@ -45,18 +57,87 @@ EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64
   job.header.chunk_log2 = kChunkLog2;
   job.values = at<void>(values);
   job.bounds = at<void>(bounds);
-  const auto as_real = [dtype](double bound) -> double {
-    if (Dtype(dtype) == Dtype::kFloat64) return lesser(bound, Ieee<double>::kMax);
-    return float(lesser<double>(bound, Ieee<float>::kMax));
-  };
-  job.unit = as_real(unit);
-  job.ceiling = as_real(ceiling);
-  job.scale = Scale(scale);
+  set_bound(job, scale, unit, ceiling);
   job.predictors = uint8_t(predictors);
   job.huffman = huffman;
-  if (precedent) precedent->apply(job);
+  job.capacity = stream_capacity(job.header);
+  if (table) table->apply(job);
   return job;
 }
+
+// The addresses of the values, of a table of bounds and of a norm's statistics, the last two of which may be
+// 0; then the bound's scale, unit and ceiling; and the seed.
+using Inputs = std::tuple<uintptr_t, uintptr_t, uintptr_t, std::tuple<int, double, double>, uint64_t>;
+
+PreparedJob with_inputs(PreparedJob job, const Inputs& inputs) {
+  const auto& [values, bounds, statistics, bound, seed] = inputs;
+  job.encode.values = at<void>(values);
+  job.encode.bounds = at<void>(bounds);
+  job.encode.header.seed = seed;
+  set_bound(job.encode, std::get<0>(bound), std::get<1>(bound), std::get<2>(bound));
+  if (job.deviations) {
+    job.deviations->x.values = at<void>(values);
+    job.deviations->spread.statistics = at<void>(statistics);
+    if (!statistics) job.deviations->spread.known = Known::kNothing;
+  }
+  return job;
+}
+
+// A small tensor's scratch lies on the stack, since a large block from malloc costs as much as its coding.
+class Scratch {
+ public:
+  explicit Scratch(uint64_t bytes) : heap_(bytes > sizeof stack_ ? new uint8_t[bytes] : nullptr) {}
+  uint8_t* data() { return heap_ ? heap_.get() : stack_; }
+
+ private:
+  alignas(64) uint8_t stack_[72 << 10];
+  std::unique_ptr<uint8_t[]> heap_;
+};
+
+void prepare_on_cpu(PreparedJob& job, void* table, cpu::Target target) {
+  if (const DeviationJob* deviations = job.use_table(table)) cpu::measure(*deviations, target);
+}
+
+// Returns the stream, and its bound. The GIL guards the cached table.
+std::pair<py::bytearray, double> cpu_store(const PreparedJob& prepared, const Inputs& inputs,
+                                           CachedTable& table, int threads, int instruction_set) {
+  PreparedJob job = with_inputs(prepared, inputs);
+  table.apply(job.encode);
+  Scratch scratch(job.table_bytes() + job.encode.capacity);
+  job.encode.stream = scratch.data() + job.table_bytes();
+  {
+    const py::gil_scoped_release unlocked;
+    prepare_on_cpu(job, scratch.data(), {threads, instruction_set});
+    cpu::encode(job.encode, {threads, instruction_set});
+  }
+  const Receipt receipt = receipt_of(job.encode.stream);
+  table.observe(receipt, job.encode.planned);
+  return {py::bytearray(reinterpret_cast<char*>(job.encode.stream), receipt.header.size), receipt.header.low};
+}
+
+#ifdef COMET_CUDA
+// The table of bounds follows the encoder's own workspace.
+void prepare_on_gpu(PreparedJob& job, uintptr_t workspace, cuda::Target target) {
+  void* table = at<void>(workspace + cuda::workspace_bytes(job.encode.header));
+  if (const DeviationJob* deviations = job.use_table(table)) cuda::measure(*deviations, target);
+}
+
+// Returns whether the cached table was used.
+bool cuda_store(const PreparedJob& prepared, const Inputs& inputs, const CachedTable& table, uintptr_t stream,
+                uint64_t capacity, uintptr_t receipt, uintptr_t workspace, int device, uintptr_t queue) {
+  if (capacity < front_bytes(prepared.encode.header)) throw py::value_error("the buffer is too small");
+  PreparedJob job = with_inputs(prepared, inputs);
+  table.apply(job.encode);
+  job.encode.stream = at<uint8_t>(stream);
+  job.encode.capacity = capacity;
+  job.encode.receipt = at<Receipt>(receipt);
+  job.encode.receipt->header.size = 0;
+  const py::gil_scoped_release unlocked;
+  prepare_on_gpu(job, workspace, {device, queue});
+  cuda::encode(job.encode, at<void>(workspace), {device, queue});
+  return job.encode.planned;
+}
+#endif
 
 // An address, and the size and stride of five dimensions.
 using Strided = std::pair<uintptr_t, std::array<uint64_t, 10>>;
@@ -125,6 +206,17 @@ void bind_cpu(py::module_& module) {
         return cpu::encode(job, {threads, instruction_set});
       },
       unlocked);
+  module.def("cpu_store", cpu_store);
+  module.def(
+      "cpu_round_trip",
+      [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, int threads,
+         int instruction_set) {
+        PreparedJob job = with_inputs(prepared, inputs);
+        Scratch table(job.table_bytes());
+        prepare_on_cpu(job, table.data(), {threads, instruction_set});
+        cpu::round_trip(job.encode, at<void>(decoded), {threads, instruction_set});
+      },
+      unlocked);
   module.def(
       "cpu_decode",
       [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, int threads,
@@ -156,6 +248,25 @@ void bind_cuda(py::module_& module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.attr("HAS_CUDA") = true;
   module.def("cuda_workspace_bytes", [](const EncodeJob& job) { return cuda::workspace_bytes(job.header); });
+  module.def("cuda_workspace_bytes", [](const PreparedJob& job) {
+    return cuda::workspace_bytes(job.encode.header) + job.table_bytes();
+  });
+  module.def("cuda_store", cuda_store);
+  module.def(
+      "cuda_round_trip",
+      [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, uintptr_t workspace,
+         int device, uintptr_t queue) {
+        PreparedJob job = with_inputs(prepared, inputs);
+        prepare_on_gpu(job, workspace, {device, queue});
+        cuda::round_trip(job.encode, at<void>(workspace), at<void>(decoded), {device, queue});
+      },
+      unlocked);
+  module.def(
+      "cuda_wait",
+      [](uintptr_t receipt, int device, uintptr_t queue) {
+        cuda::wait_for(at<Receipt>(receipt), {device, queue});
+      },
+      unlocked);
   module.def("cuda_unavailable_reason", cuda::unavailable_reason);
   module.def(
       "cuda_encode",
@@ -190,9 +301,21 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MIN_LAG") = kMinLag;
   module.attr("MAX_LAG") = kMaxLag;
   module.attr("LEAST_UNIT") = kLeastUnit;
-  py::class_<Precedent>(module, "Precedent", py::module_local()).def(py::init([](uintptr_t front) {
-    return Precedent(at<uint8_t>(front));
-  }));
+  module.attr("RECEIPT_BYTES") = sizeof(Receipt);
+  py::class_<CachedTable>(module, "CachedTable", py::module_local())
+      .def(py::init())
+      .def(py::init([](uintptr_t front) {
+        CachedTable table;
+        table.observe(receipt_of(at<uint8_t>(front)), false);
+        return table;
+      }))
+      .def("observe",
+           [](CachedTable& table, uintptr_t receipt, bool used_table) {
+             std::atomic_thread_fence(std::memory_order_acquire);  // the caller has seen the size arrive
+             table.observe(*at<Receipt>(receipt), used_table);
+             return at<Receipt>(receipt)->header.low;
+           })
+      .def_property_readonly("highest_rate", &CachedTable::highest_rate);
   py::class_<NormSpread>(module, "NormSpread", py::module_local()).def(py::init(&make_spread));
   py::class_<AffineJob>(module, "AffineJob", py::module_local())
       .def(py::init(&make_affine_job))
@@ -203,7 +326,13 @@ PYBIND11_MODULE(_native, module) {
       .def("reals", [](const AttentionJob& job) { return 3 * (1 + job.all_slices()); });
   py::class_<EncodeJob>(module, "EncodeJob", py::module_local())
       .def(py::init(&make_job))
-      .def("capacity", [](const EncodeJob& job) { return stream_capacity(job.header); });
+      .def("capacity", [](const EncodeJob& job) { return job.capacity; });
+  py::class_<PreparedJob>(module, "PreparedJob", py::module_local())
+      .def(py::init([](const EncodeJob& job, std::optional<DeviationJob> deviations) {
+        return PreparedJob{job, deviations};
+      }))
+      .def_property_readonly("front_bytes",
+                             [](const PreparedJob& job) { return front_bytes(job.encode.header); });
   bind_cpu(module);
   bind_cuda(module);
   bind_measuring<DeviationJob>(module);

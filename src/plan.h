@@ -156,29 +156,4 @@ COMET_SHARED void set_predictor(Header& header, Predictor predictor) {
   if (!uses_up(predictor)) header.lag = 0;
 }
 
-// The choices that were made for one stream. A tensor like it can take them over, which saves the planning.
-class Precedent {
- public:
-  // `front` is a backend's stream up to its directory, on the host.
-  explicit Precedent(const uint8_t* front) {
-    memcpy(&header_, front, sizeof header_);
-    if (header_.width) memcpy(lengths_, front + header_.lengths_at(), sizeof lengths_);
-  }
-
-  // A job that could not have made these choices is left to make its own.
-  void apply(EncodeJob& job) const {
-    if (!job.allows(header_.predictor) || wants_table(job) != (header_.width > 0)) return;
-    job.planned = true;
-    job.predictors = uint8_t(1 << int(header_.predictor));
-    set_predictor(job.header, header_.predictor);
-    set_window(job.header, header_.window());
-    job.header.patience = header_.patience;
-    memcpy(job.lengths, lengths_, sizeof lengths_);
-  }
-
- private:
-  Header header_;
-  uint8_t lengths_[kSymbols / 2] = {};
-};
-
 }  // namespace comet

@@ -7,15 +7,17 @@ from pathlib import Path
 import comet
 
 PACKAGE = Path(comet.__file__).parent
-BASE = {"_native", "errors", "optional"}
+BASE = {"_native", "errors", "internals", "optional"}
 MAY_IMPORT = {
     "codec": set(),
     "files": {"codec"},
-    "saved": {"codec"},
-    "measure": {"codec", "saved"},
-    "policies": {"codec", "saved", "measure"},
-    "training": {"codec", "saved", "measure", "policies"},
-    "integrations": {"saved", "policies", "training"},
+    "rules": {"codec"},
+    "planning": {"codec", "rules"},
+    "runtime": {"codec", "rules", "planning"},
+    "measure": {"codec", "rules", "planning", "runtime"},
+    "policies": {"codec", "planning", "measure"},
+    "training": {"codec", "rules", "planning", "runtime", "measure", "policies"},
+    "integrations": {"runtime", "policies", "training"},
     "cli": {"codec", "files", "training"},
 }
 MODULES = {
@@ -49,8 +51,8 @@ def test_there_are_no_cycles():
 
 def test_policies_see_neither_streams_nor_handles():
     used = {imported for name, tree in MODULES.items() if ".policies" in name for imported in imports(tree)}
-    assert {name for name in used if name.startswith(("comet.saved", "comet.codec"))} == {
-        "comet.saved.sites",
+    assert {name for name in used if name.startswith(("comet.planning", "comet.runtime", "comet.codec"))} == {
+        "comet.planning.sites",
         "comet.codec.bounds",
     }
 
@@ -58,7 +60,7 @@ def test_policies_see_neither_streams_nor_handles():
 def test_private_parts_of_torch_are_named_in_one_file():
     for name, tree in MODULES.items():
         for node in ast.walk(tree):
-            if name != "comet.saved.internals" and isinstance(node, ast.Attribute | ast.ImportFrom):
+            if name != "comet.internals" and isinstance(node, ast.Attribute | ast.ImportFrom):
                 path = ast.unparse(node).removeprefix("from ").split()[0].split(".")
                 private = [part for part in path if part.startswith("_") and not part.startswith("__")]
                 assert path[0] != "torch" or not private, (name, ast.unparse(node))

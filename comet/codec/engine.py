@@ -24,15 +24,14 @@ _NEED_VALUES = int(Predictors.CHANNEL)
 _FRESH_BYTES = 32 << 20
 
 
-def _job(values: Tensor, recipe: Recipe) -> _native.EncodeJob:
-    count = values.numel()
+def native_job(recipe: Recipe, count: int, dtype: torch.dtype, address: int = 0) -> _native.EncodeJob:
     if count > _native.MAX_VALUES:
         raise ValueError(f"the tensor has {count} values, and the limit is 2**40")
     predictors = int(recipe.predictors) & ~(0 if recipe.lag else _NEED_ROWS) & ~(0 if count else _NEED_VALUES)
     return _native.EncodeJob(
-        values.data_ptr(),
+        address,
         count,
-        DTYPE_CODES[values.dtype],
+        DTYPE_CODES[dtype],
         recipe.mode,
         recipe.seed,
         recipe.unit,
@@ -45,8 +44,20 @@ def _job(values: Tensor, recipe: Recipe) -> _native.EncodeJob:
         recipe.channels if predictors & _NEED_VALUES else (0, 0),
         recipe.lag,
         recipe.huffman,
-        recipe.precedent,
+        recipe.cached_table,
     )
+
+
+def _job(values: Tensor, recipe: Recipe) -> _native.EncodeJob:
+    return native_job(recipe, values.numel(), values.dtype, values.data_ptr())
+
+
+def _prepared(values: Tensor, recipe: Recipe) -> tuple[_native.PreparedJob, "_native._Inputs"]:
+    bounds, bound = (
+        0 if recipe.bounds is None else recipe.bounds.data_ptr(),
+        (recipe.scale, recipe.unit, recipe.ceiling),
+    )
+    return _native.PreparedJob(_job(values, recipe), None), (values.data_ptr(), bounds, 0, bound, recipe.seed)
 
 
 def empty_bytes(size: int, device: torch.device) -> Tensor:
@@ -59,13 +70,6 @@ class CpuEngine:
 
     def _write(self, job: _native.EncodeJob, address: int) -> int:
         return _native.cpu_encode(job, address, torch.get_num_threads(), self.instruction_set)
-
-    def enqueue(self, values: Tensor, recipe: Recipe) -> Tensor:
-        """Scratch that starts with the stream."""
-        job = _job(values, recipe)
-        scratch = empty_bytes(job.capacity(), values.device)
-        self._write(job, scratch.data_ptr())
-        return scratch
 
     def encode(self, values: Tensor, recipe: Recipe) -> Tensor:
         """A stream of its exact size."""
@@ -82,6 +86,11 @@ class CpuEngine:
         _native.cpu_decode(
             stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes, threads, self.instruction_set
         )
+
+    def round_trip(self, values: Tensor, recipe: Recipe, decoded: Tensor) -> None:
+        """Writes what encoding and decoding would give, without a stream. `decoded` may be `values`."""
+        threads = torch.get_num_threads()
+        _native.cpu_round_trip(*_prepared(values, recipe), decoded.data_ptr(), threads, self.instruction_set)
 
     def measure(self, job: Measurement, results: Tensor) -> None:
         _native.cpu_measure(job, results.data_ptr(), torch.get_num_threads(), self.instruction_set)
@@ -118,6 +127,11 @@ class CudaEngine:
 
     def decode(self, stream: Tensor, values: Tensor, magnitudes: bool = False) -> None:
         self._launch(_native.cuda_decode, stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes)
+
+    def round_trip(self, values: Tensor, recipe: Recipe, decoded: Tensor) -> None:
+        job, inputs = _prepared(values, recipe)
+        workspace = empty_bytes(_native.cuda_workspace_bytes(job), self.device)
+        self._launch(_native.cuda_round_trip, job, inputs, decoded.data_ptr(), workspace.data_ptr())
 
     def measure(self, job: Measurement, results: Tensor) -> None:
         self._launch(_native.cuda_measure, job, results.data_ptr())

@@ -10,11 +10,6 @@ _LAYOUT = struct.Struct("<7Q2diI8B")
 SIZE = _LAYOUT.size
 
 
-def front_bytes(steps: int, centres: int) -> int:
-    """At least those of a stream with such tables, up to its directory."""
-    return SIZE + 8 * steps + 2 * centres + 8 + 128
-
-
 class Header(NamedTuple):
     size: int
     values: int

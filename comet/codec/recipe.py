@@ -69,4 +69,4 @@ class Recipe:
     lag: int = 0  # the row length for the UP predictors; 0 rules them out
     huffman: bool = True
     ceiling: float = math.inf  # the most that a bound of Scale.MAGNITUDE may come to
-    precedent: _native.Precedent | None = None  # an earlier stream's predictor and code, to save the planning
+    cached_table: _native.CachedTable | None = None  # an earlier stream's, to skip the planning

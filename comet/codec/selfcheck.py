@@ -48,8 +48,9 @@ def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe, planned: bool) -> boo
     cpu.decode(reference, expected)
 
     bounds = None if recipe.bounds is None else recipe.bounds.to(device)
-    precedent = _native.Precedent(reference.data_ptr()) if planned else None
-    stream = engine.encode(x.to(device), replace(recipe, bounds=bounds, precedent=precedent)).cpu()
+    cached_table = _native.CachedTable(reference.data_ptr()) if planned else None
+    there = x.to(device, copy=True)
+    stream = engine.encode(there, replace(recipe, bounds=bounds, cached_table=cached_table)).cpu()
     ordered = torch.empty_like(stream)
     if not _native.sort_chunks(stream.data_ptr(), len(stream), ordered.data_ptr()):
         return False
@@ -58,7 +59,8 @@ def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe, planned: bool) -> boo
     encoded_there, decoded_there = torch.empty_like(x), torch.empty_like(x, device=device)
     cpu.decode(ordered, encoded_there)
     engine.decode(reference.to(device), decoded_there)
-    results = encoded_there, decoded_there.cpu()
+    engine.round_trip(there, replace(recipe, bounds=bounds), there)
+    results = encoded_there, decoded_there.cpu(), there.cpu()
     return all(torch.equal(result.view(torch.uint8), expected.view(torch.uint8)) for result in results)
 
 

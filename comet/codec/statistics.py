@@ -75,7 +75,7 @@ def _matrices(x: Tensor, dims: tuple[int, ...], in_any_order: bool) -> tuple[Ten
 
 def is_freed(x: Tensor | None) -> bool:
     """Sharding and offloading libraries free a tensor's memory in place, and fill it again for backward."""
-    return x is not None and x.numel() > 0 and not x.untyped_storage().nbytes()
+    return x is not None and not x.untyped_storage().nbytes() and x.numel() > 0
 
 
 def _address(x: Tensor | None) -> int:
@@ -113,12 +113,32 @@ def deviations(engine: Engine, x: Tensor, dims: Sequence[int], spread: Spread | 
     return _measured(engine, job, x, shape)
 
 
+def prepared_deviations(
+    layout: Layout, dtype: torch.dtype, dims: tuple[int, ...], known: Known, sharing: int, epsilon: float
+) -> _native.DeviationJob | None:
+    """`deviations` of a dense tensor, without its addresses, if the table comes out in the coding order."""
+    outer = [dim for dim in layout.order if dim not in dims and layout.shape[dim] > 1]
+    geometry = _geometry(layout.shape, layout.strides, dims, True)
+    if geometry is None or outer != sorted(outer):
+        return None
+    return _native.DeviationJob(
+        (0, geometry), DTYPE_CODES[dtype], _native.NormSpread(known, 0, sharing, epsilon)
+    )
+
+
 def attention_units(engine: Engine, qkv: Sequence[Tensor], tokens: int, scale: float) -> tuple[Tensor, ...]:
-    """Of q, k and v, which have one dtype and device. `tokens` is their dimension, counted from the end."""
-    operands = [_matrices(x, (x.dim() + tokens, x.dim() - 1), in_any_order=False) for x in qkv]
-    q, k, v = ((_address(x), geometry) for x, geometry in operands)
-    job = _native.AttentionJob(q, k, v, DTYPE_CODES[qkv[0].dtype], abs(scale))
-    return _measured(engine, job, qkv[0], [job.reals()])[:3].unbind()
+    """Of q, k and v, which have one dtype and device, and their memory. `tokens` is counted from the end."""
+    operands, copies = [], []
+    for x in qkv:
+        dims = x.ndim + tokens, x.ndim - 1
+        if (geometry := _geometry(x.shape, x.stride(), dims, False)) is None:
+            x, geometry = _matrices(x, dims, in_any_order=False)
+            copies.append(x)
+        operands.append((x.data_ptr(), geometry))
+    q, k, v = operands
+    job = _native.AttentionJob(q, k, v, DTYPE_CODES[x.dtype], abs(scale))
+    results = _measured(engine, job, x, [job.reals()])
+    return results[0], results[1], results[2]
 
 
 class Norm(NamedTuple):
@@ -132,12 +152,21 @@ class Norm(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """z = scales · x + shifts, unless any of `misfits` is set. A unit of x moves z by at most 1."""
+    """z = scales · x + shifts, unless any of `mismatches` is set. A unit of x moves z by at most 1."""
 
     scales: Tensor
     shifts: Tensor
     units: Tensor
-    misfits: Tensor
+    mismatches: Tensor
+
+
+@remembered
+def line_shape(shape: tuple[int, ...], strides: tuple[int, ...], per_sample: bool) -> tuple[int, ...] | None:
+    """Of a norm's tables of scales and shifts, or None unless they run along one axis of a dense tensor."""
+    lines = (shape[0] if per_sample else 1, shape[1], *[1] * (len(shape) - 2))
+    in_order = lines[0] == 1 or strides[0] > strides[1]
+    fits = in_order and is_dense(shape, strides) and Layout.dense(shape, strides).axis_of(lines) is not None
+    return lines if fits else None
 
 
 def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None:
@@ -146,15 +175,13 @@ def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None
         return None
     if (x.shape, x.stride(), x.dtype, x.device) != (z.shape, z.stride(), z.dtype, z.device):
         return None
-    layout, channels = Layout.of(x), x.shape[1]
-    shape = (len(x) if norm.per_sample else 1, channels, *[1] * (x.dim() - 2))
-    axis = layout.axis_of(shape)
-    in_order = shape[0] == 1 or x.stride(0) > x.stride(1)
+    if (shape := line_shape(x.shape, x.stride(), norm.per_sample)) is None:
+        return None
+    axis, channels = Layout.dense(x.shape, x.stride()).axis_of(shape), x.shape[1]
     weight, bias = (None if table is None else _table(table, x) for table in (norm.weight, norm.bias))
     fitting = all(table is None or table.numel() == channels for table in (weight, bias))
     means, statistics = _table(norm.means, x), _table(norm.spread.statistics, x)
-    dense = is_dense(x.shape, x.stride())
-    if axis is None or not (dense and in_order and fitting and means.numel() == statistics.numel()):
+    if axis is None or not (fitting and means.numel() == statistics.numel()):
         return None
     job = _native.AffineJob(
         _address(x), _address(z), x.numel(), DTYPE_CODES[x.dtype], axis, channels,

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from comet.policies.base import Policy
-from comet.saved.places import Exclusions
+from comet.runtime.modules import Exclusions
 from comet.training.compressor import ActivationCompressor
 
 PolicySource = Policy | Callable[[Optimizer], Policy] | None

@@ -4,7 +4,7 @@ from typing import Any
 
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
-from comet.saved.places import Exclusions
+from comet.runtime.modules import Exclusions
 from comet.training.compressor import ActivationCompressor
 
 require("lightning", "lightning")

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from comet import internals
 from comet.codec.recipe import real_dtype
-from comet.saved import internals
-from comet.saved.needs import Feed
+from comet.planning.merge import values_each
+from comet.rules.requirements import Deviation, Feed, Values
 
 
 def length(tensor: Tensor) -> Tensor:
@@ -48,31 +49,38 @@ def _convolution_gain(node: Node, x: torch.Size) -> Callable[[torch.Size], float
 
 @dataclass
 class Layer:
-    """One reader with a closed form. A hook on its node fills in what backward shows."""
+    """One consumer with a closed form. A hook on its node fills in what backward shows."""
 
     feed: Feed
+    parameter: Tensor  # whose gradient the saved values enter linearly
+    values_each: int = 1  # of a norm: how many values share one statistic
     site: str = ""
     lengths: list[Tensor] = field(default_factory=list)  # ‖dy‖ and, of a batch norm, ‖dγ‖
     gain: float = 1.0
 
     def weight_error(self, lengths: list[float], error: tuple[float, float]) -> float:
         """`error` is the mean square in the rule's units, which for a norm are σ, and in the tensor's own."""
-        return self.gain * lengths[0] ** 2 * error[self.feed.kind != "norm"]
+        return self.gain * lengths[0] ** 2 * error[self.feed != "norm"]
 
     def input_noise(self, lengths: list[float], error: tuple[float, float]) -> float:
         """E‖δdx‖² / ‖dx‖², which only a norm has. It goes on to every earlier layer."""
-        if self.feed.kind != "norm" or not lengths[0]:
+        if self.feed != "norm" or not lengths[0]:
             return 0.0
         alignment = (lengths[1] / lengths[0]) ** 2 if len(lengths) > 1 else 1.0
-        return error[0] * (1 + alignment) / self.feed.values_each
+        return error[0] * (1 + alignment) / self.values_each
 
 
-def watch(node: Node, slot: str, x: Tensor, feed: Feed, take: Callable[[Layer], bool]) -> Layer:
+def watch(
+    node: Node, slot: str, x: Tensor, required: Values, parameter: Tensor, take: Callable[[Layer], bool]
+) -> Layer:
     """`take` is told when backward passes the node, and answers whether that pass counts."""
     per_channel = "BatchNorm" in type(node).__name__
-    layer = Layer(feed)
-    gain = _convolution_gain(node, x.shape) if feed.kind == "convolution" else None
-    if feed.kind == "matmul":
+    assert required.feed is not None
+    layer = Layer(required.feed, parameter)
+    if required.scales and isinstance(deviation := required.scales[0], Deviation):
+        layer.values_each = values_each(deviation, x.shape)
+    gain = _convolution_gain(node, x.shape) if layer.feed == "convolution" else None
+    if layer.feed == "matmul":
         layer.gain = (
             x.shape[0 if slot == "mat2" else 1] * abs(internals.saved_argument(node, "alpha") or 1) ** 2
         )

@@ -11,27 +11,28 @@ from comet.codec import header
 from comet.codec.engine import CpuEngine
 from comet.codec.layout import memory_order
 from comet.codec.recipe import Mode, Predictors, Recipe
-from comet.saved.needs import Values
+from comet.rules.requirements import Transform
+from comet.runtime.transforms import transformed
 
 Array = NDArray[np.float64]
 
-RUNGS: Array = 2.0 ** (np.arange(-47, 1) / 4)
+BOUND_GRID: Array = 2.0 ** (np.arange(-47, 1) / 4)
 """The multiples that a policy chooses among, as shares of a site's cap."""
 
-_MEASURED = RUNGS[[-33, -21, -13, -9, -5, -1]]
+_MEASURED = BOUND_GRID[[-33, -21, -13, -9, -5, -1]]
 _SAMPLE_VALUES, _RUN = 16384, 128
 _TABLE_BYTES = header.SIZE + 8 + 128
 
 
 class Curve(NamedTuple):
-    """At each of RUNGS."""
+    """At each of BOUND_GRID."""
 
     bits: Array  # a value
     error: Array  # mean square, in the rule's units; it never falls
 
 
-def sample(source: Tensor, need: Values) -> Tensor:
-    """Scattered runs of the values as they are coded, and of their units: shape (2, runs, run)."""
+def sample(source: Tensor, transform: Transform | None, table: Tensor | None) -> Tensor:
+    """Scattered runs of the values as they are coded, and of their scales: shape (2, runs, run)."""
     order = memory_order(source.stride())
     order = tuple(sorted(order, key=lambda dim: source.shape[dim] > 1))  # the last is one with values
     length = min(source.shape[order[-1]], _RUN)
@@ -44,23 +45,25 @@ def sample(source: Tensor, need: Values) -> Tensor:
     places = np.arange(total) if total <= wanted else np.random.default_rng(0).integers(total, size=wanted)
     indices = torch.from_numpy(np.stack(np.unravel_index(np.sort(places), values.shape[:-1])))
     index = tuple(indices.to(source.device, non_blocking=True))
-    picked = need.domain.enter(values[index]) if need.domain else values[index]
-    units = torch.ones_like(picked) if need.units is None else runs(need.units.expand_as(source))[index]
+    picked = transformed(transform, values[index]) if transform else values[index]
+    units = torch.ones_like(picked) if table is None else runs(table.expand_as(source))[index]
     return torch.stack([picked.float(), units.float()])
 
 
-def _round_trip(x: Tensor, mode: Mode, multiple: float, huffman: bool) -> tuple[Tensor, float]:
-    """The errors, and the bits a value."""
-    engine, y = CpuEngine(), torch.empty_like(x)
-    predictors = Predictors.NONE | Predictors.LEFT if huffman else Predictors.NONE
-    stream = engine.encode(x, Recipe(mode, multiple, predictors=predictors, huffman=huffman))
-    engine.decode(stream, y)
-    return y.sub_(x), 8 * max(len(stream) - _TABLE_BYTES, 0) / x.numel()
+def _errors(x: Tensor, mode: Mode, multiple: float) -> Tensor:
+    CpuEngine().round_trip(x, Recipe(mode, multiple), y := torch.empty_like(x))
+    return y.sub_(x)
 
 
-def _along_rungs(measured: Array) -> Array:
+def _bits(x: Tensor, mode: Mode, multiple: float) -> float:
+    """For each value."""
+    stream = CpuEngine().encode(x, Recipe(mode, multiple, predictors=Predictors.NONE | Predictors.LEFT))
+    return 8 * max(len(stream) - _TABLE_BYTES, 0) / x.numel()
+
+
+def _along_grid(measured: Array) -> Array:
     """Linear in the logarithm of the bound, and so on below the lowest that was measured."""
-    known, wanted = np.log2(_MEASURED), np.log2(RUNGS)
+    known, wanted = np.log2(_MEASURED), np.log2(BOUND_GRID)
     slope = (measured[1] - measured[0]) / (known[1] - known[0])
     return np.asarray(np.interp(wanted, known, measured) + slope * np.minimum(wanted - known[0], 0))
 
@@ -78,15 +81,16 @@ class Sample:
 
     def errors(self, multiple: float) -> tuple[float, float]:
         """The quantizer's mean square error: in the rule's units, and in the tensor's own."""
-        error = _round_trip(self._values, self._mode, multiple, huffman=False)[0].double()
+        error = _errors(self._values, self._mode, multiple).double()
         return float(error.square().mean()), float(error.mul_(self._units).square().mean())
 
     def curve(self, cap: float) -> Curve:
-        trials = [_round_trip(self._values, self._mode, cap * share, huffman=True) for share in _MEASURED]
-        bits = _along_rungs(np.array([bits for _, bits in trials]))
+        trials = [(self._values, self._mode, cap * share) for share in _MEASURED]
+        bits = _along_grid(np.array([_bits(*trial) for trial in trials]))
         # The floor stands for the values that a sample of a sparse tensor has missed.
         errors = (
-            np.array([float(error.square().mean()) for error, _ in trials]) + 1e-5 * (cap * _MEASURED) ** 2
+            np.array([float(_errors(*trial).square().mean()) for trial in trials])
+            + 1e-5 * (cap * _MEASURED) ** 2
         )
-        error = np.exp(_along_rungs(np.log(errors)))
+        error = np.exp(_along_grid(np.log(errors)))
         return Curve(np.minimum.accumulate(bits), np.maximum.accumulate(error))

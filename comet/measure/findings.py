@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from comet.measure.curves import Array, Curve
-from comet.saved.sites import Site
+from comet.planning.sites import Site
 
 NOISE_PARTS = 3
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from comet.saved import internals
-from comet.saved.handle import Handle
-from comet.saved.reading import leaf_of
+from comet import internals
+from comet.runtime.handle import Handle
 
 _BUILT_IN = (
     "torch::autograd::AccumulateGrad",
@@ -44,7 +43,7 @@ def survey(root: Node, repeatable: Collection[type] | None) -> Survey:
     stack, seen = [root], {root}
     while stack:
         node = stack.pop()
-        if isinstance(leaf := leaf_of(node), nn.Parameter):
+        if isinstance(leaf := internals.leaf_of(node), nn.Parameter):
             parameters.append(leaf)
             if not internals.is_plain(leaf):
                 obstacle = obstacle or f"a parameter is a {type(leaf).__name__}"

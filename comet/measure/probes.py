@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from comet.saved import internals
+from comet import internals
 
 Sketches = dict[Tensor, Tensor]
 """By parameter."""

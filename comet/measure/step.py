@@ -12,16 +12,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from comet import internals
 from comet.measure import closed_forms, curves, graph, probes
 from comet.measure.closed_forms import Layer, length
 from comet.measure.findings import ClosedForm, Findings, Gradient, Probe, ProbeResult, Request
 from comet.measure.probes import Sketches
 from comet.measure.sketch import Sketcher
-from comet.saved import internals
-from comet.saved.handle import Disturbance, Handle
-from comet.saved.needs import Values
-from comet.saved.queues import Queue, Window
-from comet.saved.sites import Site
+from comet.planning.plan import Buffer
+from comet.planning.sites import Site
+from comet.rules.requirements import Values
+from comet.runtime.devices import Host
+from comet.runtime.handle import Activation, Perturbation
+from comet.runtime.window import Window
 
 K = TypeVar("K")
 
@@ -44,12 +46,12 @@ def _products(first: Sketches, second: Sketches, origin: Sketches) -> dict[Tenso
 class MeasuredStep:
     def __init__(self, request: Request, window: Window, seed: int, obstacle: str) -> None:
         """`obstacle` is what the model itself has against probes, if anything."""
-        self.disturbance: Disturbance | None = None  # set while a probe runs
+        self.perturbation: Perturbation | None = None  # set while a probe runs
         self._request, self._window, self._seed = request, window, seed
         self._findings = Findings({}, obstacle=obstacle if request.probes else "")
         self._errors: dict[str, tuple[float, float]] = {}
         self._complete: dict[str, bool] = {}
-        self._unsealed: WeakKeyDictionary[Handle, Layer] = WeakKeyDictionary()
+        self._unstored: WeakKeyDictionary[Activation, Layer] = WeakKeyDictionary()
         self._layers: dict[int, Layer] = {}  # those that the user's backward has been through
         self._hooks = ExitStack()
         self._in_backward = False
@@ -64,32 +66,38 @@ class MeasuredStep:
     def wants_probes(self) -> bool:
         return self._request.probes is not None and not self._findings.obstacle
 
-    def labelled(self, node: Node, slot: str, handle: Handle) -> None:
-        need = handle.need
-        if (
-            self._request.closed_forms
-            and isinstance(need, Values)
-            and need.feed
-            and handle.tensor is not None
-        ):
-            self._unsealed[handle] = closed_forms.watch(
-                node, slot, handle.tensor, need.feed, self._take_layer
+    def found(self, node: Node, slot: str, handle: Activation, parameter: Tensor) -> None:
+        """Takes a consumer whose values enter the parameter's gradient."""
+        required = handle.consumer and handle.consumer.requirement
+        if self._request.closed_forms and isinstance(required, Values):
+            self._unstored[handle] = closed_forms.watch(
+                node, slot, handle.held, required, parameter, self._take_layer
             )
 
     def _take_layer(self, layer: Layer) -> bool:
-        taken = self._in_backward and self.disturbance is None
+        taken = self._in_backward and self.perturbation is None
         if taken:
             self._layers[id(layer)] = layer
         return taken
 
-    def sealed(self, site: Site, need: Values, source: Tensor, handles: list[Handle], queue: Queue) -> None:
-        name, layers = site.name, [self._unsealed.pop(h, None) for h in handles if isinstance(h.need, Values)]
+    def stored(
+        self,
+        site: Site,
+        buffer: Buffer,
+        span: Tensor,
+        table: Tensor | None,
+        handles: list[Activation],
+        device: Host,
+    ) -> None:
+        """Takes a site whose values may be lossy, with the table of its scales and the saves that read it."""
+        assert buffer.values is not None
+        name, layers = site.name, [self._unstored.pop(handle, None) for handle in handles]
         self._findings.sites[name], self._complete[name] = site, None not in layers
-        self._epsilon = max(self._epsilon, torch.finfo(source.dtype).eps)
+        self._epsilon = max(self._epsilon, torch.finfo(span.dtype).eps)
         for layer in filter(None, layers):
             layer.site = name
         wants_curve, wants_errors = self._request.wants_curve(site), any(layers) and site.multiple
-        mode, tabled = need.mode, need.units is not None
+        mode, tabled = buffer.values.mode, table is not None
 
         def finish(picked: Tensor) -> None:
             scale = 1.0 if tabled else site.bound / site.multiple if site.bound is not None else None
@@ -100,8 +108,8 @@ class MeasuredStep:
                 self._errors[name] = sample.errors(site.multiple)
 
         if wants_curve or wants_errors:
-            picked = curves.sample(source, need)
-            self._window.when_known(queue, picked, picked.nbytes, finish)
+            picked = curves.sample(span, buffer.values.transform, table)
+            device.when_known(picked, picked.nbytes, finish)
 
     def begin_backward(self, gradients: Sequence[Tensor | None] | None, known: Iterable[Tensor]) -> None:
         """`gradients` are those of the running node's outputs, if it has yet to run and ends the region."""
@@ -135,7 +143,7 @@ class MeasuredStep:
 
         def run(multiples: Mapping[str, float], reached: set[str]) -> Sketches:
             self._seed += 0x9E3779B97F4A7C15
-            self.disturbance = Disturbance(multiples, self._seed, reached)
+            self.perturbation = Perturbation(multiples, self._seed, reached)
             return probes.repeat_backward(node, gradients, parameters, self._sketch)
 
         try:
@@ -152,7 +160,7 @@ class MeasuredStep:
                 f"a probe failed: {str(error).splitlines()[0] if str(error) else error!r}"
             )
         finally:
-            self.disturbance = None
+            self.perturbation = None
             if not self._draws:
                 self._sketch = Sketcher()  # lets its signs go
 
@@ -183,7 +191,7 @@ class MeasuredStep:
                 [sizes[id(layer), i] for i in range(len(layer.lengths))],
                 self._errors[layer.site],
             )
-            errors[layer.site][layer.feed.parameter] += layer.weight_error(lengths, error)
+            errors[layer.site][layer.parameter] += layer.weight_error(lengths, error)
             passed_on[layer.site] += layer.input_noise(lengths, error)
         for name, each in errors.items():
             if all(parameter in gradient.squares for parameter in each) and math.isfinite(sum(each.values())):

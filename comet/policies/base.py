@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from comet.measure.findings import Findings, Request
-from comet.saved.sites import Choice, Site
+from comet.planning.sites import Choice, Site
 
 
 def positive(name: str, value: object) -> float:
@@ -22,6 +22,9 @@ class Policy:
 
     may_recompute = True
     """Whether a tensor may be computed from another, which leaves it no bound or closed form of its own."""
+
+    revision = 0
+    """It changes whenever `choose` may give another answer. Until then the executor keeps the answers."""
 
     def choose(self, site: Site) -> Choice:
         return Choice(site.start if site.known else 0)

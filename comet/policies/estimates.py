@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from comet.measure.curves import RUNGS, Array, Curve
+from comet.measure.curves import BOUND_GRID, Array, Curve
 from comet.measure.findings import NOISE_PARTS
-from comet.saved.sites import Site
+from comet.planning.sites import Site
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Average:
         self.count += 1
         self.value = self.value + (value - self.value) * max(1 / self.count, weight)
 
-    def doubt(self) -> None:
+    def reset(self) -> None:
         """Keeps the value only until the next one comes."""
         self.count = 0
 
@@ -43,7 +43,7 @@ class Estimate:
 
     @property
     def multiples(self) -> Array:
-        return self.cap * RUNGS
+        return self.cap * BOUND_GRID
 
     def _at(self, table: Array, multiple: float) -> float:
         return float(np.interp(math.log(multiple), np.log(self.multiples), table))
@@ -73,7 +73,7 @@ class Estimate:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Estimate":
-        curve = Curve(*(np.array(table, dtype=float).reshape(RUNGS.shape) for table in state["curve"]))
+        curve = Curve(*(np.array(table, dtype=float).reshape(BOUND_GRID.shape) for table in state["curve"]))
         averages = {
             name: Average(np.array(state[name][0], dtype=float).reshape(NOISE_PARTS), int(state[name][1]))
             for name in ("direct", "onward", "own")

@@ -3,8 +3,8 @@
 import math
 
 from comet.codec.bounds import checked_number
+from comet.planning.sites import Choice, Site
 from comet.policies.base import Policy
-from comet.saved.sites import Choice, Site
 
 
 class FixedBound(Policy):

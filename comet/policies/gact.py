@@ -7,11 +7,11 @@ import numpy as np
 
 from comet.measure.curves import Array
 from comet.measure.findings import Findings
+from comet.planning.sites import Site
 from comet.policies.allocator import allocate
 from comet.policies.base import positive
 from comet.policies.estimates import Average, Estimate
 from comet.policies.probing import ProbingPolicy
-from comet.saved.sites import Site
 
 _WEIGHTS = np.array([1.0, 0.3, 0.0])  # of the parts of a noise
 _ASSUMED_NOISE = 0.05  # of all the starting bounds together, until probes say more

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from comet.measure.findings import Findings
+from comet.planning.sites import Site
 from comet.policies.allocator import allocate
 from comet.policies.base import positive
 from comet.policies.estimates import Estimate
 from comet.policies.probing import ProbingPolicy
-from comet.saved.sites import Site
 
 # In units of `level`: for the parts of a noise (see measure/findings.py), and for any one tensor.
 _BUDGETS = np.array([1.0, 2.5, 0.8])
@@ -48,7 +48,7 @@ class GradientNoise(ProbingPolicy):
         measured = sum(s.values for s, e in free if s.terminal or e.probed) / sum(s.values for s, _ in lossy)
         budgets = self._level * _BUDGETS * max(measured, 1 - _UNMEASURED_SHARE)
         # A few checks mostly miss the rare noisy batches, the more so if the noise lies in few tensors.
-        budgets[0] /= 1.2 + self._agenda.concentration
+        budgets[0] /= 1.2 + self._probe_schedule.concentration
 
         errors = np.array([estimate.curve.error for _, estimate in free])
         bits = np.array([estimate.bits(site) for site, estimate in free])

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from comet.measure.curves import RUNGS
+from comet.measure.curves import BOUND_GRID
 from comet.measure.findings import Findings
 from comet.policies.allocator import allocate
 from comet.policies.measuring import MeasuringPolicy
@@ -40,6 +40,8 @@ class LayerwisePolicy(MeasuringPolicy):
             spend = estimate.own.value[0] * estimate.curve.error
             rung = allocate(estimate.bits(site)[np.newaxis], spend[np.newaxis], 1.0)[0]
             # One site has no others to trade with, so what is left of its budget takes it between the rungs.
-            widest = min(estimate.multiples[rung] * RUNGS[1] / RUNGS[0], estimate.cap, estimate.limit)
+            widest = min(
+                estimate.multiples[rung] * BOUND_GRID[1] / BOUND_GRID[0], estimate.cap, estimate.limit
+            )
             multiple = float(min(estimate.multiples[rung] / np.clip(spend[rung], 1e-6, 1) ** 0.5, widest))
             estimate.multiple = multiple if form.complete else min(multiple, site.start)

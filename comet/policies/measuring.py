@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from comet.measure.findings import Findings, Request
+from comet.planning.sites import Choice, Site
 from comet.policies.base import Policy
 from comet.policies.estimates import Estimate
-from comet.saved.sites import Choice, Site
 
 SETTLING = 12
 """Measured steps in a row, at the start and after a sudden change."""
@@ -46,7 +46,7 @@ class MeasuringPolicy(Policy):
         self._schedule.due, self._schedule.measured, self._schedule.interval = self._schedule.step, 0, 1
         for estimate in self._estimates.values():
             for average in (estimate.direct, estimate.onward, estimate.own):
-                average.doubt()
+                average.reset()
 
     def _estimate(self, site: Site) -> Estimate | None:
         estimate = self._estimates.get(site.name)
@@ -79,10 +79,11 @@ class MeasuringPolicy(Policy):
 
     def _has_changed(self, sites: list[Site]) -> bool:
         """Whether the step has sites that are new, or a size that no step before it had."""
-        schedule, size = self._schedule, sum(site.values for site in sites)
+        schedule, size = self._schedule, sum([site.values for site in sites])
         if not size:
             return False
-        unseen = sum(site.values for site in sites if self._estimate(site) is None)
+        known = self._estimates  # this runs in every step, so `_estimate` is written out
+        unseen = sum([s.values for s in sites if s.name not in known or known[s.name].cap != s.cap])
         outside = not schedule.smallest / 1.5 < size < schedule.largest * 1.5
         schedule.smallest, schedule.largest = min(schedule.smallest, size), max(schedule.largest, size)
         return outside or (unseen > 0.02 * size and not schedule.failures)
@@ -104,6 +105,7 @@ class MeasuringPolicy(Policy):
                     estimate.onward.add(form.passed_on / estimate.error(site.multiple))
                     estimate.modelled = True
         self._update(findings)
+        self.revision += 1
 
         moves = [
             (s.values, abs(math.log2(e.multiple / s.multiple))) for s, e in tuned if s.multiple and e.multiple
@@ -134,6 +136,7 @@ class MeasuringPolicy(Policy):
         except (KeyError, TypeError, IndexError, AttributeError) as error:
             raise ValueError(f"the policy's state is incomplete: {error!r}") from None
         self._estimates, self._schedule = estimates, schedule
+        self.revision += 1
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
         """Reads what a subclass added to the state, changing nothing unless all of it is there."""

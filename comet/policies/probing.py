@@ -11,9 +11,9 @@ import torch
 
 from comet.measure.curves import Array
 from comet.measure.findings import NOISE_PARTS, Findings, Probe, ProbeResult, Request
+from comet.planning.sites import Site
 from comet.policies.estimates import Average, Estimate
 from comet.policies.measuring import SETTLING, MeasuringPolicy
-from comet.saved.sites import Site
 
 _ALL, _REST = "all sites", "small roles"
 _SMALL_ROLE = 0.01  # of the values
@@ -25,7 +25,7 @@ _ROUNDS_APART = 8  # checks at least, so that a noisy model cannot keep the prob
 
 
 @dataclass
-class Agenda:
+class ProbeSchedule:
     done: list[str] = field(default_factory=list)  # roles probed in this round
     round_open: bool = True
     thorough: bool = False  # the round draws twice, to see bias
@@ -33,7 +33,7 @@ class Agenda:
     checks: int = 0  # since the last round
     surprise: float = 1.0  # the last check's noise over what was expected
     concentration: float = 0.0  # of the checks' noise, on average
-    faithful: bool = False  # a probe that disturbs nothing was seen to give the user's own gradient
+    faithful: bool = False  # a probe that perturbs nothing was seen to give the user's own gradient
     turn: int = 0
     obstacle: str = ""
     obstructed: int = 0  # measurements in a row
@@ -52,7 +52,7 @@ class ProbingPolicy(MeasuringPolicy):
             if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
                 raise TypeError(f"repeatable takes subclasses of torch.autograd.Function, not {function!r}")
         self._probes, self._closed_forms, self._tolerated = probes, closed_forms, tolerated
-        self._agenda = Agenda()
+        self._probe_schedule = ProbeSchedule()
         self._seen, self._predicted = Average(), Average()  # of the probes of all sites
 
     def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
@@ -67,21 +67,21 @@ class ProbingPolicy(MeasuringPolicy):
 
     def _start_over(self) -> None:
         super()._start_over()
-        self._agenda = Agenda(obstacle=self._agenda.obstacle)
-        self._seen.doubt()
-        self._predicted.doubt()
+        self._probe_schedule = ProbeSchedule(obstacle=self._probe_schedule.obstacle)
+        self._seen.reset()
+        self._predicted.reset()
 
     def _next_interval(self, movement: float) -> int:
-        if self._agenda.round_open and self._can_probe():
+        if self._probe_schedule.round_open and self._can_probe():
             return 1
-        factor = 0.5 if self._agenda.surprise > 1.5 else 1.6
+        factor = 0.5 if self._probe_schedule.surprise > 1.5 else 1.6
         return int(min(max(factor * self._schedule.interval, _SHORTEST), _LONGEST))
 
     def _can_probe(self) -> bool:
-        return self._probes and self._agenda.obstructed < 3
+        return self._probes and self._probe_schedule.obstructed < 3
 
     def request(self) -> Request | None:
-        request, agenda, measured = super().request(), self._agenda, self._schedule.measured
+        request, agenda, measured = super().request(), self._probe_schedule, self._schedule.measured
         if request is None:
             return None
         # The first step's bounds are the tightest, so it has the least memory to spare for a probe.
@@ -90,7 +90,7 @@ class ProbingPolicy(MeasuringPolicy):
         routine = self._probes and measured >= SETTLING and (self._can_probe() or measured % 8 == 0)
         probing = (pressing or routine) and bool(self._estimates) and self._schedule.failures < 3
         baseline = agenda.round_open or not agenda.faithful
-        plan = self._plan if probing else None
+        plan = self._choose_probes if probing else None
         return Request(request.wants_curve, self._closed_forms, plan, self._repeatable, baseline)
 
     def _roles(self, sites: Iterable[Site]) -> dict[str, list[Site]]:
@@ -109,8 +109,8 @@ class ProbingPolicy(MeasuringPolicy):
                 merged[_REST] += members
         return merged
 
-    def _plan(self, sites: list[Site]) -> list[Probe]:
-        agenda = self._agenda
+    def _choose_probes(self, sites: list[Site]) -> list[Probe]:
+        agenda = self._probe_schedule
 
         def of_role(role: str, members: list[Site]) -> Probe:
             twice = agenda.thorough or not all(site.known for site in members)
@@ -130,7 +130,7 @@ class ProbingPolicy(MeasuringPolicy):
         return [Probe(_ALL, everything, twice=False), of_role(role, roles[role])]
 
     def _update(self, findings: Findings) -> None:
-        agenda = self._agenda
+        agenda = self._probe_schedule
         if findings.obstacle:
             agenda.obstacle, agenda.obstructed = findings.obstacle, agenda.obstructed + 1
         elif findings.probes:
@@ -169,7 +169,7 @@ class ProbingPolicy(MeasuringPolicy):
         weight = sum(site.values * error for (site, _), error in zip(members, errors, strict=True))
         for site, estimate in members:
             if not estimate.probed:
-                estimate.onward.doubt()
+                estimate.onward.reset()
             estimate.onward.add(onward * site.values / weight)
             estimate.modelled = estimate.probed = True
             if biased:  # its square grows with the bound's fourth power
@@ -178,7 +178,7 @@ class ProbingPolicy(MeasuringPolicy):
 
     def _check(self, result: ProbeResult, members: list[tuple[Site, Estimate]]) -> None:
         """Compares the whole with the sum of its parts, and opens a new round if they are far apart."""
-        agenda = self._agenda
+        agenda = self._probe_schedule
         agenda.round_open, agenda.thorough, agenda.checks = False, False, agenda.checks + 1
         predicted = sum((estimate.noise(site.multiple) for site, estimate in members), np.zeros(NOISE_PARTS))
         agenda.surprise = 100.0
@@ -197,32 +197,34 @@ class ProbingPolicy(MeasuringPolicy):
         )
         apart = self._gain[0] > 2.5 or agenda.surprise > 8
         if (biased or apart) and (agenda.checks >= _ROUNDS_APART or not agenda.repeated):
-            self._agenda = Agenda(thorough=biased, repeated=True, checks=_CHECKS - 2, turn=agenda.turn)
-            self._agenda.concentration = agenda.concentration
+            self._probe_schedule = ProbeSchedule(
+                thorough=biased, repeated=True, checks=_CHECKS - 2, turn=agenda.turn
+            )
+            self._probe_schedule.concentration = agenda.concentration
             for average in (self._seen, self._predicted, *(estimate.onward for _, estimate in members)):
-                average.doubt()
+                average.reset()
 
     def noise(self, sites: list[Site]) -> float | None:
         predicted = super().noise(sites)
         return None if predicted is None else predicted * float(self._gain[0])
 
     def notes(self) -> list[str]:
-        if self._probes and not self._agenda.obstacle:
+        if self._probes and not self._probe_schedule.obstacle:
             return []
         serving = (
             "Closed forms and starting bounds serve" if self._closed_forms else "The rules' bounds serve"
         )
         return [
-            f"Probes cannot run: {self._agenda.obstacle}. {serving}."
+            f"Probes cannot run: {self._probe_schedule.obstacle}. {serving}."
             if self._probes
             else f"Probes are off. {serving}."
         ]
 
     def state_dict(self) -> dict[str, Any]:
         checks = [[average.value.tolist(), average.count] for average in (self._seen, self._predicted)]
-        return super().state_dict() | {"agenda": asdict(self._agenda), "checks": checks}
+        return super().state_dict() | {"agenda": asdict(self._probe_schedule), "checks": checks}
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
-        agenda = Agenda(**state["agenda"] | {"done": list(state["agenda"]["done"])})
+        agenda = ProbeSchedule(**state["agenda"] | {"done": list(state["agenda"]["done"])})
         self._seen, self._predicted = (Average(np.array(value), count) for value, count in state["checks"])
-        self._agenda = agenda
+        self._probe_schedule = agenda

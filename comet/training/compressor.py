@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from comet import internals
 from comet.codec.backend import is_capturing
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
-from comet.saved import internals
-from comet.saved.places import Exclusions, Places
+from comet.rules.lookup import RULES, argument_names
+from comet.runtime.modules import Exclusions, ModuleTracker
 from comet.training.region import Region, Results
 from comet.training.report import Report
 from comet.training.steps import WHOLE_MODEL, Steps
@@ -48,7 +49,7 @@ class _Call:
         call = self.inner or internals.plain_call(self._model)
         if torch.compiler.is_compiling():
             return call(*args, **kwargs)
-        called = next(internals.running_modules(internals.caller()), self._model)
+        called = next(internals.running_modules(internals.frame_at(0).f_back), self._model)
         if called is not self._model:  # a replica that DataParallel made, attributes and all
             self.compressor._steps.warn_once(
                 "DataParallel's replicas stay exact: use DistributedDataParallel."
@@ -70,7 +71,7 @@ class ActivationCompressor:
     Args:
         model: Gives the sites their names. Saves outside it are compressed too.
         policy: One of `comet.policies`; the default is GradientNoise().
-        seed: Of the dither. The default is `torch.initial_seed()`, so a seeded run repeats. Ranks differ.
+        seed: Seed for the rounding noise, `torch.initial_seed()` by default. It is mixed with the rank.
         exclude: Modules, or shell patterns of their names, whose saves stay exact.
         offload: Keep the compressed tensors of a GPU in pinned host memory.
         verify: Check the bound on every saved tensor, which is slow.
@@ -97,10 +98,11 @@ class ActivationCompressor:
         for name, flag in (("offload", offload), ("verify", verify)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
+        internals.check((op, name) for op, slot in RULES for name in argument_names(op, slot))
         self._model = _unwrapped(model)
         seed = torch.initial_seed() if seed is None else int(seed)
-        places = Places(self._model, exclude, names_from=model)
-        self._steps = Steps(self._model, policy or GradientNoise(), places, seed, offload, verify)
+        modules = ModuleTracker(self._model, exclude, names_from=model)
+        self._steps = Steps(self._model, policy or GradientNoise(), modules, seed, offload, verify)
         self._thread = _ThreadState()
         self._lock = threading.Lock()
         self._call: _Call | None = None
@@ -117,13 +119,13 @@ class ActivationCompressor:
 
     def state_dict(self) -> dict[str, Any]:
         """The policy's state and the dither's position, as plain Python values."""
-        return self._steps.policy.state_dict() | {"steps": self._steps.count, "streams": self._steps.streams}
+        return self._steps.policy.state_dict() | {"steps": self._steps.count, "streams": self._steps.seeds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, so that a resumed run starts settled."""
         self._steps.policy.load_state_dict(state)
         self._steps.stop_measuring()
-        self._steps.count, self._steps.streams = state.get("steps", 0), state.get("streams", 0)
+        self._steps.count, self._steps.seeds = state.get("steps", 0), state.get("streams", 0)
 
     def detach(self) -> None:
         """Leaves the model and the optimizer as they were. A live graph can still run backward."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from comet.optional import require
-from comet.saved.sites import Site
+from comet.planning.sites import Site
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

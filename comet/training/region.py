@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from comet.saved import internals
-from comet.saved.forward import ForwardPass
-from comet.saved.handle import Handle
+from comet import internals
+from comet.runtime.forward import ForwardPass
+from comet.runtime.handle import Handle
 from comet.training.steps import Steps
 
 
@@ -32,30 +32,32 @@ class Region:
         self._steps = steps
         self._forward: ForwardPass | None = None
         self._first_node = internals.next_sequence_number()
-        self._busy = False  # within a hook, whose own ops are none of the user's
 
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Handle:
-        if self._busy or internals.backward_id() != -1:
-            return Handle(tensor)
-        self._busy = True
-        try:
+        with internals.without_overrides():
+            if internals.backward_id() != -1:  # it serves a second derivative
+                return Handle(tensor.detach())
             if self._forward is None:
                 self._forward = self._steps.begin_forward(self._first_node)
-            with internals.without_overrides():
-                return self._forward.pack(tensor, internals.caller())
-        finally:
-            self._busy = False
+            try:
+                frame = internals.frame_at(1)
+            except ValueError:  # no Python code called the op
+                frame = None
+            return self._forward.save(tensor, frame)
 
     @internals.never_compiled
     def unpack(self, handle: Handle) -> Tensor:
-        with internals.without_overrides():
-            self._on_backward(None)
-            disturbance = self._steps.disturbance()
-            tensor = handle.unpack(disturbance)
-            if disturbance and internals.function_of(internals.running_node()):
-                return tensor.clone()  # it may overwrite what it saved
-            return tensor
+        steps = self._steps
+        if internals.backward_id() != steps.backward or self._forward is not None:
+            with internals.without_overrides():
+                self._on_backward(None)
+        if steps.measured is None or (perturbation := steps.perturbation()) is None:
+            return handle.unpack()
+        tensor = handle.unpack(perturbation)
+        return (
+            tensor.clone() if internals.function_of(internals.running_node()) else tensor
+        )  # it may overwrite it
 
     @internals.never_compiled
     def _on_backward(self, gradients: Sequence[Tensor | None] | None) -> None:
@@ -66,7 +68,7 @@ class Region:
     @internals.never_compiled
     def results(self, value: object) -> None:
         """Takes what an op or the model returned. Backward may start at any of it."""
-        if self._forward is None or self._busy or internals.backward_id() != -1:
+        if self._forward is None or internals.backward_id() != -1:
             return
         with internals.without_overrides():
             nodes = [node for tensor in _tensors_in(value) if (node := tensor.grad_fn) is not None]
@@ -79,7 +81,7 @@ class Region:
     def end(self) -> None:
         forward, self._forward = self._forward, None
         if forward is not None:
-            self._first_node = forward.next_node
+            self._first_node = forward.saves.graph.next_node
             with internals.without_overrides():
                 self._steps.end_forward(forward)
 

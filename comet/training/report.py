@@ -2,7 +2,6 @@
 
 import io
 from collections import Counter
-from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from comet.saved.sites import Site
+from comet.planning.sites import Site
 from comet.training.plot import figure_of
 
 if TYPE_CHECKING:
@@ -38,11 +37,7 @@ class Report:
     def __init__(
         self, sites: list[Site], policy: str, steps: int, noise: float | None, notes: list[str]
     ) -> None:
-        small = [site for site in sites if not site.shape]
-        self._sites = [site for site in sites if site.shape]
-        if small:
-            nbytes = sum(site.raw_bytes for site in small)
-            self._sites.append(replace(small[0], raw_bytes=nbytes, stored_bytes=nbytes))
+        self._sites = sites
         self._policy, self._steps, self._notes = policy, steps, notes
         self.raw_bytes = sum(site.raw_bytes for site in sites)
         self.stored_bytes = sum(site.stored_bytes for site in sites)
@@ -56,7 +51,7 @@ class Report:
             {
                 "name": site.name,
                 "module": site.module,
-                "readers": list(site.readers),
+                "readers": list(site.consumers),
                 "shape": list(site.shape),
                 "form": site.form,
                 "bound": site.bound,
@@ -103,7 +98,7 @@ class Report:
         for site in self._sites:
             add(
                 site.module,
-                ", ".join(site.readers),
+                ", ".join(site.consumers),
                 site.form,
                 _bound(site),
                 raw=site.raw_bytes,
@@ -117,7 +112,7 @@ class Report:
         costs: Counter[tuple[str, str]] = Counter()
         for site in self._sites:
             if site.reason:
-                costs[", ".join(site.readers), site.reason] += site.stored_bytes
+                costs[", ".join(site.consumers), site.reason] += site.stored_bytes
         table = Table(
             "stayed exact", "because", "stored", "of all stored", box=box.SIMPLE_HEAD, pad_edge=False
         )

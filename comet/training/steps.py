@@ -8,18 +8,17 @@ from threading import RLock
 import torch
 from torch import Tensor, nn
 
+from comet import internals
 from comet.measure.step import MeasuredStep
+from comet.planning.sites import Site
 from comet.policies.base import Policy
-from comet.saved import internals
-from comet.saved.forward import COMPILED_WHOLE, ForwardPass
-from comet.saved.handle import Disturbance
-from comet.saved.places import Places
-from comet.saved.queues import Window
-from comet.saved.recomputed import Recomputer
-from comet.saved.sealing import Sealer
-from comet.saved.sites import Site
-from comet.saved.store import StoreOptions
-from comet.saved.tied import TiedWeights
+from comet.runtime.devices import Devices
+from comet.runtime.executor import SiteCache
+from comet.runtime.forward import ForwardPass
+from comet.runtime.handle import Perturbation
+from comet.runtime.modules import ModuleTracker
+from comet.runtime.saves import Runtime
+from comet.runtime.tied import tied_weights
 
 WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."
 
@@ -40,19 +39,19 @@ def _obstacle_in(model: nn.Module) -> str:
 
 class Steps:
     def __init__(
-        self, model: nn.Module, policy: Policy, places: Places, seed: int, offload: bool, verify: bool
+        self, model: nn.Module, policy: Policy, modules: ModuleTracker, seed: int, offload: bool, verify: bool
     ) -> None:
         self.policy = policy
-        self.window = Window()
+        self.runtime = Runtime(
+            modules, Devices(offload), SiteCache(policy, verify), tied_weights(model), policy.may_recompute
+        )
+        self.window = self.runtime.devices.window
         self.sites: list[Site] = []  # of the latest forward pass
         self.count = 0  # of steps
-        self.streams = 0  # made so far; each has a seed of its own
+        self.seeds = 0  # drawn so far
+        self.backward = -1  # the id of the user's running backward pass
         self.measured: MeasuredStep | None = None
-        self._model, self._places, self._seed = weakref.ref(model), places, seed
-        self._tied = TiedWeights(model)
-        self._recomputer = Recomputer(self.window) if policy.may_recompute else None
-        self._options = StoreOptions(self.window, offload, verify)
-        self._backward = -1
+        self._model, self._seed = weakref.ref(model), seed
         self._warned: set[str] = set()
         self._lock = RLock()
 
@@ -62,12 +61,9 @@ class Steps:
             warnings.warn(f"comet: {message}", stacklevel=1)
 
     def _next_seed(self) -> int:
-        """A stream's slabs count on from its seed, and the codec hashes each."""
-        with self._lock:
-            self.streams += 1
-            return (
-                self._seed * 0x9E3779B97F4A7C15 + _rank() * 0xD1B54A32D192ED03 + (self.streams << 20)
-            ) % 2**64
+        """Of a forward pass, whose streams derive theirs from it, or of a measurement's probes."""
+        self.seeds += 1
+        return (self._seed * 0x9E3779B97F4A7C15 + _rank() * 0xD1B54A32D192ED03 + (self.seeds << 20)) % 2**64
 
     def begin_forward(self, first_node: int) -> ForwardPass:
         with self._lock:
@@ -76,25 +72,23 @@ class Steps:
                 model = self._model()
                 obstacle = _obstacle_in(model) if request.probes and model is not None else ""
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
-            sealer = Sealer(self.policy.choose, self._next_seed, self._options, self.measured)
-            return ForwardPass(self._places, self._tied, self._recomputer, sealer, first_node)
+            return ForwardPass(self.runtime, first_node, self._next_seed(), self.measured)
 
     def end_forward(self, forward: ForwardPass) -> None:
-        forward.finish()
-        self.sites = forward.sites
-        if any(site.reason == COMPILED_WHOLE.reason for site in self.sites):
+        self.sites = forward.finish()
+        if forward.saves.compiled_whole:
             self.warn_once(WHOLE_MODEL)
 
     def _drop_failed_backward(self) -> None:
-        """One that raised never called back."""
-        if self._backward != -1:
-            self._backward = -1
+        """If backward raised, its end callback never ran, so clear the stale state."""
+        if self.backward != -1:
+            self.backward = -1
             self.stop_measuring()
 
-    def disturbance(self) -> Disturbance | None:
+    def perturbation(self) -> Perturbation | None:
         """The running probe's. The user's own pass may go on meanwhile, in another device's thread."""
         measured = self.measured
-        return None if measured is None or internals.backward_id() == self._backward else measured.disturbance
+        return None if measured is None or internals.backward_id() == self.backward else measured.perturbation
 
     def stop_measuring(self) -> None:
         if self.measured is not None:
@@ -104,13 +98,13 @@ class Steps:
     def in_backward(self, gradients: Sequence[Tensor | None] | None = None) -> None:
         """Called whenever a backward pass is seen. One that builds a graph is part of a larger step."""
         current, measured = internals.backward_id(), self.measured
-        if current in (-1, self._backward) or torch.is_grad_enabled() or (measured and measured.disturbance):
+        if current in (-1, self.backward) or torch.is_grad_enabled() or (measured and measured.perturbation):
             return
         with self._lock:
-            if current == self._backward:  # each device has a thread of its own in one backward pass
+            if current == self.backward:  # each device has a thread of its own in one backward pass
                 return
             self._drop_failed_backward()
-            self._backward, measured = current, self.measured
+            self.backward, measured = current, self.measured
         internals.after_backward(lambda: self._end_backward(current))
         if measured is not None:
             model = self._model()
@@ -119,9 +113,9 @@ class Steps:
     @internals.never_compiled
     def _end_backward(self, which: int) -> None:
         with self._lock:
-            if which != self._backward:
+            if which != self.backward:
                 return
-            measured, self.measured, self._backward = self.measured, None, -1
+            measured, self.measured, self.backward = self.measured, None, -1
             self.count += 1
             self.policy.learn(self.sites, None if measured is None else measured.finish())
         if self.count == 16 and WHOLE_MODEL not in self._warned:

@@ -6,6 +6,10 @@
 #include <atomic>
 #include <cfenv>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include "../bits.h"
 #include "planner.h"
 
@@ -29,6 +33,17 @@ const std::vector<const Stages*>& usable_stages() {
 }
 
 // torch.set_flush_denormal and some libraries change the thread's arithmetic, which would break the bound.
+#ifdef __x86_64__
+class IeeeArithmetic {
+ public:
+  // Only SSE's control word matters here, and it is much quicker to set than the whole environment.
+  IeeeArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
+  ~IeeeArithmetic() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+};
+#else
 class IeeeArithmetic {
  public:
   IeeeArithmetic() {
@@ -40,6 +55,7 @@ class IeeeArithmetic {
  private:
   std::fenv_t saved_;
 };
+#endif
 
 // OpenMP's workers do not survive a fork, and a parallel region in the child would wait for them forever.
 std::atomic<bool> forked{false};
@@ -84,6 +100,18 @@ uint64_t encode(const EncodeJob& job, Target target) {
   return load<Header>(job.stream).size;
 }
 
+void round_trip(const EncodeJob& job, void* decoded, Target target) {
+  const Stages& stages = *usable_stages().at(target.instruction_set);
+  const IeeeArithmetic arithmetic;
+  Encoder encoder;
+  encoder.job = without_coding(job);
+  std::vector<uint8_t> front(front_bytes(encoder.job.header));
+  encoder.job.stream = front.data();
+  plan(encoder, stages);
+  for_each_chunk(job.header.chunks(), target.threads,
+                 [&](uint64_t chunk) { stages.round_trip_chunk(encoder, chunk, decoded); });
+}
+
 void decode(const DecodeJob& job, Target target) {
   const Stages& stages = *usable_stages().at(target.instruction_set);
   const IeeeArithmetic arithmetic;
@@ -124,7 +152,7 @@ void measure(const AffineJob& job, Target target) {
     for (uint64_t entry = 0; entry < job.axis.count; ++entry)
       job.set_line<typename decltype(element)::Real>(entry);
   });
-  for_each_chunk(job.chunks(), target.threads, [&](uint64_t chunk) { stages.find_misfits(job, chunk); });
+  for_each_chunk(job.chunks(), target.threads, [&](uint64_t chunk) { stages.find_mismatches(job, chunk); });
 }
 
 }  // namespace comet::cpu

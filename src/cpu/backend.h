@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "../affine.h"
-#include "../job.h"
+#include "../prepared_job.h"
 
 namespace comet::cpu {
 
@@ -19,6 +19,9 @@ struct Target {
 
 // Returns the stream's size.
 uint64_t encode(const EncodeJob& job, Target target);
+
+// Writes what decoding the job's stream would give, and no stream. `decoded` may be the job's values.
+void round_trip(const EncodeJob& job, void* decoded, Target target);
 
 void decode(const DecodeJob& job, Target target);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <vector>
 
 #include "../bits.h"
@@ -19,44 +18,6 @@ void prefetch(const EncodeJob& job, uint64_t index) {
 template <class Real>
 Real bound_entry(const EncodeJob& job, uint64_t index) {
   return job.bounds ? static_cast<const Real*>(job.bounds)[job.header.step_axis.entry(index)] : 1;
-}
-
-template <class E>
-Spacing survey(const EncodeJob& job) {
-  const uint64_t count = job.header.count;
-  const uint32_t groups = survey_groups(count);
-  uint64_t starts[kSurveyGroups];
-  for (uint32_t group = 0; group < groups; ++group) prefetch(job, starts[group] = survey_start(group, count));
-
-  // Gathered first, so that the arithmetic vectorises.
-  using Real = typename E::Real;
-  constexpr int kMost = kSurveyGroups * kSurveyGroup;
-  Real xs[kMost], pivots[kMost], entries[kMost];
-  const auto* values = static_cast<const typename E::Stored*>(job.values);
-  const Axis axis = job.header.step_axis;
-  int size = 0;
-  for (uint32_t group = 0; group < groups; ++group) {
-    const uint64_t start = starts[group];
-    const int length = int(std::min<uint64_t>(kSurveyGroup, count - start));
-    const uint64_t pivot = job.scale == Scale::kMagnitude ? starts[survey_pivot(group, groups)] : start;
-    std::fill_n(pivots + size, kSurveyGroup, E::load(values[pivot]));
-    std::fill_n(entries + size, kSurveyGroup, bound_entry<Real>(job, start));
-    for (int i = 1; axis.count > 1 && axis.inner % kSurveyGroup && i < length; ++i) {
-      entries[size + i] = bound_entry<Real>(job, start + i);
-    }
-    for (int i = 0; i < length; ++i) xs[size + i] = E::load(values[start + i]);
-    size += length;
-  }
-  int bins[kMost];
-  for (int i = 0; i < size; ++i) bins[i] = exponent_bin(xs[i], pivots[i], entries[i], job);
-  uint32_t counts[1 + kExponentBins] = {};
-  uint32_t* histogram = counts + 1;  // with room for bin -1
-  for (int i = 0; i < size; ++i) ++histogram[bins[i]];
-  int first = 0, last = kExponentBins - 1;
-  while (first < last && histogram[first] == 0) ++first;
-  while (first < last && histogram[last] == 0) --last;
-  return settle_spacing<E>(job, histogram, first, last,
-                           std::accumulate(histogram + first, histogram + last + 1, 0u));
 }
 
 // A channel's centre is the code of the mean of a few short runs of its values.
@@ -267,7 +228,7 @@ void plan(Encoder& encoder, const Stages& stages) {
   visit_quantizer(header, [&](auto quantizer) {
     using Q = decltype(quantizer);
     if constexpr (Q::kBounded) {
-      encoder.spacing = survey<typename Q::Element>(job);
+      encoder.spacing = stages.survey(job);
       header.low = encoder.spacing.unit;
     }
     if (job.allows(Predictor::kChannel)) write_centres(quantizer, encoder);

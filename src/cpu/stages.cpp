@@ -5,6 +5,7 @@
 #include "predict.h"
 #include "quantize.h"
 #include "statistics.h"
+#include "survey.h"
 
 #ifndef COMET_STAGES
 #define COMET_STAGES kBaseline
@@ -41,6 +42,15 @@ class ChunkEncoder {
     BitpackWriter bitpack;
     fill(bitpack);
     write(bitpack);
+  }
+
+  void round_trip(void* decoded) const {
+    uint8_t* to = static_cast<uint8_t*>(decoded) + start_ * size_;
+    if (all_equal(values_, count_, size_)) {
+      memmove(to, values_, count_ * size_);
+    } else {
+      write_decoded(to);
+    }
   }
 
  private:
@@ -98,21 +108,27 @@ class ChunkEncoder {
     writer.write(to + body_at);
   }
 
-  // What a decoder would make of the chunk.
   void write_raw() const {
     uint8_t* raw = place(ChunkKind::kRaw, count_ * size_);
     if (outliers_ == count_) {
       memcpy(raw, values_, count_ * size_);
-      return;
+    } else {
+      write_decoded(raw);
     }
+  }
+
+  // What a decoder would make of a chunk that is not constant. `to` may be the values themselves.
+  void write_decoded(uint8_t* to) const {
     for (int first = 0; first < count_; first += kTile) {
       const int count = lesser(kTile, count_ - first);
       int32_t codes[kTile];
-      quantize(encoder_, start_ + first, count, codes);
-      dequantize(job_.header, job_.stream, start_ + first, count, codes, false, raw + first * size_);
-    }
-    for (int i = 0; i < outliers_; ++i) {
-      memcpy(raw + positions_[i] * size_, values_ + positions_[i] * size_, size_);
+      alignas(64) uint8_t tile[kTile * sizeof(double)];
+      const bool any_outlier = quantize(encoder_, start_ + first, count, codes);
+      dequantize(job_.header, job_.stream, start_ + first, count, codes, false, tile);
+      for (int i = 0; any_outlier && i < count; ++i) {
+        if (codes[i] == kOutlier) memcpy(tile + i * size_, values_ + (first + i) * size_, size_);
+      }
+      memcpy(to + first * size_, tile, count * size_);
     }
   }
 
@@ -126,6 +142,10 @@ class ChunkEncoder {
 };
 
 void encode_chunk(const Encoder& encoder, uint64_t chunk) { ChunkEncoder(encoder, chunk).run(); }
+
+void round_trip_chunk(const Encoder& encoder, uint64_t chunk, void* decoded) {
+  ChunkEncoder(encoder, chunk).round_trip(decoded);
+}
 
 // Copies `count` values that are stored exactly, `stride` values apart.
 void copy_exact(const Decoder& decoder, const uint8_t* from, int stride, int count, uint8_t* to) {
@@ -195,7 +215,8 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
 
 }  // namespace
 
-const Stages COMET_STAGES = {COMET_STAGES_NAME, quantize,        count_symbols, write_steps, encode_chunk,
-                             decode_chunk,      find_deviations, find_moments,  find_misfits};
+const Stages COMET_STAGES = {COMET_STAGES_NAME, survey,       quantize,         count_symbols,
+                             write_steps,       encode_chunk, round_trip_chunk, decode_chunk,
+                             find_deviations,   find_moments, find_mismatches};
 
 }  // namespace comet::cpu

@@ -24,6 +24,9 @@ struct Decoder {
 struct Stages {
   const char* name;
 
+  // Of a job whose values are floats.
+  Spacing (*survey)(const EncodeJob&);
+
   // The codes of `count` values from `start`: 2,048 at most, in one chunk. Returns whether any is kOutlier.
   bool (*quantize)(const Encoder&, uint64_t start, int count, int32_t* codes);
 
@@ -35,11 +38,14 @@ struct Stages {
   // Adds a chunk to the stream. Threads may do so at once.
   void (*encode_chunk)(const Encoder&, uint64_t chunk);
 
+  // `decoded` is the place of the tensor's first value.
+  void (*round_trip_chunk)(const Encoder&, uint64_t chunk, void* decoded);
+
   void (*decode_chunk)(const Decoder&, uint64_t chunk);
 
   void (*find_deviations)(const DeviationJob&, uint64_t first_matrix, uint64_t end);
   void (*find_moments)(const AttentionJob&, uint64_t slice);
-  void (*find_misfits)(const AffineJob&, uint64_t chunk);
+  void (*find_mismatches)(const AffineJob&, uint64_t chunk);
 };
 
 extern const Stages kBaseline, kAvx2, kAvx512;

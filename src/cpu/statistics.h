@@ -95,13 +95,13 @@ void find_moments(const AttentionJob& job, uint64_t number) {
   });
 }
 
-void find_misfits(const AffineJob& job, uint64_t chunk) {
+void find_mismatches(const AffineJob& job, uint64_t chunk) {
   visit_float(job.dtype, [&](auto element) {
     using E = decltype(element);
     using Real = typename E::Real;
     const auto same = [](Real entry) { return entry; };
     const uint64_t end = lesser((chunk + 1) * kChunk, job.count);
-    int32_t misfit = 0;
+    int32_t mismatch = 0;
     for (uint64_t start = chunk * kChunk; start < end; start += kTile) {
       const int count = int(lesser<uint64_t>(end - start, kTile));
       const auto* x = static_cast<const typename E::Stored*>(job.x) + start;
@@ -115,11 +115,11 @@ void find_misfits(const AffineJob& job, uint64_t chunk) {
                     [&](int first, int length, auto shift) {
                       int32_t found = 0;
                       for (int i = 0; i < length; ++i)
-                        found |= is_misfit(E::load(z[first + i]), scaled[first + i] + shift(i));
-                      misfit |= found;
+                        found |= is_mismatch(E::load(z[first + i]), scaled[first + i] + shift(i));
+                      mismatch |= found;
                     });
     }
-    job.section<Real>(3)[chunk] = Real(misfit);
+    job.section<Real>(3)[chunk] = Real(mismatch);
   });
 }
 

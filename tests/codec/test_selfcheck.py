@@ -27,6 +27,11 @@ class StandIn:
         if self.fault == "a decoded bit" and values.dtype == torch.bfloat16:
             values.view(torch.int16)[-1] ^= 1
 
+    def round_trip(self, values, recipe, decoded):
+        CpuEngine().round_trip(values, recipe, decoded)
+        if self.fault == "a round trip" and recipe.mode == Mode.GATE:
+            decoded[1] = 77
+
     def measure(self, job, results):
         CpuEngine().measure(job, results)
         if self.fault == "a unit":
@@ -39,6 +44,7 @@ class StandIn:
         ("a value", "stochastic_sign"),
         ("the stream", "float32"),
         ("a decoded bit", "bfloat16"),
+        ("a round trip", "gate"),
         ("a unit", "statistics"),
     ],
 )

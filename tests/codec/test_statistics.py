@@ -108,12 +108,12 @@ def test_lines_give_a_norm_s_output_and_notice_any_other(device, dtype, per_samp
     x, z, norm = normed(device, dtype, per_sample)
     x, z = map(LAYOUTS[layout], (x, z))
     lines = norm_lines(engine_for(device), x, z, norm)
-    assert lines.misfits.tolist() == [0, 0, 0]
+    assert lines.mismatches.tolist() == [0, 0, 0]
     assert torch.allclose(lines.scales * x + lines.shifts, z.to(lines.scales), rtol=2**-7, atol=2**-7)
     assert (lines.scales.abs() * lines.units).max() < 1.0001
     for wrong in (z[-1, -1, -1, -1].item() + 0.1, torch.nan, torch.inf):
         z[-1, -1, -1, -1] = wrong
-        assert norm_lines(engine_for(device), x, z, norm).misfits.tolist() == [0, 0, 1]
+        assert norm_lines(engine_for(device), x, z, norm).mismatches.tolist() == [0, 0, 1]
 
 
 def test_lines_need_one_dense_layout(device):

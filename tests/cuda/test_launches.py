@@ -56,18 +56,20 @@ def test_three_launches_encode_and_one_decodes(engine, count):
 
 @pytest.mark.parametrize("huffman", [True, False])
 @pytest.mark.parametrize("predictor", ["NONE", "CHANNEL", "LEFT_UP"])
-def test_a_precedent_saves_a_launch_and_gives_the_same_stream(engine, predictor, huffman):
+def test_a_cached_table_saves_a_launch_and_gives_the_same_stream(engine, predictor, huffman):
     x, recipe = rough(2 * CHUNK + 640), replace(RECIPE, predictors=Predictors[predictor], huffman=huffman)
     for backend, first in enumerate(agree(engine, x, recipe)):
-        again = replace(recipe, predictors=Predictors.ALL, precedent=_native.Precedent(first.data.data_ptr()))
+        again = replace(
+            recipe, predictors=Predictors.ALL, cached_table=_native.CachedTable(first.data.data_ptr())
+        )
         assert torch.equal(agree(engine, x, again)[backend].data, first.data)
     there = x.to(engine.device)
     assert device_operations(lambda: engine.enqueue(there, again)) == 2
 
 
-def test_a_precedent_that_does_not_fit_is_ignored(engine):
+def test_a_cached_table_that_does_not_fit_is_ignored(engine):
     first, _ = agree(engine, rough(CHUNK), replace(RECIPE, predictors=Predictors.LEFT_UP))
-    recipe = replace(RECIPE, precedent=_native.Precedent(first.data.data_ptr()))
+    recipe = replace(RECIPE, cached_table=_native.CachedTable(first.data.data_ptr()))
     assert all(stream.header.predictor != 3 for stream in agree(engine, rough(CHUNK), replace(recipe, lag=0)))
     assert all(stream.header.width == 0 for stream in agree(engine, rough(640), recipe))
 

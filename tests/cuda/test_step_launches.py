@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from comet.saved import forward
+from comet.saved.queues import Queue
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import comet
-from comet.saved import forward
-from comet.saved.queues import Queue
 from tests.cuda.test_launches import device_operations, on_emulator
 from tests.training.gradients import Apply
 

@@ -8,7 +8,8 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 import comet
-from comet.saved.forward import ForwardPass
+from comet.policies.base import Policy
+from comet.runtime.forward import ForwardPass
 from tests.integrations.common import (
     Block,
     Chain,
@@ -128,16 +129,19 @@ class Half(nn.Module):
 
 def test_earlier_blocks_are_compressed_while_later_ones_run(monkeypatch):
     model = compile_blocks(stack(mlp_block, 6))
-    compressor = comet.attach(model)
+    compressor = comet.attach(model, Policy())
     reach, before_the_end = ForwardPass.reach, []
 
     def spy(self, nodes):
-        before_the_end.extend(site.module for site in self.sites if site.form == "values")
+        sites = [] if before_the_end else self.saves.executor.sites
+        before_the_end.extend([site.module for site in sites if site.form == "values"] + ["the output"])
         reach(self, nodes)
 
     monkeypatch.setattr(ForwardPass, "reach", spy)
-    model(torch.randn(4, 32, 64))
-    assert set(before_the_end) >= {"0", "1", "2", "3"}
+    for _ in range(2):  # traced, and then replayed
+        before_the_end.clear()
+        model(torch.randn(4, 32, 64))
+        assert set(before_the_end) >= {"0", "1", "2", "3"}
     assert compressor.report().ratio > 5
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import comet
+from comet.planning.sites import Choice
 from comet.policies.base import Policy
-from comet.saved.sites import Choice
 
 
 class Apply(nn.Module):

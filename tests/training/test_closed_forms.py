@@ -83,6 +83,6 @@ def test_the_curve_predicts_the_stored_size(device):
     gradient(model)
     ((name, site),) = policy.findings.sites.items()
     curve = policy.findings.curves[name]
-    rung = abs(comet.measure.curves.RUNGS * site.cap - site.multiple).argmin()
+    rung = abs(comet.measure.curves.BOUND_GRID * site.cap - site.multiple).argmin()
     assert curve.bits[rung] == pytest.approx(8 * site.stored_bytes / site.values, abs=0.25)
     assert curve.error[rung] == pytest.approx(site.multiple**2 / 3, rel=0.2)

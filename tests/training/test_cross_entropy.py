@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import comet
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.saved import cross_entropy
+from comet.runtime import cross_entropy
 from tests.training.gradients import Apply, gradient, noise_between
 
 CLASSES = 300

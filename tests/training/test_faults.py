@@ -11,21 +11,21 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
-from comet.codec.engine import CpuEngine
+from comet.runtime.devices import Host
 from tests.training import models
 from tests.training.gradients import Apply, gradient, live_bytes, noise_between
 
 
 @pytest.mark.parametrize("exception", [torch.OutOfMemoryError, KeyboardInterrupt])
-@pytest.mark.parametrize("method", ["enqueue", "decode"])
+@pytest.mark.parametrize("method", ["encode", "decode"])
 def test_a_fault_at_any_point_of_a_step(monkeypatch, method, exception):
     """Forward, a probe and backward all come by, as the countdown grows."""
     model = models.Cnn()
     exact = gradient(model, 0, 8)
     compressor = comet.attach(model)
     gradient(model, 0, 8)
-    start, working, raised = live_bytes(), getattr(CpuEngine, method), 0
-    for countdown in (0, 3, 7, 12, 20, 35):
+    start, working, raised = live_bytes(), getattr(Host, method), 0
+    for countdown in (0, 3, 7, 12, 20, 35, *range(8)):
         calls = iter(range(10**6))
 
         def failing(*arguments, calls=calls, countdown=countdown):
@@ -34,7 +34,7 @@ def test_a_fault_at_any_point_of_a_step(monkeypatch, method, exception):
             return working(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(CpuEngine, method, failing)
+            patch.setattr(Host, method, failing)
             try:
                 gradient(model, 0, 8)
             except exception:

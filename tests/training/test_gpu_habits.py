@@ -8,18 +8,20 @@ import torch
 import torch.nn.functional as F
 
 import comet
-from comet import _native
+from comet import _native, internals
 from comet.codec import backend, selfcheck
 from comet.policies.base import Policy
-from comet.saved import forward, internals, rules
-from comet.saved.queues import Queue
+from comet.rules.table import PADDED
+from comet.runtime import consumers
+from comet.runtime.devices import Devices, Host
+from comet.runtime.window import Window
 from tests.training.gradients import Apply, errors, forms
 
 
-def test_a_padded_mask_keeps_its_strides(monkeypatch):
-    for op, slot in rules._PADDED:
+def test_a_padded_mask_keeps_its_strides(monkeypatch, fresh_rules):
+    for op, slot in PADDED:
         assert slot in internals.slots_of(getattr(torch._C._functions, op))
-    monkeypatch.setattr(rules, "_PADDED", {("ScaledDotProductFlashAttentionForCpuBackward0", "attn_mask")})
+    monkeypatch.setattr(consumers, "PADDED", {("ScaledDotProductFlashAttentionForCpuBackward0", "attn_mask")})
 
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, torch.randn(1, 1, 128, 128)[..., :50, :50])
@@ -43,9 +45,9 @@ def test_an_exact_view_keeps_its_strides_for_a_custom_function():
 
 
 def test_what_two_streams_save_stays_exact(monkeypatch):
-    queues = itertools.cycle([Queue(), Queue()])
-    monkeypatch.setattr(forward, "current_queue", lambda device: next(queues))
-    result = errors(Apply(lambda x: F.gelu(x) + F.silu(x), torch.randn(64, 64)), draws=1)
+    streams = itertools.cycle([Host(Window()), Host(Window())])
+    monkeypatch.setattr(Devices, "current", lambda devices, tensor: next(streams))
+    result = errors(Apply(lambda x: F.gelu(x) + F.silu(x), torch.randn(64, 64)), draws=3)
     assert result.noise == 0
     assert [site["reason"] for site in result.report.sites] == ["it is saved on two CUDA streams"]
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
+from comet import internals
 from comet.policies.base import Policy
-from comet.saved import internals
 from tests.training import models
 from tests.training.gradients import Apply, errors, flat_gradient, forms, gradient, live_bytes, noise_between
 
@@ -193,7 +193,7 @@ def test_a_forward_pass_without_backward_leaks_nothing():
         for step in range(5):
             output = weakref.ref(model(step))
             assert output() is None
-        assert not [o for o in gc.get_objects() if type(o).__name__ == "Stored"]
+        assert not [o for o in gc.get_objects() if type(o).__name__ == "Compressed"]
     finally:
         gc.enable()
     assert live_bytes() <= start

@@ -11,8 +11,7 @@ from torch import nn
 import comet
 from comet.measure.sketch import Sketcher
 from comet.policies import GradientNoise
-from comet.saved import rules
-from comet.saved.needs import Values
+from comet.rules.requirements import Values
 from tests.training import models
 from tests.training.gradients import Apply, flat_gradient, forms, gradient, live_bytes, noise_between
 
@@ -118,8 +117,8 @@ def test_an_op_without_a_rule_is_admitted_only_if_it_measures_safe(function, for
     assert found.get("Sin.self", found.get("Digamma.self")) == form
 
 
-def test_a_site_whose_bias_shows_is_tightened(monkeypatch):
-    monkeypatch.setitem(rules.RULES, ("SinBackward0", "self"), Values(0.1, 8.0))  # a cap that is far too wide
+def test_a_site_whose_bias_shows_is_tightened(monkeypatch, add_rule):
+    add_rule("SinBackward0", "self", Values(0.1, 8.0))  # a cap that is far too wide
     monkeypatch.setattr("comet.policies.gradient_noise._BUDGETS", 2.2 * np.ones(3))  # only bias may bind
     model = Apply(lambda x: torch.sin(x), torch.randn(128, 128) * 3)
     exact = gradient(model)

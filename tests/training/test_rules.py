@@ -9,7 +9,9 @@ import torch.nn.functional as F
 import torchgen
 
 import comet
-from comet.saved import internals, rules
+from comet import internals
+from comet.rules.lookup import RULES
+from comet.rules.table import OTHER_ROWS
 from tests.training.gradients import Apply, AtCap, errors, forms
 
 IMAGES, ROWS, HEADS = (8, 8, 12, 12), (96, 128), (2, 2, 48, 32)
@@ -257,7 +259,7 @@ def test_every_row_names_a_real_node_and_slot():
     declared = {
         name.replace("_", "").lower() for name in re.findall(r"^- name: +(\w+)", formulas, re.MULTILINE)
     }
-    for op, slot in rules.RULES:
+    for op, slot in RULES.keys() - {rule[:2] for rule in OTHER_ROWS}:
         assert {(name := op.partition("Backward")[0].lower()), f"{name}forward"} & declared
         slots = internals.slots_of(getattr(torch._C._functions, op))
         assert slot in slots or (slot == "*" and slots), (op, slot)

@@ -7,7 +7,7 @@ from torch import nn
 
 import comet
 from comet.policies.base import Policy
-from comet.saved import sharing, store
+from comet.runtime.stored import Compressed, SharedCopy
 from tests.training.gradients import gradient, live_bytes
 
 
@@ -24,8 +24,8 @@ class Projections(nn.Module):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    loads, load = [], store.Stored.load
-    monkeypatch.setattr(store.Stored, "load", lambda *args, **kw: loads.append(args[0]) or load(*args, **kw))
+    loads, load = [], Compressed.decode
+    monkeypatch.setattr(Compressed, "decode", lambda *args, **kw: loads.append(args[0]) or load(*args, **kw))
     return loads
 
 
@@ -78,5 +78,5 @@ def test_the_gradient_is_that_of_separate_copies(monkeypatch, between):
         return torch.cat([gradient(model, torch.randn(256, 64)) for _ in range(4)])
 
     shared = run()
-    monkeypatch.setattr(sharing.Shared, "take", lambda self: None)
+    monkeypatch.setattr(SharedCopy, "take", lambda self, stored: None)
     assert torch.equal(shared, run())

@@ -35,7 +35,8 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidConfiguration,
   cudaErrorInvalidDevice,
-  cudaErrorLaunchFailure
+  cudaErrorLaunchFailure,
+  cudaErrorNotReady
 };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 using cudaStream_t = struct CUstream_st*;
@@ -98,6 +99,7 @@ cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+inline cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t error);
 
 template <class Kernel>
@@ -160,6 +162,10 @@ inline unsigned atomicMin(unsigned* address, unsigned value) {
 inline unsigned atomicMax(unsigned* address, unsigned value) {
   return emulator::atomic(address, [=](unsigned old) { return old > value ? old : value; });
 }
+
+// Blocks run one at a time, so global memory is always in order.
+inline void __threadfence() {}
+inline void __threadfence_system() {}
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }

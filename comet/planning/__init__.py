@@ -1,0 +1,1 @@
+"""Turns the trace of a forward pass into a plan. Nothing here holds a tensor or an autograd node."""

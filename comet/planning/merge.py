@@ -1,0 +1,87 @@
+"""Fits requirements to a tensor's size, and merges those of consumers that read the same values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf, prod, sqrt
+
+import torch
+
+from comet.codec.recipe import Mode
+from comet.codec.statistics import Known
+from comet.rules.requirements import Deviation, Exact, Gate, Requirement, Transform, Values
+
+# With few values under one statistic, the terms of a norm's gradient all but cancel, and their errors do not.
+FEWEST_IN_NORM = 16
+_FEWEST_IN_ROW = 32  # a table of bounds for shorter rows would cost a bit a value
+
+# Two reads of one stream on one backward path multiply its error by itself, which is a bias.
+_READ_TWICE_CAP = 0.5
+
+
+def values_each(deviation: Deviation, shape: Sequence[int]) -> int:
+    """How many values share one statistic. Running statistics depend on none, so all count."""
+    if deviation.known == Known.VARIANCE:
+        return prod(shape)
+    return (
+        prod(shape[1:]) // deviation.groups
+        if deviation.groups
+        else prod(shape[dim] for dim in deviation.dims)
+    )
+
+
+def _rounded(gate: Gate, dtype: torch.dtype) -> Gate | Exact:
+    """A value that equals a rounded threshold is kept as it is, and every other lies on the same side of the
+    rounded and the exact one, so it does not matter in which type the backward kernel compares.
+    """
+    most = torch.finfo(dtype).max
+    inside = sorted(threshold for threshold in gate.thresholds if abs(threshold) < most / 4)
+    if not inside or len(inside) < sum(abs(threshold) != inf for threshold in gate.thresholds):
+        return Exact("a gate without a usable threshold")
+    low, high = torch.tensor([inside[0], inside[-1]], dtype=dtype, device="cpu").tolist()
+    return replace(gate, thresholds=(low, high if high > low else most))
+
+
+def fitted(requirement: Requirement, shape: Sequence[int], dtype: torch.dtype) -> Requirement:
+    if isinstance(requirement, Gate):
+        return _rounded(requirement, dtype)
+    if not isinstance(requirement, Values):
+        return requirement
+    values = requirement
+    for scale in requirement.scales:
+        if not isinstance(scale, Deviation):
+            continue
+        count = values_each(scale, shape)
+        if scale.of_norm and count < FEWEST_IN_NORM:
+            return Exact("a norm over few values")
+        if scale.of_norm:
+            limit = sqrt(count) / 16  # the error that goes on to earlier layers falls with the count
+            values = replace(values, start=min(values.start, limit / 4), cap=min(values.cap, 2 * limit))
+        elif count < _FEWEST_IN_ROW:
+            values = replace(values, scales=())
+    return values
+
+
+def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | Exact:
+    mode = max([values.mode for values in required] + [Mode.DITHER_ZEROS] * keep_zeros)
+    if len(required) == 1:
+        return replace(required[0], start=min(required[0].start, required[0].cap), mode=mode)
+    transform = next((values.transform for values in required if values.transform), None)
+    serves_linear = transform != Transform.PROBABILITIES  # their logarithms have no bound
+    if transform and not all(v.transform == transform or (serves_linear and v.linear) for v in required):
+        return Exact("its readers need it in different forms")
+    # A multiple means something else with a scale or a transform, where a layer's input asks for less.
+    scales = tuple(scale for values in required for scale in values.scales)
+    leading = [v for v in required if not (v.linear and v.terminal and (scales or transform))] or required
+    terminal = all(values.terminal for values in required)
+    cap = min([values.cap for values in leading] + [inf if terminal else _READ_TWICE_CAP])
+    return Values(
+        min([values.start for values in leading] + [cap]),
+        cap,
+        scales,
+        min(values.reach for values in required),
+        mode,
+        transform,
+        terminal=terminal,
+        linear=terminal and all(values.linear for values in required),
+        known=all(values.known for values in required),
+    )

@@ -1,0 +1,53 @@
+"""The record of one forward pass, which is all that policies and reports see of it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Place = tuple[str, int]
+"""A module's name, and how many saves that are not small it had made before in the same pass."""
+
+
+@dataclass(slots=True)
+class Site:
+    """One stored piece of memory. Its name is the same in every step, and a policy's state refers to it."""
+
+    name: str
+    module: str
+    occurrence: int
+    consumers: tuple[str, ...]  # each op.slot; the first names the site
+    shape: tuple[int, ...]
+    values: int
+    raw_bytes: int
+    stored_bytes: int = 0
+    form: str = "exact"
+    reason: str = ""  # why it is exact
+    bound: float | None = None  # the widest of its streams', in `unit`s
+    unit: str = ""  # empty for an absolute bound
+
+    # For values that a policy chooses a bound for, the rules' terms; `start` is 0 for all others.
+    start: float = 0.0
+    cap: float = 0.0
+    multiple: float = 0.0  # in use; 0 while the values stay exact
+    known: bool = True
+    terminal: bool = False
+
+    @classmethod
+    def at(cls, place: Place, consumers: tuple[str, ...], shape: tuple[int, ...], raw_bytes: int) -> "Site":
+        name = f"{place[0]}:{consumers[0]}#{place[1]}"
+        return cls(name, *place, consumers, shape, math.prod(shape), raw_bytes)
+
+    @property
+    def role(self) -> str:
+        """Shared by the sites that have the same place in repeated blocks."""
+        path = ".".join("*" if part.isdigit() else part for part in self.module.split("."))
+        width = self.shape[1] if len(self.shape) > 3 else ""
+        return f"{path}:{self.consumers[0]}#{min(self.occurrence, 15)}/{width}"
+
+
+class Choice(NamedTuple):
+    """A policy's bound for a site: a multiple of the rule's scale, or 0 to keep it exact, and limits."""
+
+    multiple: float
+    abs_error: float | None = None
+    rel_error: float | None = None

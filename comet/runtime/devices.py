@@ -1,0 +1,303 @@
+"""Writes and reads streams on the CPU, or on one CUDA stream of a GPU."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from comet import _native, internals
+from comet.codec.backend import engine_for, is_capturing
+from comet.codec.engine import CpuEngine, empty_bytes
+from comet.codec.statistics import is_freed
+from comet.planning.sites import Site
+from comet.runtime.window import Flight, Window
+
+Bound = tuple[int, float, float]
+"""A recipe's scale, unit and ceiling."""
+
+LOSSLESS: Bound = (0, 0.0, 0.0)
+
+_INSTRUCTION_SET = CpuEngine().instruction_set
+_MARGIN = 1.02  # on a site's highest recent size
+_SIZE_CLASS_BITS = 5  # 32 sizes an octave, so that the caching allocator can reuse a buffer
+_MOST_SLACK = 1.25  # a buffer that is larger than its stream by more than this is not kept
+_NOTHING = nullcontext()
+
+
+class Launch(NamedTuple):
+    """All that it takes to encode a stream again, to the same bytes."""
+
+    job: _native.PreparedJob
+    values: Tensor
+    bounds: Tensor | None
+    statistics: Tensor | None
+    bound: Bound
+    seed: int
+    version: int  # of the values
+
+    def inputs(self) -> "_native._Inputs":
+        bounds, statistics = (0 if table is None else table.data_ptr() for table in self[2:4])
+        return self.values.data_ptr(), bounds, statistics, self.bound, self.seed
+
+    def is_intact(self) -> bool:
+        return internals.version(self.values) == self.version and not any(map(is_freed, self[1:4]))
+
+
+class Stream:
+    """On a GPU, `launch` keeps the values until the host has read that the stream fitted its buffer."""
+
+    __slots__ = ("__weakref__", "data", "launch", "unit")
+    data: Tensor
+    unit: float  # the bound that the codec settled on
+    launch: Launch | None
+
+
+class Host:
+    """The CPU, whose work is done when a call returns."""
+
+    def __init__(self, window: Window) -> None:
+        self.window, self.where, self.is_gpu = window, torch.device("cpu"), False
+
+    def encode(
+        self,
+        stream: Stream,
+        job: _native.PreparedJob,
+        values: Tensor,
+        bounds: Tensor | None,
+        statistics: Tensor | None,
+        bound: Bound,
+        seed: int,
+        table: _native.CachedTable,
+        site: Site,
+    ) -> None:
+        """`values` are dense. The stream's size and its bound are added to `site` once they are known."""
+        inputs = (
+            values.data_ptr(),
+            0 if bounds is None else bounds.data_ptr(),
+            0 if statistics is None else statistics.data_ptr(),
+            bound,
+            seed,
+        )
+        data, stream.unit = _native.cpu_store(job, inputs, table, torch.get_num_threads(), _INSTRUCTION_SET)
+        stream.data = torch.frombuffer(data, dtype=torch.uint8)
+        _record(site, len(data), stream.unit, bound)
+
+    def decode(self, stream: Stream, values: Tensor, count: int, magnitudes: bool) -> None:
+        threads = torch.get_num_threads()
+        _native.cpu_decode(
+            stream.data.data_ptr(), values.data_ptr(), count, magnitudes, threads, _INSTRUCTION_SET
+        )
+
+    def when_known(self, tensor: Tensor, nbytes: int, finish: Callable[[Tensor], None]) -> None:
+        """Calls `finish` with a host copy of `tensor`, now or later. Until then `nbytes` are in flight."""
+        finish(tensor)
+
+    def active(self) -> AbstractContextManager[object]:
+        return _NOTHING
+
+    def borrow(self, tensor: Tensor) -> None:
+        """Keeps the allocator from reusing the tensor's memory before this CUDA stream has read it."""
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        """What this CUDA stream made or offloaded, ready for the current one."""
+        return tensor
+
+
+def _record(site: Site, nbytes: int, unit: float, bound: Bound) -> None:
+    site.stored_bytes += nbytes
+    if site.multiple and bound[1] and (site.bound is None or site.bound < unit):
+        site.bound = unit
+
+
+def _size_class(nbytes: int) -> int:
+    step = 1 << max(nbytes.bit_length() - 1 - _SIZE_CLASS_BITS, 4)
+    return -(-nbytes // step) * step
+
+
+class Gpu(Host):
+    """Its kernels write each stream straight into a buffer of the size that the site has lately needed, and
+    send a receipt with the true size to pinned memory. Under the emulator the device is the CPU, and there is
+    no CUDA stream.
+    """
+
+    def __init__(self, window: Window, device: torch.device, offload: bool) -> None:
+        super().__init__(window)
+        engine_for(device)  # runs the self-check
+        self.where, self.is_gpu, self._offload = device, True, offload
+        self._cuda = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._target = self._current_target()
+        self._workspace = empty_bytes(0, device)
+        # Flights finish in order, so the slots are a ring. A retry takes one while its own is being read.
+        self._slots, self._launches = 2 * Window.MOST, 0
+        with torch.inference_mode(False):
+            self._receipts = self._pinned((self._slots, _native.RECEIPT_BYTES), torch.uint8)
+        if self._cuda is not None:  # a late receipt must not land in memory that has a new owner
+            weakref.finalize(
+                self, lambda cuda, _: cuda.synchronize(), self._cuda, self._receipts
+            ).atexit = False
+
+    def _current_target(self) -> tuple[int, int]:
+        index = self.where.index
+        return (0, 0) if self._cuda is None else (index, internals.current_raw_stream(index))
+
+    def _pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._cuda is not None)
+
+    def encode(
+        self,
+        stream: Stream,
+        job: _native.PreparedJob,
+        values: Tensor,
+        bounds: Tensor | None,
+        statistics: Tensor | None,
+        bound: Bound,
+        seed: int,
+        table: _native.CachedTable,
+        site: Site,
+    ) -> None:
+        """A site without a history gets room for no chunk at all, so its first launch only finds the size."""
+        stream.launch = Launch(job, values, bounds, statistics, bound, seed, internals.version(values))
+        expected = job.front_bytes + int(_MARGIN * table.highest_rate * values.numel())
+        with self.window.lock:
+            self.window.advance(values.nbytes)
+            self._launch(stream, stream.launch, table, _size_class(expected), site)
+
+    def _launch(
+        self, stream: Stream, launch: Launch, table: _native.CachedTable, room: int, site: Site
+    ) -> None:
+        if self._workspace.nbytes < (needed := _native.cuda_workspace_bytes(launch.job)):
+            self._workspace = empty_bytes(needed, self.where)
+        stream.data = empty_bytes(room, self.where)
+        receipt = self._receipts.data_ptr() + self._launches % self._slots * _native.RECEIPT_BYTES
+        self._launches += 1
+        buffers = stream.data.data_ptr(), room, receipt, self._workspace.data_ptr()
+        used_table = _native.cuda_store(launch.job, launch.inputs(), table, *buffers, *self._target)
+        # The flight holds the stream weakly, so that backward frees the values as it would without comet.
+        finish = partial(self._settle, weakref.ref(stream), receipt, table, used_table, site, launch.bound)
+        wait = partial(self._wait, receipt)
+        self.window.add(Flight(partial(self._size_in, receipt), wait, finish, launch.values.nbytes))
+
+    def _size_in(self, receipt: int) -> int:
+        """0 until the receipt has arrived."""
+        return ctypes.c_uint64.from_address(receipt).value
+
+    def _wait(self, receipt: int) -> None:
+        _native.cuda_wait(receipt, *self._target)
+
+    def _settle(
+        self,
+        reference: "weakref.ref[Stream]",
+        receipt: int,
+        table: _native.CachedTable,
+        used_table: bool,
+        site: Site,
+        bound: Bound,
+    ) -> None:
+        size, unit, stream = self._size_in(receipt), table.observe(receipt, used_table), reference()
+        if stream is None or (launch := stream.launch) is None:
+            _record(site, size, unit, bound)
+            return
+        stream.unit, room = unit, stream.data.nbytes
+        exact = max(-(-size // 16) * 16, launch.job.front_bytes)
+        if not size <= room <= _MOST_SLACK * exact + 1024 and launch.is_intact():
+            same = _native.CachedTable()  # with this stream's own code, the size will be the same
+            same.observe(receipt, False)
+            _record(site, 0, unit, bound)
+            with self.active():
+                self._launch(stream, launch, same, exact, site)
+        elif size <= room:
+            if self._offload:
+                with self.active():
+                    stream.data = self._to_host(stream.data[:size])
+            stream.launch = None
+            _record(site, stream.data.nbytes, unit, bound)
+        else:  # backward will raise, as it does for any saved tensor that was changed in place
+            _record(site, launch.values.nbytes, unit, bound)
+
+    def decode(self, stream: Stream, values: Tensor, count: int, magnitudes: bool) -> None:
+        """Until the receipt is in, the values are quantized again, to the same result and with no wait."""
+        if self.window.flights:
+            self.window.advance()
+        if (launch := stream.launch) is None:
+            data = self.hand_over(stream.data)
+            _native.cuda_decode(
+                data.data_ptr(), values.data_ptr(), count, magnitudes, *self._current_target()
+            )
+            return
+        internals.check_version(launch.values, launch.version)
+        if not launch.is_intact():
+            raise RuntimeError("the memory of a tensor that autograd saved has been freed")
+        for tensor in launch[1:4]:
+            if tensor is not None:
+                self.hand_over(tensor)
+        workspace = empty_bytes(_native.cuda_workspace_bytes(launch.job), self.where)
+        addresses = values.data_ptr(), workspace.data_ptr()
+        _native.cuda_round_trip(launch.job, launch.inputs(), *addresses, *self._current_target())
+        if magnitudes:
+            values.abs_()
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        return self._pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def when_known(self, tensor: Tensor, nbytes: int, finish: Callable[[Tensor], None]) -> None:
+        self.window.advance(nbytes)
+        copy = self._to_host(tensor)
+        self.window.add(Flight(*self._event(), partial(finish, copy), nbytes))
+
+    def _event(self) -> tuple[Callable[[], bool], Callable[[], None]]:
+        """How to ask whether the work so far is done, and how to wait for it."""
+        if self._cuda is None:
+            return (lambda: True), (lambda: None)
+        event = self._cuda.record_event()
+        return event.query, event.synchronize
+
+    def active(self) -> AbstractContextManager[object]:
+        """It is nearly always active already, and switching costs as much as a launch."""
+        if self._cuda is None or (torch.cuda.current_device(), self._current_target()[1]) == self._target:
+            return _NOTHING
+        return self._switched(self._cuda)
+
+    @contextmanager
+    def _switched(self, cuda: torch.cuda.Stream) -> Iterator[None]:
+        with torch.cuda.device(self.where), torch.cuda.stream(cuda):
+            yield
+
+    def borrow(self, tensor: Tensor) -> None:
+        if self._cuda is not None:
+            tensor.record_stream(self._cuda)
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        if self._cuda is not None and self._current_target() != self._target:
+            current = torch.cuda.current_stream(self.where)
+            current.wait_stream(self._cuda)
+            if tensor.is_cuda:
+                tensor.record_stream(current)
+        return tensor.to(self.where, non_blocking=True) if tensor.is_cpu else tensor
+
+
+class Devices:
+    """One compressor's devices, which share a window."""
+
+    def __init__(self, offload: bool) -> None:
+        self.window, self._offload = Window(), offload
+        self._host = None if _native.EMULATED else Host(self.window)
+        self._gpus: dict[tuple[int, int], Gpu] = {}
+
+    def current(self, tensor: Tensor) -> Host | None:
+        """None without a backend, and while a CUDA graph is captured, since no size can be read back."""
+        if tensor.is_cpu and self._host:
+            return self._host
+        if not (tensor.is_cuda or tensor.is_cpu):
+            return None
+        device = tensor.device
+        key = (0, 0) if tensor.is_cpu else (device.index, internals.current_raw_stream(device.index))
+        if key[1] and is_capturing(device):  # the default stream cannot capture
+            return None
+        if key not in self._gpus:
+            self._gpus[key] = Gpu(self.window, device, self._offload)
+        return self._gpus[key]

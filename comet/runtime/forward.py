@@ -1,0 +1,205 @@
+"""The first step of a saved tensor's way: a forward pass takes it, and decides when the executor gets it.
+
+The pass replays a plan for as long as the plan's guards hold, and goes on by tracing when one fails.
+docs/architecture.md numbers the invariants that are cited here.
+"""
+
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from comet import internals
+from comet.planning.buffers import SMALL, lay_out
+from comet.planning.passes import make_plan
+from comet.planning.plan import Derive, Encode, Plan, Step
+from comet.planning.sites import Site
+from comet.planning.trace import END, Kind, Route
+from comet.runtime import derived
+from comet.runtime.executor import Observer
+from comet.runtime.handle import Activation, Handle, StandIn
+from comet.runtime.modules import in_exact_region
+from comet.runtime.saves import Runtime, Saves, consumer_of
+from comet.runtime.tracer import Tracer, kind_of
+
+_PARAMETER, _SMALL, _CAST, _ACTIVATION = Kind.PARAMETER, Kind.SMALL, Kind.CAST, Kind.ACTIVATION
+
+
+class ForwardPass:
+    def __init__(self, runtime: Runtime, first_node: int, seed: int, observer: Observer | None) -> None:
+        """`first_node` is the sequence number of the pass's first autograd node. A measured step traces."""
+        self.saves = Saves(runtime, first_node, seed, observer)
+        self._plans, self._devices, self._modules = runtime.plans, runtime.devices, runtime.modules
+        self._plan = None if observer else runtime.plans.find()
+        self._tracer = Tracer(self.saves)  # which has nothing to do while there is a plan
+        self._tried: list[Plan] = []
+        self._number = 0  # of the next save
+        self._followed: tuple[int, tuple[Route, ...]] = -1, ()  # the routes that held at a save that missed
+        self._roots: dict[int, Node | None] = {}
+
+    def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
+        """The pack hook calls this, with the frame that called the op."""
+        if self._plan is None:
+            return self._tracer.save(tensor, frame)
+        step = self._plan.steps[self._number]
+        kind = step.kind
+        handle: Handle | None = None
+        if kind is _ACTIVATION or kind is _CAST:
+            handle = self._save_activation(step, tensor, frame)
+        elif kind is _PARAMETER:
+            base = internals.viewed(tensor)
+            base = tensor if base is None else base
+            if type(base) is nn.Parameter and base.is_leaf:
+                handle = Handle(tensor)
+        elif (
+            kind is _SMALL
+            and type(tensor) is Tensor
+            and (storage := internals.storage_of(tensor)) is not None
+        ):
+            if (nbytes := storage.nbytes()) < SMALL * tensor.itemsize:
+                handle = Handle(tensor.detach())
+                self.saves.small_bytes += nbytes * step.is_first
+        elif kind is kind_of(tensor):
+            handle = Handle(tensor.detach())
+        if handle is None:
+            self._miss(self._plan)
+            return self.save(tensor, frame)
+        self._number += 1
+        return handle
+
+    def reach(self, nodes: Iterable[Node]) -> None:
+        """Takes the nodes of finished ops, which may be the only way to some consumers."""
+        self.saves.graph.roots += [(node, None) for node in nodes]
+        self.saves.graph.run(finished=True, exhaustive=self._plan is None)
+
+    def finish(self) -> list[Site]:
+        """What a replay has left is decided afresh, since only now can it be seen what the caller holds."""
+        saves, plan, plans = self.saves, self._plan, self._plans
+        self.reach(node for node in self._roots.values() if node is not None)
+        if plan is None:
+            self._tracer.finish()
+            plans.add(make_plan(self._tracer.trace))
+        else:
+            left = list(saves.waiting)
+            tracer = Tracer(saves, plan.trace[: self._number])
+            tracer.finish()
+            # A tensor that was held to the end when it was traced could now be encoded earlier.
+            let_go = any(
+                tracer.trace[number].last_use == END != plan.trace[number].last_use for number in left
+            )
+            plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
+        if saves.small_bytes:
+            site = Site.at(("", 0), ("small tensors",), (), saves.small_bytes)
+            site.stored_bytes, site.reason = site.raw_bytes, "it is small"
+            saves.executor.sites.append(site)
+        return saves.executor.sites
+
+    def _save_activation(self, step: Step, tensor: Tensor, frame: FrameType | None) -> Activation | None:
+        """Runs the plan's step, and returns None if a guard fails."""
+        saves, number, stack, module = self.saves, self._number, None, None
+        if type(tensor) is not Tensor or frame is None or (device := self._devices.current(tensor)) is None:
+            return None
+        caller = frame.f_code
+        if caller is not step.caller:
+            stack = saves.inspect(frame)
+            if stack.guard != step.caller:
+                return None
+            module = stack.module
+        elif in_exact_region.get():
+            return None
+        elif step.module is not None:
+            module = internals.innermost_module(frame)
+            if self._modules.own_name(module) != step.module:
+                return None
+
+        graph = saves.graph
+        if step.is_root:
+            self._roots[number] = tensor.grad_fn
+        if step.routes and (failed := graph.follow(step.routes, self._roots)) is not None:
+            self._followed = number, step.routes[:failed]
+            return None
+        if graph.roots:  # a compiled function's inputs
+            graph.run()
+        for action in step.actions:
+            if not (self._encode(action) if type(action) is Encode else self._derive(action)):  # type: ignore[arg-type]
+                self._followed = number, step.routes
+                return None
+        for root in step.spent_roots:
+            del self._roots[root]
+
+        handle = Activation(tensor, number, step.place, device, caller)
+        base = internals.viewed(tensor)
+        if base is None:
+            base = tensor
+        if step.kind is _CAST:
+            self._followed = number, step.routes
+            is_cast = kind_of(tensor) is not Kind.FOREIGN and saves.take_cast(
+                handle, base, module, step.is_first
+            )
+            return handle if is_cast else None
+        handle.made_here, handle.sought_by = step.made_here and not base.is_leaf, graph.token
+        saves.waiting[number] = ref(handle)
+        graph.sought += 1
+        if step.is_derived and base.grad_fn is not None:
+            derived.note_origin(handle, base.grad_fn)
+        if stack is not None:
+            saves.apply(stack, handle)
+        return handle
+
+    def _encode(self, action: Encode) -> bool:
+        """Hands a storage to the executor, if it and all its consumers are what the plan was made for."""
+        waiting, storage = self.saves.waiting, None
+        if action.guard[0][0] not in waiting:  # another plan has dealt with it
+            return all(number not in waiting for number, _ in action.guard)
+        handles: list[Activation] = []
+        views: tuple[Any, ...] = ()
+        try:
+            for number, planned in action.guard:
+                handle = waiting[number]()
+                if handle is None or (x := handle.tensor) is None or x.is_neg():
+                    return False
+                is_usual = handle.consumer is planned and internals.version(x) == handle.version
+                if not (is_usual or consumer_of(handle) is planned):
+                    return False
+                if storage is None:
+                    storage, first = x.untyped_storage(), handle
+                elif x.untyped_storage() is not storage or handle.device is not first.device:
+                    return False
+                handles += (handle,)
+                views += ((x.shape, x.stride(), x.storage_offset()),)
+        except (KeyError, RuntimeError):  # a save is gone, or its tensor is sparse or nested now
+            return False
+        assert storage is not None and x is not None
+        # The storage's Python object counts as a user too.
+        is_let_go = internals.use_count(internals.storage_key(storage)) == len(handles) + 1
+        if not (
+            is_let_go and storage.resizable() and (nbytes := storage.nbytes())
+        ) or internals.is_zero_tensor(x):
+            return False
+        buffers = action.buffers
+        if views != action.views:
+            buffers = lay_out(tuple([planned for _, planned in action.guard]), views)
+        self.saves.encode(buffers, handles, nbytes)
+        return True
+
+    def _derive(self, action: Derive) -> bool:
+        reference = self.saves.waiting.get(action.number)
+        if reference is None or (handle := reference()) is None:
+            return False
+        save = None if isinstance(handle, StandIn) else self.saves.derive(handle)
+        return isinstance(handle, StandIn) or (save is not None and save.origin == action.origin)
+
+    def _miss(self, plan: Plan) -> None:
+        """Changes over to another plan that began as this one did, or else to tracing."""
+        number, saves = self._number, self.saves
+        self._tried.append(plan)
+        self._plan = self._plans.find(number, plan.steps[number].prefix, self._tried)
+        if self._plan is None:
+            self._tracer = Tracer(
+                saves, plan.trace[:number], self._followed[1] if self._followed[0] == number else ()
+            )
+            self.saves.graph.roots += [(node, root) for root, node in self._roots.items() if root < number]
+            self._roots = {}

@@ -1,0 +1,112 @@
+"""What autograd holds in place of a saved tensor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
+from weakref import ref
+
+from torch import Tensor
+
+from comet import internals
+from comet.planning.plan import Restore
+from comet.planning.sites import Place
+from comet.planning.trace import Consumer
+from comet.runtime.cross_entropy import Shortcut
+from comet.runtime.devices import Host
+
+
+class Perturbation(NamedTuple):
+    """A probe's request to quantize some sites once more as they are restored."""
+
+    multiples: Mapping[str, float]  # by site name
+    seed: int
+    reached: set[str]  # filled with those that backward did read
+
+
+class Restorer(Protocol):
+    def load(self, restore: Any, perturbation: Perturbation | None, /) -> Tensor: ...
+
+
+@dataclass(slots=True)
+class Operands:
+    """The other tensors of a node that a scale is measured from. Saves that need the same ones share this."""
+
+    tensors: list[Tensor | None]
+    tables: tuple[Tensor, ...] = ()  # once they have been measured
+
+
+class Origin(NamedTuple):
+    """How a derivable op made a tensor."""
+
+    producer: str
+    handle: "ref[Activation]"  # of the op's input
+    arguments: tuple[Any, ...]
+
+
+class Handle:
+    """Holds the tensor until `stored` takes its place. It never holds a node, which would be a cycle."""
+
+    __slots__ = ("restore", "stored", "tensor", "version")
+    stored: Restorer
+    restore: Restore | None
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor
+        self.version = internals.version(tensor)
+
+    @property
+    def held(self) -> Tensor:
+        assert self.tensor is not None, "the tensor has been replaced"
+        return self.tensor
+
+    def is_stale(self) -> bool:
+        return self.tensor is not None and internals.version(self.tensor) != self.version
+
+    def replace(self, stored: Restorer, restore: Restore | None = None) -> None:
+        self.stored, self.restore, self.tensor = stored, restore, None
+
+    def unpack(self, perturbation: Perturbation | None = None) -> Tensor:
+        tensor = self.tensor
+        if tensor is None:
+            return self.stored.load(self.restore, perturbation)
+        if internals.version(tensor) != self.version:
+            internals.check_version(tensor, self.version)
+        return tensor
+
+
+class Activation(Handle):
+    """The handle of a tensor that may be compressed, with what the forward pass has learned of it."""
+
+    __slots__ = (
+        *("__weakref__", "caller", "consumer", "device", "extra", "follower", "made_here", "needs_grad"),
+        *("number", "operands", "origin", "place", "reason", "sought_by"),
+    )
+
+    def __init__(
+        self, tensor: Tensor, number: int, place: Place, device: Host, caller: CodeType | None
+    ) -> None:
+        self.tensor = tensor.detach()  # the tensor itself would keep its node alive, and so this handle
+        self.version = internals.version(tensor)
+        self.needs_grad = tensor.requires_grad
+        self.number, self.place, self.device = number, place, device
+        self.caller = caller  # the code that called the op
+        self.made_here = False
+        self.reason = ""  # why it must stay exact, whoever reads it
+        self.sought_by: object = None  # the token of the graph walk that has yet to find its consumer
+        self.consumer: Consumer | None = None
+        self.operands: Mapping[tuple[str, ...], Operands] | None = None
+        self.origin: Origin | None = None  # until it is decided whether to derive it
+        self.follower: ref[Activation] | None = None  # which may be derived from this one
+        # Cross-entropy's shortcut, or the size of the plane that max pooling's indices point into.
+        self.extra: Shortcut | tuple[int, ...] | None = None
+
+    def operands_named(self, names: tuple[str, ...]) -> Operands:
+        assert self.operands is not None
+        return self.operands[names]
+
+
+class StandIn(Activation):
+    """A derived tensor's own handle of its origin."""
+
+    __slots__ = ()

@@ -1,0 +1,123 @@
+"""Prepares the native job of a buffer's stream, once for all steps and all layers that have such a buffer."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from comet import _native
+from comet.codec.engine import native_job
+from comet.codec.layout import WHOLE, Layout, is_dense
+from comet.codec.recipe import Mode, Predictors, Recipe, Scale, real_dtype
+from comet.codec.statistics import prepared_deviations
+from comet.planning.plan import Buffer, How
+from comet.rules.requirements import Deviation, Integers, Mask, Transform
+
+SLAB_VALUES = 4 << 20
+"""A transform makes temporary tensors, so it takes a larger tensor in slabs, each a stream of its own."""
+
+
+class Slab(NamedTuple):
+    start: int  # in the coding order
+    size: int
+    recipe: Recipe  # without its bound and seed
+    native: _native.PreparedJob
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    shape: tuple[int, ...]  # of the dense copy that decoding gives
+    strides: tuple[int, ...]
+    size: int
+    dtype: torch.dtype
+    has_gaps: bool  # the span must be copied before it is encoded
+    transform: Transform | None
+    deviation: Deviation | None  # a scale that the native call can measure itself
+    slabs: tuple[Slab, ...]
+    native: _native.PreparedJob  # of the first slab
+    sharers: int  # the consumers that may read one decoded copy
+
+
+def _recipe(buffer: Buffer, thresholds: tuple[float, ...]) -> Recipe:
+    if thresholds:
+        return Recipe(Mode.GATE, thresholds=(thresholds[0], thresholds[1]), predictors=Predictors.NONE)
+    if buffer.values is not None:
+        return Recipe(buffer.values.mode)
+    if isinstance(buffer.lossless, Mask):
+        return Recipe(Mode.NEAREST, buffer.lossless.level, Scale.LATTICE, predictors=Predictors.NONE)
+    return Recipe(Mode.INTEGER, predictors=Predictors.NONE | Predictors.LORENZO)
+
+
+def _own_deviation(buffer: Buffer, values_reach: float) -> Deviation | None:
+    if len(buffer.measures) != 1 or not buffer.measures[0].elementwise or values_reach < math.inf:
+        return None
+    scale = buffer.measures[0].scale
+    if not isinstance(scale, Deviation) or scale.signed_only:
+        return None
+    whole = tuple(1 if dim in scale.dims else size for dim, size in enumerate(buffer.span.shape))
+    return scale if whole == buffer.table_shape else None
+
+
+@lru_cache(maxsize=256)
+def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], /) -> Job:
+    """For the buffer's gate at these thresholds, or without any for its values."""
+    span, values = buffer.span, None if thresholds else buffer.values
+    layout, recipe = Layout.dense(span.shape, span.closed_up().strides), _recipe(buffer, thresholds)
+    recipe.channels, recipe.lag = layout.channels(), layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
+    has_gaps, transform = not is_dense(span.shape, span.strides), values.transform if values else None
+    deviation = native = None
+    if values is not None:
+        recipe.bound_axis = layout.axis_of(buffer.table_shape) or WHOLE
+        if not (has_gaps or transform) and (deviation := _own_deviation(buffer, values.reach)):
+            sharing = span.shape[1] // deviation.groups if deviation.groups else 1
+            native = prepared_deviations(
+                layout, dtype, deviation.dims, deviation.known, sharing, deviation.epsilon
+            )
+
+    length, period = span.size, math.prod(recipe.channels)
+    if transform and span.size > SLAB_VALUES and recipe.bound_axis == WHOLE:
+        if period > SLAB_VALUES:
+            recipe, period = replace(recipe, channels=WHOLE), 1
+        parts = -(-span.size // (SLAB_VALUES // period * period))
+        length = -(-span.size // period // parts) * period
+    coded = real_dtype(dtype) if transform else dtype
+    sizes = [(start, min(length, span.size - start)) for start in range(0, span.size, length)]
+    slabs = tuple(
+        Slab(*part, recipe, _native.PreparedJob(native_job(recipe, part[1], coded), native)) for part in sizes
+    )
+    sharers = sum(restore.shared for restore in buffer.restores)
+    return Job(
+        span.shape,
+        layout.strides,
+        span.size,
+        dtype,
+        has_gaps,
+        transform,
+        deviation if native else None,
+        slabs,
+        slabs[0].native,
+        sharers,
+    )
+
+
+@lru_cache(maxsize=256)
+def direct_job(buffer: Buffer, /) -> Job | None:
+    """The job of the one stream that serves all the buffer's consumers, if torch has nothing to do first."""
+    streams, lossless = {restore.thresholds for restore in buffer.restores}, buffer.lossless
+    if (
+        len(streams) > 1
+        or not buffer.as_saved
+        or any(restore.how is How.SHAPE for restore in buffer.restores)
+    ):
+        return None
+    job = job_for(buffer, buffer.dtype, *streams)
+    if job.has_gaps or job.transform or (isinstance(lossless, Integers) and lossless.window):
+        return None
+    if not buffer.measures or (job.deviation and buffer.measures[0].member == buffer.lead):
+        return job
+    is_scalar = (
+        buffer.values is not None and buffer.values.reach == math.inf and set(buffer.table_shape) <= {1}
+    )
+    return job if is_scalar and not job.deviation else None

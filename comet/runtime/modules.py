@@ -1,0 +1,78 @@
+"""Tracks which module saves a tensor, and whether the user has excluded it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from types import FrameType
+from weakref import WeakSet, ref
+
+from torch import nn
+
+from comet import internals
+from comet.runtime.suspend import hooks_suspended
+
+Exclusions = nn.Module | str | Iterable[nn.Module | str]
+
+in_exact_region = ContextVar("comet.exact", default=False)
+
+
+@contextmanager
+def exact() -> Iterator[None]:
+    """Whatever autograd saves within this block, or within a function that it decorates, stays exact.
+
+    torch.func's transforms can run within it.
+    """
+    token = in_exact_region.set(True)
+    try:
+        with hooks_suspended():
+            yield
+    finally:
+        in_exact_region.reset(token)
+
+
+class ModuleTracker:
+    def __init__(self, model: nn.Module, exclude: Exclusions, names_from: nn.Module) -> None:
+        """Patterns may match the names within `model` or within `names_from`, which wraps it or is it."""
+        self._names = {ref(module): name for name, module in model.named_modules()}
+        self._excluded: WeakSet[nn.Module] = WeakSet()
+        self._parameters = sum(1 for _ in model.parameters())
+        named = [
+            *model.named_modules(remove_duplicate=False),
+            *names_from.named_modules(remove_duplicate=False),
+        ]
+        if not isinstance(exclude, nn.Module | Iterable):
+            raise TypeError(f"exclude takes modules or patterns of their names, not {type(exclude).__name__}")
+        for item in [exclude] if isinstance(exclude, nn.Module | str) else exclude:
+            if isinstance(item, str):
+                found = [module for name, module in named if fnmatchcase(name, item)]
+            elif isinstance(item, nn.Module):
+                found = [item]
+            else:
+                raise TypeError(f"exclude takes modules or patterns of their names, not {item!r}")
+            if not found:
+                raise ValueError(f"exclude: no module of the model has a name that matches {item!r}")
+            self._excluded.update(inner for module in found for inner in module.modules())
+        self.excludes_any = bool(self._excluded)
+
+    def own_name(self, module: nn.Module | None) -> str:
+        if module is None:
+            return ""
+        key = ref(module)
+        return self._names[key] if key in self._names else type(module).__name__
+
+    def is_whole_model(self, inputs: Iterable[object]) -> bool:
+        """Whether a compiled function with these inputs is all, or nearly all, of the model."""
+        return sum(isinstance(value, nn.Parameter) for value in inputs) > 0.8 * self._parameters
+
+    def name(self, module: nn.Module | None, caller: nn.Module | None) -> str:
+        """A module that is called from outside its parent has its caller's name in front."""
+        name, outer = self.own_name(module), self.own_name(caller)
+        return name if not name or name.startswith(outer) else f"{outer}.>{name}"
+
+    def excludes(self, frame: FrameType | None, compiled: bool) -> bool:
+        """Compiled code does not show which of its modules saves, so excluding one excludes them all."""
+        modules = list(internals.running_modules(frame))
+        return not self._excluded.isdisjoint(
+            [*modules, *modules[0].modules()] if compiled and modules else modules
+        )

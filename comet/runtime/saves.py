@@ -1,0 +1,149 @@
+"""The state of one forward pass, and the work that is the same whether it is traced or replayed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+from weakref import ref
+
+from torch import Tensor, nn
+
+from comet import internals
+from comet.planning.geometry import View
+from comet.planning.passes import derivation
+from comet.planning.plan import Buffer
+from comet.planning.sites import Place
+from comet.planning.trace import CHANGED, Consumer, Kind, Save, consumer
+from comet.rules.requirements import Exact
+from comet.rules.table import CHECKPOINT_INPUT
+from comet.runtime import casts, derived
+from comet.runtime.consumers import GraphWalk, consumer_in
+from comet.runtime.devices import Devices
+from comet.runtime.executor import Executor, Observer, SiteCache
+from comet.runtime.handle import Activation, StandIn
+from comet.runtime.modules import ModuleTracker, in_exact_region
+from comet.runtime.plan_cache import PlanCache
+
+EXCLUDED = "it is excluded"
+# Its backward takes every saved tensor at once, so compressing them would only raise the peak.
+_COMPILED_WHOLE = "the model is compiled as a whole"
+
+
+@dataclass
+class Runtime:
+    """What one compressor's forward passes share."""
+
+    modules: ModuleTracker
+    devices: Devices
+    sites: SiteCache
+    tied: frozenset[int]
+    derives: bool
+    plans: PlanCache = field(default_factory=PlanCache)
+    refused: set[Place] = field(default_factory=set)  # where a derived tensor has failed its check
+
+
+class Stack(NamedTuple):
+    """What the Python stack shows of a save."""
+
+    module: nn.Module | None
+    name: str
+    reason: str  # to keep it exact
+    checkpointed: bool  # it is the input of a checkpointed region
+    compiled: Sequence[Any] | None  # the inputs of the compiled function that saves it
+
+    @property
+    def guard(self) -> tuple[str, str, bool, bool]:
+        return self.name, self.reason, self.checkpointed, self.compiled is not None
+
+
+def consumer_of(handle: Activation) -> Consumer:
+    """A save stays exact if its consumer was never found, or if its tensor has changed since."""
+    if handle.consumer is not None and not handle.is_stale():
+        return handle.consumer
+    required = CHANGED if handle.is_stale() else Exact(handle.reason or "its reader was not found")
+    return consumer(handle.consumer.name if handle.consumer else "?", handle.held.dtype, required, True)
+
+
+class Saves:
+    def __init__(self, runtime: Runtime, first_node: int, seed: int, observer: Observer | None) -> None:
+        self.runtime = runtime
+        self.executor = Executor(runtime.sites, seed, observer)
+        self.graph = GraphWalk(first_node, runtime.tied, observer)
+        # The activations that the executor has yet to get, held weakly since a graph may be dropped.
+        self.waiting: dict[int, ref[Activation]] = {}
+        self.small_bytes = 0
+        self.compiled_whole = False
+
+    def inspect(self, frame: FrameType | None) -> Stack:
+        modules = self.runtime.modules
+        module, caller, checkpointed, compiled = internals.inspect_save(frame)
+        reason = ""
+        if in_exact_region.get() or (modules.excludes_any and modules.excludes(frame, compiled is not None)):
+            reason = EXCLUDED
+        elif compiled and modules.is_whole_model(compiled):
+            reason, self.compiled_whole = _COMPILED_WHOLE, True
+        if (
+            compiled
+        ):  # what it saves may have no history, and then only its inputs lead to the nodes before it
+            self.graph.roots += [(x.grad_fn, None) for x in compiled if isinstance(x, Tensor)]
+        return Stack(module, modules.name(module, caller), reason, checkpointed, compiled)
+
+    def apply(self, stack: Stack, handle: Activation) -> None:
+        """No node leads to the input of a checkpointed region, so the stack gives its consumer."""
+        handle.reason = stack.reason
+        if stack.checkpointed:
+            context = *CHECKPOINT_INPUT, handle.held.dtype, handle.held.ndim, handle.needs_grad
+            handle.consumer, handle.sought_by = consumer_in(context, stack.reason, False).consumer, None
+            self.graph.sought -= 1
+
+    def take_cast(self, handle: Activation, base: Tensor, module: nn.Module | None, is_first: bool) -> bool:
+        """Whether the save is, or may be, a view of autocast's copy of a parameter."""
+        site = None
+        if handle.held.dtype == base.dtype and type(base.grad_fn).__name__ == "ToCopyBackward0":
+            site = casts.replace_trainable(handle, base)
+        elif handle.held.dtype == base.dtype and module is not None and not base.requires_grad:
+            site, is_first = casts.replace_frozen(handle, base, module), True
+        if site is not None and is_first:
+            self.executor.sites.append(site)
+        return site is not None
+
+    def derive(self, handle: Activation) -> Save | None:
+        """If it can, makes the save a consumer of its origin instead, and returns its entry for the trace."""
+        made, handle.origin = handle.origin, None
+        origin = made and made.handle()
+        if (
+            made is None
+            or origin is None
+            or origin.device is not handle.device
+            or isinstance(origin, StandIn)
+        ):
+            return None
+        if self.waiting.get(origin.number) is not made.handle or handle.place in self.runtime.refused:
+            return None
+        save, origin_save = (
+            Save(h.number, Kind.ACTIVATION, h.place, consumer_of(h), View.of(h.held))
+            for h in (handle, origin)
+        )
+        save = save._replace(producer=made.producer, origin=origin.number)
+        if (planned := derivation(save, origin_save)) is None:
+            return None
+        stand_in = StandIn(origin.held, handle.number, handle.place, handle.device, None)
+        stand_in.consumer = planned.consumer
+        with handle.device.active():
+            site = derived.derive(handle, made, origin, stand_in, handle.device, self.runtime.refused)
+        if site is None:
+            return None
+        self.executor.sites.append(site)
+        self.waiting[handle.number] = ref(stand_in)
+        return save
+
+    def encode(self, buffers: Sequence[Buffer], handles: list[Activation], nbytes: int) -> None:
+        for handle in handles:
+            del self.waiting[handle.number]
+        device = handles[0].device
+        if not device.is_gpu:
+            self.executor.store(buffers, handles, nbytes)
+            return
+        with device.active():
+            device.borrow(handles[0].held)
+            self.executor.store(buffers, handles, nbytes)

@@ -1,0 +1,128 @@
+"""Measures the scales that bounds are multiples of, from each step's own values and without a wait."""
+
+from collections.abc import Sequence
+from math import inf, sqrt
+
+import torch
+from torch import Tensor
+
+from comet.codec import bounds
+from comet.codec.backend import engine_for
+from comet.codec.recipe import Scale, real_dtype
+from comet.codec.statistics import LEAST_UNIT, Spread, attention_units, deviations, usable
+from comet.planning.plan import Buffer, Measure
+from comet.planning.sites import Choice
+from comet.rules.requirements import Attention, Deviation, Values
+from comet.runtime.devices import Bound
+from comet.runtime.handle import Activation
+
+
+def norm_statistics(handle: Activation, deviation: Deviation) -> Tensor | None:
+    """What the norm saved of its input's variance, if that is at hand."""
+    statistics = handle.operands_named(deviation.operands).tensors[0] if deviation.operands else None
+    if statistics is None or not statistics.untyped_storage().nbytes():
+        return None
+    return statistics.to(real_dtype(handle.held.dtype)).contiguous()
+
+
+def _deviations(handle: Activation, deviation: Deviation) -> Tensor:
+    x, statistics = handle.held, norm_statistics(handle, deviation)
+    spread = None if statistics is None else Spread(deviation.known, statistics, deviation.epsilon)
+    table = deviations(engine_for(x.device), x, deviation.dims, spread)
+    return usable(table.mul_(x.amin() < 0)) if deviation.signed_only else table
+
+
+def _attention(handle: Activation, attention: Attention) -> Tensor:
+    """The first of the op's saves to be encoded measures for all. Without q, k or v, values stay exact."""
+    shared = handle.operands_named(attention.operands)
+    if not shared.tables:
+        x = handle.held
+        qkv = [
+            t
+            for t in shared.tensors
+            if t is not None and t.nbytes and t.dtype is x.dtype and t.untyped_storage().nbytes()
+        ]
+        if len(qkv) == 3:
+            factor = attention.factor or 1 / sqrt(qkv[0].shape[-1])
+            shared.tables = attention_units(engine_for(x.device), qkv, attention.tokens, factor)
+        else:
+            shared.tables = (x.new_full((), LEAST_UNIT, dtype=real_dtype(x.dtype)),) * 3
+        shared.tensors = []
+    return shared.tables[attention.which]
+
+
+def _uncertainty(peaks: Tensor) -> Tensor:
+    """A typical 1 - max p, weighted as the gradient is. Rounding with a step of b adds about b(1 - max p)
+    of variance to a row, whose gradient is of the size (1 - max p)²: a confident model needs a finer step.
+    """
+    rest = (1 - peaks).nan_to_num_(0).clamp_(1e-7, 1)
+    return rest.square().sum() / rest.sum()
+
+
+def _measured(handle: Activation, measure: Measure) -> Tensor:
+    scale = measure.scale
+    if isinstance(scale, Attention):
+        return _attention(handle, scale)
+    if isinstance(scale, Deviation):
+        return _deviations(handle, scale)
+    if scale.name == "norm's slope":
+        return handle.operands_named(scale.operands).tables[0]
+    x, real = handle.held, real_dtype(handle.held.dtype)
+    if scale.name == "mean magnitude":
+        return usable(x.abs().mean(dtype=real))
+    peaks = x.amax(measure.dim).to(real)
+    if scale.name == "attention weights":
+        return (_uncertainty(peaks) / 16).clamp_max(1 / x.shape[measure.dim])
+    uncertainty = _uncertainty(peaks.exp_())
+    if scale.name == "class labels":
+        return uncertainty
+    return usable(torch.minimum(uncertainty, peaks.nan_to_num_(0).square_().mean()))
+
+
+def table_of(buffer: Buffer, handles: Sequence[Activation]) -> Tensor | None:
+    """A table that is nowhere above any consumer's scale. It has the buffer's `table_shape`, or one entry."""
+    table = None
+    for measure in buffer.measures:
+        own = _measured(handles[measure.member], measure)
+        own = own if measure.elementwise or not own.ndim else own.amin()
+        table = own if table is None else torch.minimum(table, own)
+    if table is not None and table.ndim and table.shape != buffer.table_shape:
+        table = table.amin([dim for dim, size in enumerate(buffer.table_shape) if size == 1], keepdim=True)
+    return table
+
+
+def bound_for(buffer: Buffer, values: Values, choice: Choice) -> tuple[Bound, str]:
+    """What the codec is told, and the report's name for the unit that the bound is in.
+
+    A user's limit is the bound itself, but for the cap of a formula that is not linear.
+    """
+    multiple = min(choice.multiple, values.cap)
+    ceiling = multiple * values.reach
+    if choice.rel_error is not None:
+        return (Scale.ABSOLUTE, 1.0, inf), "rel_error"
+    if choice.abs_error is None:
+        return (
+            ((Scale.ABSOLUTE, multiple, inf), "σ")
+            if buffer.measures
+            else ((Scale.MAGNITUDE, multiple, ceiling), "")
+        )
+    limit = bounds.narrowed_number(choice.abs_error, real_dtype(buffer.dtype))
+    if buffer.measures or values.linear:
+        return (Scale.ABSOLUTE, limit, inf), ""
+    return (Scale.MAGNITUDE, multiple, min(ceiling, limit)), ""
+
+
+def limited(table: Tensor | None, values: Values, choice: Choice, bound: Bound, x: Tensor) -> Tensor | None:
+    """The factors on the unit of `bound_for`."""
+    if table is not None and values.reach < inf:
+        table = table.clamp_max(values.reach)
+    if choice.rel_error is None and (table is None or choice.abs_error is None):
+        return table
+    multiple = min(choice.multiple, values.cap)
+    if choice.rel_error is None:
+        assert table is not None
+        return (table * multiple / bound[1]).clamp_max(1)
+    limit = bounds.share_of_range(x, choice.rel_error)
+    if table is not None:
+        return torch.minimum(table * multiple, limit)
+    return limit if values.linear else limit.clamp_max(multiple * x.abs().nanmean().clamp_max(values.reach))

@@ -1,0 +1,47 @@
+"""Suspends comet's saved-tensor hooks, since the transforms of torch.func cannot start under any."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from comet import internals
+
+
+class _OpByOp(TorchFunctionMode):
+    """Puts the hooks back around each op that allows them, so that the report still counts what it saves."""
+
+    def __init__(self, hooks: saved_tensors_hooks) -> None:
+        super().__init__()
+        self._hooks = hooks
+
+    @internals.never_compiled
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if torch.compiler.is_compiling() or not internals.hooks_allowed() or internals.active_pack_hook():
+            return func(*args, **(kwargs or {}))
+        with self._hooks:
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+@internals.never_compiled
+def hooks_suspended() -> Iterator[None]:
+    hooks = internals.active_hooks()
+    if hooks is None or not getattr(hooks.pack_hook, "__module__", "").startswith("comet."):
+        yield
+        return
+    hooks.__exit__()
+    try:
+        with _OpByOp(hooks):
+            yield
+    finally:
+        hooks.__enter__()

@@ -1,0 +1,53 @@
+"""Results that are on their way from a GPU to the host, which goes on without them for as long as it can."""
+
+from collections import deque
+from collections.abc import Callable
+from threading import RLock
+from typing import NamedTuple
+
+
+class Flight(NamedTuple):
+    has_arrived: Callable[[], object]
+    wait: Callable[[], None]
+    finish: Callable[[], None]
+    nbytes: int  # of device memory that is held until it arrives
+
+
+class Window:
+    """The host waits only when the window is full, and then only for the oldest flight, so the device still
+    has the work behind all the others to do.
+    """
+
+    FEWEST = 4  # flights that fit however large they are
+    MOST = 1024
+
+    def __init__(self, capacity: int = 128 << 20) -> None:
+        self.capacity = capacity
+        self.nbytes = 0
+        self.flights: deque[Flight] = deque()
+        self.lock = RLock()  # backward runs in other threads
+
+    def add(self, flight: Flight) -> None:
+        with self.lock:
+            self.flights.append(flight)
+            self.nbytes += flight.nbytes
+
+    def advance(self, room: int | None = None, drain: bool = False) -> None:
+        """Finishes what has arrived. Waits until a flight of `room` bytes fits, or with `drain` for all."""
+        with self.lock:
+            while self.flights:
+                oldest = self.flights[0]
+                if not oldest.has_arrived():
+                    if not (drain or (room is not None and self._is_full(room))):
+                        return
+                    oldest.wait()
+                self.flights.popleft()
+                self.nbytes -= oldest.nbytes
+                oldest.finish()
+
+    def drain(self) -> None:
+        self.advance(drain=True)
+
+    def _is_full(self, room: int) -> bool:
+        count = len(self.flights)
+        return count >= self.MOST or (count >= self.FEWEST and self.nbytes + room > self.capacity)

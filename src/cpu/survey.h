@@ -1,0 +1,77 @@
+// The CPU's side of the survey, which is a fixed cost of every tensor and so much of a small one's time.
+#pragma once
+
+#include "../survey.h"
+#include "lanes.h"
+
+namespace comet::cpu {
+namespace {
+
+constexpr int kSurveyed = kSurveyGroups * kSurveyGroup;
+
+// Four counters share a bin, so that equal neighbours do not wait for each other.
+template <class E>
+Spacing spacing_from(const EncodeJob& job, const int* bins, int size) {
+  uint16_t counts[1 + kExponentBins][4] = {};  // with room for bin -1
+  for (int i = 0; i < size; i += 4) {
+    for (int k = 0; k < 4; ++k) ++counts[1 + bins[i + k]][k];
+  }
+  uint32_t histogram[kExponentBins], total = 0;
+  int first = kExponentBins - 1, last = 0;
+  for (int bin = 0; bin < kExponentBins; ++bin) {
+    const uint16_t* parts = counts[1 + bin];
+    total += histogram[bin] = parts[0] + parts[1] + parts[2] + parts[3];
+    first = lesser(first, histogram[bin] ? bin : kExponentBins - 1);
+    last = greater(last, histogram[bin] ? bin : 0);
+  }
+  return settle_spacing<E>(job, histogram, first, last, total);
+}
+
+template <class E>
+__attribute__((flatten, noinline)) Spacing survey_as(const EncodeJob job) {
+  using Real = typename E::Real;
+  const uint64_t count = job.header.count, total = divide_up<uint64_t>(count, kSurveyGroup);
+  const uint32_t groups = survey_groups(count);
+  const auto* values = static_cast<const typename E::Stored*>(job.values);
+  const auto* bounds = static_cast<const Real*>(job.bounds);
+  const Axis axis = job.header.step_axis;
+
+  // These are survey_start(). A constant number of groups turns its divisions into shifts.
+  uint64_t starts[kSurveyGroups];
+  for (uint32_t group = 0; group < groups; ++group) {
+    starts[group] =
+        kSurveyGroup * (groups < kSurveyGroups ? group : sample_place(group, kSurveyGroups, total));
+    __builtin_prefetch(values + starts[group]);
+  }
+
+  int bins[kSurveyed];
+  for (uint32_t group = 0; group < groups; ++group) {
+    const uint64_t start = starts[group];
+    const int length = int(lesser<uint64_t>(kSurveyGroup, count - start));
+    const uint32_t other =
+        groups < kSurveyGroups ? survey_pivot(group, groups) : survey_pivot(group, kSurveyGroups);
+    const Real pivot = E::load(values[job.scale == Scale::kMagnitude ? starts[other] : start]);
+    int* to = bins + group * kSurveyGroup;
+    if (length == kSurveyGroup && (axis.count == 1 || axis.inner % kSurveyGroup == 0)) {
+      const Real entry = bounds ? bounds[axis.entry(start)] : 1;
+#pragma GCC unroll 1
+      for (int i = 0; i < kSurveyGroup; ++i)
+        to[i] = exponent_bin(E::load(values[start + i]), pivot, entry, job);
+      continue;
+    }
+    for (int i = 0; i < kSurveyGroup; ++i) {
+      const Real entry = bounds && i < length ? bounds[axis.entry(start + i)] : 1;
+      to[i] = i < length ? exponent_bin(E::load(values[start + i]), pivot, entry, job) : -1;
+    }
+  }
+  return spacing_from<E>(job, bins, int(groups) * kSurveyGroup);
+}
+
+Spacing survey(const EncodeJob& job) {
+  Spacing spacing = {};
+  visit_float(job.header.dtype, [&](auto element) { spacing = survey_as<decltype(element)>(job); });
+  return spacing;
+}
+
+}  // namespace
+}  // namespace comet::cpu

@@ -1,0 +1,84 @@
+"""Slabs, verification, and measurements whose results come late."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import comet
+from comet.policies import FixedBound
+from comet.policies.base import Policy
+from comet.runtime import jobs
+from comet.runtime.devices import Host
+from tests.training import models
+from tests.training.gradients import Apply, errors, gradient
+
+
+@pytest.mark.parametrize("slab_values", [1000, 9000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_transform_takes_a_huge_tensor_in_slabs(monkeypatch, slab_values, dtype, memory_format):
+    sizes, encode = [], Host.encode
+    monkeypatch.setattr(jobs, "SLAB_VALUES", slab_values)
+    monkeypatch.setattr(Host, "encode", lambda *given: sizes.append(given[3].numel()) or encode(*given))
+    values = torch.randn(3, 6, 40, 41).contiguous(memory_format=memory_format).to(dtype)
+    model = Apply(torch.tanh, values)
+    jobs.job_for.cache_clear()
+    comet.attach(model, FixedBound(abs_error=0.125), verify=True)
+    saved = model().grad_fn._saved_result
+    jobs.job_for.cache_clear()
+    assert sum(sizes) == values.numel() and max(sizes) <= slab_values
+    assert saved.stride() == values.stride()
+    assert 0.1 < (saved.double() - values.tanh().double()).abs().max() <= 0.125 + torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_one_native_call_finds_the_same_scales_as_two(device, memory_format):
+    """Verification measures the scales apart, since it must know them."""
+    scales = torch.logspace(-3, 3, 6).view(6, 1, 1)
+    values = (torch.randn(3, 6, 40, 41) * scales).contiguous(memory_format=memory_format).to(device)
+    saved = []
+    for verify in (False, True):
+        model = Apply(lambda x: F.batch_norm(x, None, None, training=True), values)
+        comet.attach(model, Policy(), seed=0, verify=verify)
+        saved.append(model().grad_fn._saved_input)
+    assert torch.equal(*saved)
+    error = ((saved[0] - values).cpu() / scales).abs().amax((0, 2, 3))
+    assert ((error > 0.2) & (error < 0.26)).all()
+
+
+@pytest.mark.parametrize("function", [F.gelu, F.relu, F.dropout, lambda x: x.sort()[0]])
+def test_verify_catches_a_wrong_value(monkeypatch, function):
+    decode = Host.decode
+
+    def faulty(host, stream, values, *rest):
+        decode(host, stream, values, *rest)
+        values.view(-1)[100] = -50
+
+    monkeypatch.setattr(Host, "decode", faulty)
+    values = torch.randn(64, 64)
+    values.view(-1)[100] = 1
+    with pytest.raises(RuntimeError, match=r"1 values of .* outside"):
+        errors(Apply(function, values), verify=True)
+
+
+def test_measuring_policies_work_with_late_results(late_host):
+    model = models.Transformer()
+    compressor = comet.attach(model)
+    for step in range(6):
+        gradient(model, step)
+    assert late_host.flights > 50
+    assert compressor.report().to_dict()["notes"] == []
+    assert compressor.report().ratio > 8
+
+
+def test_a_frozen_weight_s_check_needs_no_wait(request):
+    results = []
+    for late in (False, True):
+        host = late and request.getfixturevalue("late_host")
+        torch.manual_seed(0)
+        model = models.lora()
+        compressor = comet.attach(model, Policy(), seed=0)
+        results.append(gradient(model, autocast=torch.bfloat16))
+    assert host.flights and not host.waits
+    assert torch.equal(*results)
+    assert any(site["form"] == "cast again" for site in compressor.report().sites)

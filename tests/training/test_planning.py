@@ -1,0 +1,159 @@
+"""The rules and the passes, on traces that are written by hand."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from comet.codec.recipe import Mode
+from comet.planning.geometry import View
+from comet.planning.passes import find_derivations, make_plan, schedule
+from comet.planning.plan import Derive, How
+from comet.planning.trace import END, Kind, Save, consumer
+from comet.rules.lookup import RuleContext, requirement_for
+from comet.rules.requirements import Exact, Gate, Values
+from comet.rules.table import OTHER_ROWS, ROWS
+
+MATRIX = View((64, 96), (96, 1), 0)
+
+
+def read_by(op, slot, rank=2, **facts):
+    context = RuleContext(f"{op}Backward0", slot, torch.float32, rank, **facts)
+    return consumer(f"{op}.{slot}", torch.float32, requirement_for(context), False)
+
+
+RELU, GELU, LOG = read_by("Relu", "result"), read_by("Gelu", "self"), read_by("Log", "self")
+LAYER = read_by("Mm", "self", feeds_parameter=True)
+
+
+def save(number, found, storage=None, last_use=END, view=MATRIX, **fields):
+    storage = number if storage is None else storage
+    return Save(number, Kind.ACTIVATION, (f"m{number}", 0), found, view, storage, last_use, **fields)
+
+
+def parameter(number):
+    return Save(number, Kind.PARAMETER)
+
+
+def buffers_of(*trace):
+    ((action,),) = schedule(trace).values()
+    return action.buffers
+
+
+def test_rules_are_pure_data():
+    def leaves(value):
+        if dataclasses.is_dataclass(value):
+            value = dataclasses.astuple(value)
+        return [leaf for item in value for leaf in leaves(item)] if isinstance(value, tuple) else [value]
+
+    assert not [
+        leaf for leaf in leaves(ROWS + OTHER_ROWS) if callable(leaf) or isinstance(leaf, torch.Tensor)
+    ]
+
+
+def test_an_op_s_arguments_and_its_partner_choose_the_row():
+    square, cube, root = (
+        read_by("Pow", "self", arguments=(exponent,)).requirement for exponent in (2, 3, 0.5)
+    )
+    assert (square.cap, cube.cap, type(root)) == (1.0, 0.4, Exact)
+    assert square.scales[0].dims == (1,)
+    assert read_by("Clamp", "self").requirement == Exact("its gradient compares values")
+    assert read_by("Hardtanh", "self", arguments=(-1, 6)).requirement == Gate((-1, 6))
+    assert LAYER.requirement.terminal and not read_by("Mm", "self").requirement.terminal
+    assert read_by("Mm", "mat2", needs_grad=False).requirement == Exact("a weight")
+
+
+def test_aliases_share_one_buffer_which_is_encoded_at_their_last_use():
+    trace = [
+        save(0, RELU, last_use=3),
+        save(1, LAYER, storage=0, last_use=3),
+        parameter(2),
+        save(3, LOG, last_use=None),
+    ]
+    plan = make_plan(trace)
+    assert [len(step.actions) for step in plan.steps] == [0, 0, 0, 1, 0]
+    (action,) = plan.steps[3].actions
+    (buffer,) = action.buffers
+    assert action.guard == ((0, RELU), (1, LAYER))
+    assert (buffer.consumers, buffer.values.mode) == (("Mm.self", "Relu.result"), Mode.DITHER_ZEROS)
+    assert [(restore.member, restore.how) for restore in buffer.restores] == [
+        (1, How.DECODE),
+        (0, How.NONZERO),
+    ]
+
+
+def test_the_strictest_consumer_decides():
+    (buffer,) = buffers_of(save(0, LAYER), save(1, GELU, storage=0))
+    assert (buffer.values.start, buffer.values.cap, buffer.values.terminal) == (0.08, 0.5, False)
+    (buffer,) = buffers_of(save(0, LAYER), save(1, LOG, storage=0))
+    assert (buffer.values, buffer.reason) == (None, LOG.requirement.reason)
+
+
+def test_views_with_gaps_become_buffers_of_their_own():
+    thirds = [save(n, GELU, storage=0, view=View((64, 32), (96, 1), 32 * n)) for n in range(3)]
+    buffers = buffers_of(*thirds)
+    assert [buffer.span for buffer in buffers] == [third.view for third in thirds]
+    assert {buffer.restores[0].view for buffer in buffers} == {View((64, 32), (32, 1), 0)}
+
+
+@pytest.mark.parametrize(("width", "expected"), [(8, Exact), (64, (0.125, 1.0)), (1024, (0.25, 2.5))])
+def test_a_norm_s_bound_depends_on_its_size(width, expected):
+    norm = read_by("NativeLayerNorm", "input", arguments=((width,),))
+    (buffer,) = buffers_of(save(0, norm, view=View((512, width), (width, 1), 0)))
+    assert (Exact if buffer.values is None else (buffer.values.start, buffer.values.cap)) == expected
+    assert buffer.values is None or buffer.table_shape == (512, 1)
+
+
+def derivable(**changes):
+    fields = {"producer": "GeluBackward0", "origin": 0, "last_use": 2} | changes
+    return [
+        save(0, GELU, last_use=2),
+        save(1, fields.pop("found", LAYER), **fields),
+        save(2, LOG, last_use=None),
+    ]
+
+
+def test_a_derived_save_becomes_a_consumer_of_its_origin():
+    derive, encode = schedule(derivable())[2]
+    assert derive == Derive(1, 0)
+    assert [number for number, _ in encode.guard] == [0, 1]
+    assert isinstance(values := encode.buffers[0].values, Values) and values.cap == 0.4
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        derivable(producer="SinBackward0"),
+        derivable(found=LOG),
+        derivable(last_use=END),
+        derivable(view=View((128, 96), (96, 1), 0)),
+        [*derivable(), save(3, LAYER, storage=1)],
+    ],
+    ids=["no formula", "an exact consumer", "the origin is gone", "a larger view", "a second consumer"],
+)
+def test_what_cannot_be_derived(trace):
+    assert find_derivations(derivable()).keys() == {1}
+    assert not find_derivations(trace)
+
+
+def test_a_plan_is_frozen_and_prints_as_a_table():
+    plan = make_plan([*derivable(), parameter(3), save(4, RELU)])
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.steps[0].actions = ()
+    assert str(plan).splitlines() == [
+        "save  module  consumer     stored as                    restore        at",
+        "0     m0      Gelu.self    values, start 0.08, cap 0.4  decode         2",
+        "1     m1      Mm.self      nothing                      derive from 0  2",
+        "2     m2      Log.self     exact: held elsewhere        keep",
+        "3                          exact: a parameter           keep",
+        "4     m4      Relu.result  gate                         its own gate   end",
+    ]
+
+
+def test_plans_that_begin_alike_have_the_same_prefix_whatever_their_sizes():
+    def prefixes(view, last):
+        trace = [save(0, GELU, last_use=1, view=view), save(1, last, last_use=2), save(2, LOG), parameter(3)]
+        return [step.prefix for step in make_plan(trace).steps]
+
+    first, second = prefixes(MATRIX, LOG), prefixes(View((32, 96), (96, 1), 0), GELU)
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, True, False, False]
