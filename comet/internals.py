@@ -32,8 +32,9 @@ _NAMES = (
     "_C._functions.MulBackward0._raw_saved_self _C._functions.MulBackward0._sequence_nr _C._has_storage "
     "_C._storage_Use_Count autograd.Variable._execution_engine.queue_callback "
     "autograd.forward_ad._current_level nn.Module._call_impl nn.Module._compiled_call_impl "
-    "nn.Module._wrapped_call_impl nn.modules._functions.BackwardHookFunction "
-    "overrides._get_current_function_mode"
+    "nn.Module._wrapped_call_impl "
+    "overrides._get_current_function_mode _C._EnableTorchFunction ops.aten.mm.default._schema "
+    "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls"
 )
 _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
 _MISSING: Any = object()

@@ -3,6 +3,8 @@
 // No decoded value depends on them, so a table that has gone out of date costs bytes and nothing else.
 #pragma once
 
+#include <cmath>
+
 #include "plan.h"
 
 namespace comet {
@@ -34,7 +36,7 @@ class CachedTable {
   // Takes the table of a stream that planned for itself. Drops one that is old, or that no longer suits.
   void observe(const Receipt& receipt, bool used_table) {
     const double rate = rate_of(receipt.header), first = rate_of(planned_.header);
-    highest_rate_ = greater(rate, kFading * highest_rate_);
+    highest_rate_ = greater(rate, lesser(kFading * highest_rate_, kMostAbove * rate));
     if (!used_table) {
       planned_ = receipt;
       uses_ = kUses;
@@ -46,9 +48,19 @@ class CachedTable {
   // The most bytes a value that recent streams' chunks took, or 0 before the first.
   double highest_rate() const { return highest_rate_; }
 
+  // An empty table that expects the size of this one's streams under a bound `factor` times as wide. Doubling
+  // the bound saves a bit a value, or less where few are left.
+  CachedTable rescaled(double factor) const {
+    CachedTable table;
+    if (highest_rate_ > 0) {
+      table.highest_rate_ = greater(highest_rate_ - std::log2(factor) / 8, highest_rate_ / std::sqrt(factor));
+    }
+    return table;
+  }
+
  private:
   static constexpr int kUses = 200;
-  static constexpr double kDrift = 1.08, kFading = 0.998;
+  static constexpr double kDrift = 1.08, kFading = 0.998, kMostAbove = 1.15;
 
   static double rate_of(const Header& header) {
     return header.count ? double(header.size - header.chunks_at()) / double(header.count) : 0;

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <tuple>
 
 #include "bits.h"
@@ -99,8 +100,8 @@ void prepare_on_cpu(PreparedJob& job, void* table, cpu::Target target) {
 }
 
 // Returns the stream, and its bound. The GIL guards the cached table.
-std::pair<py::bytearray, double> cpu_store(const PreparedJob& prepared, const Inputs& inputs,
-                                           CachedTable& table, int threads, int instruction_set) {
+std::pair<py::bytes, double> cpu_store(const PreparedJob& prepared, const Inputs& inputs, CachedTable& table,
+                                       int threads, int instruction_set) {
   PreparedJob job = with_inputs(prepared, inputs);
   table.apply(job.encode);
   Scratch scratch(job.table_bytes() + job.encode.capacity);
@@ -112,7 +113,14 @@ std::pair<py::bytearray, double> cpu_store(const PreparedJob& prepared, const In
   }
   const Receipt receipt = receipt_of(job.encode.stream);
   table.observe(receipt, job.encode.planned);
-  return {py::bytearray(reinterpret_cast<char*>(job.encode.stream), receipt.header.size), receipt.header.low};
+  return {py::bytes(reinterpret_cast<char*>(job.encode.stream), receipt.header.size), receipt.header.low};
+}
+
+void cpu_load(const py::bytes& stream, uintptr_t values, uint64_t count, bool magnitudes, int threads,
+              int instruction_set) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(std::string_view(stream).data());
+  const py::gil_scoped_release unlocked;
+  cpu::decode({bytes, at<void>(values), count, magnitudes}, {threads, instruction_set});
 }
 
 #ifdef COMET_CUDA
@@ -124,7 +132,8 @@ void prepare_on_gpu(PreparedJob& job, uintptr_t workspace, cuda::Target target) 
 
 // Returns whether the cached table was used.
 bool cuda_store(const PreparedJob& prepared, const Inputs& inputs, const CachedTable& table, uintptr_t stream,
-                uint64_t capacity, uintptr_t receipt, uintptr_t workspace, int device, uintptr_t queue) {
+                uint64_t capacity, uintptr_t receipt, uintptr_t workspace, int device,
+                uintptr_t cuda_stream) {
   if (capacity < front_bytes(prepared.encode.header)) throw py::value_error("the buffer is too small");
   PreparedJob job = with_inputs(prepared, inputs);
   table.apply(job.encode);
@@ -133,8 +142,8 @@ bool cuda_store(const PreparedJob& prepared, const Inputs& inputs, const CachedT
   job.encode.receipt = at<Receipt>(receipt);
   job.encode.receipt->header.size = 0;
   const py::gil_scoped_release unlocked;
-  prepare_on_gpu(job, workspace, {device, queue});
-  cuda::encode(job.encode, at<void>(workspace), {device, queue});
+  prepare_on_gpu(job, workspace, {device, cuda_stream});
+  cuda::encode(job.encode, at<void>(workspace), {device, cuda_stream});
   return job.encode.planned;
 }
 #endif
@@ -188,9 +197,9 @@ void bind_measuring(py::module_& module) {
 #ifdef COMET_CUDA
   module.def(
       "cuda_measure",
-      [](Job job, uintptr_t results, int device, uintptr_t queue) {
+      [](Job job, uintptr_t results, int device, uintptr_t cuda_stream) {
         job.results = at<void>(results);
-        cuda::measure(job, {device, queue});
+        cuda::measure(job, {device, cuda_stream});
       },
       unlocked);
 #endif
@@ -207,6 +216,7 @@ void bind_cpu(py::module_& module) {
       },
       unlocked);
   module.def("cpu_store", cpu_store);
+  module.def("cpu_load", cpu_load);
   module.def(
       "cpu_round_trip",
       [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, int threads,
@@ -255,30 +265,31 @@ void bind_cuda(py::module_& module) {
   module.def(
       "cuda_round_trip",
       [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, uintptr_t workspace,
-         int device, uintptr_t queue) {
+         int device, uintptr_t cuda_stream) {
         PreparedJob job = with_inputs(prepared, inputs);
-        prepare_on_gpu(job, workspace, {device, queue});
-        cuda::round_trip(job.encode, at<void>(workspace), at<void>(decoded), {device, queue});
+        prepare_on_gpu(job, workspace, {device, cuda_stream});
+        cuda::round_trip(job.encode, at<void>(workspace), at<void>(decoded), {device, cuda_stream});
       },
       unlocked);
   module.def(
       "cuda_wait",
-      [](uintptr_t receipt, int device, uintptr_t queue) {
-        cuda::wait_for(at<Receipt>(receipt), {device, queue});
+      [](uintptr_t receipt, int device, uintptr_t cuda_stream) {
+        cuda::wait_for(at<Receipt>(receipt), {device, cuda_stream});
       },
       unlocked);
   module.def("cuda_unavailable_reason", cuda::unavailable_reason);
   module.def(
       "cuda_encode",
-      [](EncodeJob job, uintptr_t stream, uintptr_t workspace, int device, uintptr_t queue) {
+      [](EncodeJob job, uintptr_t stream, uintptr_t workspace, int device, uintptr_t cuda_stream) {
         job.stream = at<uint8_t>(stream);
-        cuda::encode(job, at<void>(workspace), {device, queue});
+        cuda::encode(job, at<void>(workspace), {device, cuda_stream});
       },
       unlocked);
   module.def(
       "cuda_decode",
-      [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, int device, uintptr_t queue) {
-        cuda::decode({at<uint8_t>(stream), at<void>(values), count, magnitudes}, {device, queue});
+      [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, int device,
+         uintptr_t cuda_stream) {
+        cuda::decode({at<uint8_t>(stream), at<void>(values), count, magnitudes}, {device, cuda_stream});
       },
       unlocked);
 #else
@@ -315,6 +326,7 @@ PYBIND11_MODULE(_native, module) {
              table.observe(*at<Receipt>(receipt), used_table);
              return at<Receipt>(receipt)->header.low;
            })
+      .def("rescaled", &CachedTable::rescaled)
       .def_property_readonly("highest_rate", &CachedTable::highest_rate);
   py::class_<NormSpread>(module, "NormSpread", py::module_local()).def(py::init(&make_spread));
   py::class_<AffineJob>(module, "AffineJob", py::module_local())

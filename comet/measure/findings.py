@@ -49,7 +49,7 @@ class ClosedForm:
     layers: dict[Tensor, float]  # each parameter that it feeds: the error over that gradient's ‖g‖²
     noise: Array  # of those errors
     passed_on: float  # relative noise that a norm hands to the layers before it
-    complete: bool  # whether every reader of the site has a closed form
+    complete: bool  # whether every consumer of the site has a closed form
 
 
 @dataclass

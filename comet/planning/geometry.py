@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from torch import Tensor
@@ -25,11 +26,7 @@ class View(NamedTuple):
 
     @property
     def end(self) -> int:
-        return (
-            self.offset
-            + 1
-            + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        )
+        return self.offset + 1 + sum(map(mul, self.shape, self.strides)) - sum(self.strides)
 
     def footprint(self) -> "View":
         """Without its broadcast dimensions' repeats."""

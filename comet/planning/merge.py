@@ -68,7 +68,7 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
     transform = next((values.transform for values in required if values.transform), None)
     serves_linear = transform != Transform.PROBABILITIES  # their logarithms have no bound
     if transform and not all(v.transform == transform or (serves_linear and v.linear) for v in required):
-        return Exact("its readers need it in different forms")
+        return Exact("its consumers need it in different forms")
     # A multiple means something else with a scale or a transform, where a layer's input asks for less.
     scales = tuple(scale for values in required for scale in values.scales)
     leading = [v for v in required if not (v.linear and v.terminal and (scales or transform))] or required

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType
 
 import torch
@@ -65,6 +65,19 @@ class Buffer:
     @cached_property
     def nbytes(self) -> int:
         return self.span.size * self.dtype.itemsize
+
+    @cached_property
+    def terms(self) -> tuple[object, ...]:
+        """All that its bound depends on. Buffers that agree in this give the same object."""
+        gates = frozenset(restore.thresholds for restore in self.restores)
+        return _interned(
+            (self.dtype, self.consumers, self.reason, self.values, self.lossless, not self.measures, gates)
+        )
+
+
+@lru_cache(maxsize=1024)
+def _interned(terms: tuple[object, ...]) -> tuple[object, ...]:
+    return terms
 
 
 @dataclass(frozen=True, slots=True)

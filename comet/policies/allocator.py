@@ -1,4 +1,4 @@
-"""Picks one rung for each site: the least of one total, within a budget for the other."""
+"""Picks a bound from the grid for each site: the least of one total, within a budget for the other."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,7 +7,7 @@ from comet.measure.curves import Array
 
 
 def allocate(minimise: Array, spend: Array, budget: float) -> NDArray[np.intp]:
-    """Both tables have a row for each site. An infinite entry of either rules that rung out.
+    """Both tables have a row for each site. An infinite entry of either rules that bound out.
 
     With bits and noise as the tables this meets a budget of noise, and with them swapped one of bits. If no
     choice meets the budget, each site spends its least.
@@ -18,26 +18,26 @@ def allocate(minimise: Array, spend: Array, budget: float) -> NDArray[np.intp]:
     sites = np.arange(len(minimise))
     allowed = np.isfinite(minimise) & np.isfinite(spend)
     minimise, spend = np.where(allowed, minimise, np.inf), np.where(allowed, spend, np.inf)
-    rungs: NDArray[np.intp] = spend.argmin(1)
-    if spend[sites, rungs].sum() > budget:
-        return rungs
+    picks: NDArray[np.intp] = spend.argmin(1)
+    if spend[sites, picks].sum() > budget:
+        return picks
 
     low, high = -150.0, 150.0  # the price's logarithm
     for _ in range(32):
         middle = (low + high) / 2
         trial = (minimise + 2.0**middle * spend).argmin(1)
         if spend[sites, trial].sum() <= budget:
-            rungs, high = trial, middle
+            picks, high = trial, middle
         else:
             low = middle
 
     for _ in sites:
-        extra = spend - spend[sites, rungs][:, None]
+        extra = spend - spend[sites, picks][:, None]
         gain = np.where(
-            extra <= budget - spend[sites, rungs].sum(), minimise[sites, rungs][:, None] - minimise, 0
+            extra <= budget - spend[sites, picks].sum(), minimise[sites, picks][:, None] - minimise, 0
         )
-        site, rung = np.unravel_index(gain.argmax(), gain.shape)
-        if gain[site, rung] <= 0:
+        site, pick = np.unravel_index(gain.argmax(), gain.shape)
+        if gain[site, pick] <= 0:
             break
-        rungs[site] = rung
-    return rungs
+        picks[site] = pick
+    return picks

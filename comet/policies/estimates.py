@@ -38,7 +38,7 @@ class Estimate:
     direct: Average = field(default_factory=Average)  # by closed forms, in the parameters that the site feeds
     onward: Average = field(default_factory=Average)  # in all others
     own: Average = field(default_factory=Average)  # the worst of those parameters', on the policy's own scale
-    modelled: bool = False  # the two together cover every reader
+    modelled: bool = False  # the two together cover every consumer
     probed: bool = False
 
     @property
@@ -55,7 +55,7 @@ class Estimate:
         return (self.direct.value + self.onward.value) * self.error(multiple)
 
     def bits(self, site: Site) -> Array:
-        """At each rung, shifted to agree with what the whole tensor took; infinite past the limit."""
+        """At each grid point, shifted to agree with what the whole tensor took; infinite past the limit."""
         shift = 0.0
         if site.multiple:
             shift = 8 * site.stored_bytes / site.values - self._at(self.curve.bits, site.multiple)

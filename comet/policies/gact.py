@@ -47,8 +47,8 @@ class GACT(ProbingPolicy):
             [estimate.curve.error for _, estimate in lossy]
         )
         bits = np.array([estimate.bits(site) for site, estimate in lossy])
-        for (_, estimate), rung in zip(lossy, allocate(noise, bits, self._bits * values), strict=True):
-            estimate.multiple = float(estimate.multiples[rung])
+        for (_, estimate), pick in zip(lossy, allocate(noise, bits, self._bits * values), strict=True):
+            estimate.multiple = float(estimate.multiples[pick])
         self._compare_with_variance(findings)
 
     def _compare_with_variance(self, findings: Findings) -> None:

@@ -61,13 +61,13 @@ class GradientNoise(ProbingPolicy):
         for _ in range(5):
             spend = (shares @ weights)[:, np.newaxis] * errors
             used = errors[sites, allocate(bits, spend, 1.0)] @ shares
-            rungs = allocate(bits, spend, float(used @ weights) / max(float(used.max()), 1.0))
-            if best is None or bits[sites, rungs].sum() < bits[sites, best].sum():
-                best = rungs
+            picks = allocate(bits, spend, float(used @ weights) / max(float(used.max()), 1.0))
+            if best is None or bits[sites, picks].sum() < bits[sites, best].sum():
+                best = picks
             weights = np.clip(weights * (used + 1e-9) ** 2 / (weights @ (used + 1e-9) ** 2), 0.03, 0.95)
         assert best is not None
-        for (_, estimate), rung in zip(free, best, strict=True):
-            estimate.multiple = float(estimate.multiples[rung])
+        for (_, estimate), pick in zip(free, best, strict=True):
+            estimate.multiple = float(estimate.multiples[pick])
 
     def __repr__(self) -> str:
         return f"GradientNoise(level={self._level})"

@@ -25,7 +25,7 @@ class LayerwisePolicy(MeasuringPolicy):
         forms = findings.closed_forms
         norms = sum(form.passed_on > 0 for form in forms.values())
         # A shared layer's errors add up.
-        readers = Counter(parameter for form in forms.values() for parameter in form.layers)
+        sites_of = Counter(parameter for form in forms.values() for parameter in form.layers)
         for site, estimate in self._tuned(findings.sites):
             if (form := forms.get(site.name)) is None:
                 continue
@@ -33,15 +33,15 @@ class LayerwisePolicy(MeasuringPolicy):
             if not budgets:
                 continue
             used = max(
-                form.layers[parameter] * readers[parameter] / budget for parameter, budget in budgets.items()
+                form.layers[parameter] * sites_of[parameter] / budget for parameter, budget in budgets.items()
             )
             used = max(used, form.passed_on * norms / (self._passed_on_share * min(budgets.values())))
             estimate.own.add(used / estimate.error(site.multiple), weight=0.4)  # budgets move too
             spend = estimate.own.value[0] * estimate.curve.error
-            rung = allocate(estimate.bits(site)[np.newaxis], spend[np.newaxis], 1.0)[0]
-            # One site has no others to trade with, so what is left of its budget takes it between the rungs.
+            pick = allocate(estimate.bits(site)[np.newaxis], spend[np.newaxis], 1.0)[0]
+            # One site has no others to trade with, so the rest of its budget takes it between grid points.
             widest = min(
-                estimate.multiples[rung] * BOUND_GRID[1] / BOUND_GRID[0], estimate.cap, estimate.limit
+                estimate.multiples[pick] * BOUND_GRID[1] / BOUND_GRID[0], estimate.cap, estimate.limit
             )
-            multiple = float(min(estimate.multiples[rung] / np.clip(spend[rung], 1e-6, 1) ** 0.5, widest))
+            multiple = float(min(estimate.multiples[pick] / np.clip(spend[pick], 1e-6, 1) ** 0.5, widest))
             estimate.multiple = multiple if form.complete else min(multiple, site.start)

@@ -43,7 +43,7 @@ class ProbingPolicy(MeasuringPolicy):
     def __init__(
         self, probes: bool, repeatable: Iterable[type], closed_forms: bool, tolerated: float
     ) -> None:
-        """`tolerated` is the level of noise that bias and unknown readers are judged against."""
+        """`tolerated` is the level of noise that bias and unknown consumers are judged against."""
         super().__init__()
         if not isinstance(probes, bool):
             raise TypeError(f"probes must be True or False, not {probes!r}")
@@ -81,17 +81,17 @@ class ProbingPolicy(MeasuringPolicy):
         return self._probes and self._probe_schedule.obstructed < 3
 
     def request(self) -> Request | None:
-        request, agenda, measured = super().request(), self._probe_schedule, self._schedule.measured
+        request, schedule, measured = super().request(), self._probe_schedule, self._schedule.measured
         if request is None:
             return None
         # The first step's bounds are the tightest, so it has the least memory to spare for a probe.
-        pressing = self._can_probe() and (agenda.round_open or agenda.checks < _CHECKS)
+        pressing = self._can_probe() and (schedule.round_open or schedule.checks < _CHECKS)
         # Where they could not run, they are tried again now and then.
         routine = self._probes and measured >= SETTLING and (self._can_probe() or measured % 8 == 0)
         probing = (pressing or routine) and bool(self._estimates) and self._schedule.failures < 3
-        baseline = agenda.round_open or not agenda.faithful
-        plan = self._choose_probes if probing else None
-        return Request(request.wants_curve, self._closed_forms, plan, self._repeatable, baseline)
+        baseline = schedule.round_open or not schedule.faithful
+        choose = self._choose_probes if probing else None
+        return Request(request.wants_curve, self._closed_forms, choose, self._repeatable, baseline)
 
     def _roles(self, sites: Iterable[Site]) -> dict[str, list[Site]]:
         """Those that closed forms do not cover, the largest first."""
@@ -110,33 +110,33 @@ class ProbingPolicy(MeasuringPolicy):
         return merged
 
     def _choose_probes(self, sites: list[Site]) -> list[Probe]:
-        agenda = self._probe_schedule
+        schedule = self._probe_schedule
 
         def of_role(role: str, members: list[Site]) -> Probe:
-            twice = agenda.thorough or not all(site.known for site in members)
+            twice = schedule.thorough or not all(site.known for site in members)
             return Probe(role, {site.name: site.multiple or site.start for site in members}, twice)
 
         roles = self._roles(sites)
-        waiting = [role for role in roles if role not in agenda.done] if agenda.round_open else []
+        waiting = [role for role in roles if role not in schedule.done] if schedule.round_open else []
         if waiting:
             return [of_role(role, roles[role]) for role in waiting[: math.ceil(len(roles) / _ROLE_STEPS)]]
         everything = {site.name: site.multiple for site in sites if site.multiple}
-        if agenda.checks < _CHECKS:
-            return [Probe(_ALL, everything, twice=agenda.checks % 2 == 0)]
-        extra, wait = divmod(agenda.turn, _EXTRA_EVERY)
+        if schedule.checks < _CHECKS:
+            return [Probe(_ALL, everything, twice=schedule.checks % 2 == 0)]
+        extra, wait = divmod(schedule.turn, _EXTRA_EVERY)
         if wait or extra % 2 or not roles:
             return [Probe(_ALL, everything, twice=not wait)]
         role = list(roles)[extra // 2 % len(roles)]
         return [Probe(_ALL, everything, twice=False), of_role(role, roles[role])]
 
     def _update(self, findings: Findings) -> None:
-        agenda = self._probe_schedule
+        schedule = self._probe_schedule
         if findings.obstacle:
-            agenda.obstacle, agenda.obstructed = findings.obstacle, agenda.obstructed + 1
+            schedule.obstacle, schedule.obstructed = findings.obstacle, schedule.obstructed + 1
         elif findings.probes:
-            agenda.obstacle, agenda.obstructed, agenda.turn = "", 0, agenda.turn + 1
+            schedule.obstacle, schedule.obstructed, schedule.turn = "", 0, schedule.turn + 1
         if findings.missed is not None or findings.obstacle:
-            agenda.faithful = findings.missed is not None and findings.missed < 0.01 * self._tolerated
+            schedule.faithful = findings.missed is not None and findings.missed < 0.01 * self._tolerated
         tuned = self._tuned(findings.sites)
         for result in findings.probes:
             members = [(site, estimate) for site, estimate in tuned if site.name in result.multiples]
@@ -144,7 +144,7 @@ class ProbingPolicy(MeasuringPolicy):
                 self._check(result, members)
             else:
                 self._take_role(result, members)
-                agenda.done += [result.label] if agenda.round_open else []
+                schedule.done += [result.label] if schedule.round_open else []
         self._allocate(tuned, findings)
 
     def _take_role(self, result: ProbeResult, members: list[tuple[Site, Estimate]]) -> None:
@@ -178,29 +178,29 @@ class ProbingPolicy(MeasuringPolicy):
 
     def _check(self, result: ProbeResult, members: list[tuple[Site, Estimate]]) -> None:
         """Compares the whole with the sum of its parts, and opens a new round if they are far apart."""
-        agenda = self._probe_schedule
-        agenda.round_open, agenda.thorough, agenda.checks = False, False, agenda.checks + 1
+        schedule = self._probe_schedule
+        schedule.round_open, schedule.thorough, schedule.checks = False, False, schedule.checks + 1
         predicted = sum((estimate.noise(site.multiple) for site, estimate in members), np.zeros(NOISE_PARTS))
-        agenda.surprise = 100.0
+        schedule.surprise = 100.0
         if np.isfinite(result.noise).all() and predicted.all():
-            agenda.surprise = float(result.noise[0] / (predicted * self._gain)[0])
+            schedule.surprise = float(result.noise[0] / (predicted * self._gain)[0])
             # The longer since the last check, the less the earlier ones say.
-            weight = 0.7 if agenda.surprise > 2 else 0.5 if self._schedule.interval > 2 * _SHORTEST else 0.3
+            weight = 0.7 if schedule.surprise > 2 else 0.5 if self._schedule.interval > 2 * _SHORTEST else 0.3
             # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
             self._seen.add(np.maximum(result.noise, [0, result.high / 1.6, 0]), weight)
             self._predicted.add(predicted, weight)
-            agenda.concentration += (result.concentration - agenda.concentration) * max(
+            schedule.concentration += (result.concentration - schedule.concentration) * max(
                 1 / self._seen.count, weight
             )
         biased = result.bias is not None and not result.bias <= max(
             0.25 * self._tolerated, 0.2 * result.noise[0]
         )
-        apart = self._gain[0] > 2.5 or agenda.surprise > 8
-        if (biased or apart) and (agenda.checks >= _ROUNDS_APART or not agenda.repeated):
+        apart = self._gain[0] > 2.5 or schedule.surprise > 8
+        if (biased or apart) and (schedule.checks >= _ROUNDS_APART or not schedule.repeated):
             self._probe_schedule = ProbeSchedule(
-                thorough=biased, repeated=True, checks=_CHECKS - 2, turn=agenda.turn
+                thorough=biased, repeated=True, checks=_CHECKS - 2, turn=schedule.turn
             )
-            self._probe_schedule.concentration = agenda.concentration
+            self._probe_schedule.concentration = schedule.concentration
             for average in (self._seen, self._predicted, *(estimate.onward for _, estimate in members)):
                 average.reset()
 
@@ -225,6 +225,6 @@ class ProbingPolicy(MeasuringPolicy):
         return super().state_dict() | {"agenda": asdict(self._probe_schedule), "checks": checks}
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
-        agenda = ProbeSchedule(**state["agenda"] | {"done": list(state["agenda"]["done"])})
+        schedule = ProbeSchedule(**state["agenda"] | {"done": list(state["agenda"]["done"])})
         self._seen, self._predicted = (Average(np.array(value), count) for value, count in state["checks"])
-        self._probe_schedule = agenda
+        self._probe_schedule = schedule

@@ -1,6 +1,7 @@
 """Tensors that are not stored, since one cheap op gives them again from another that is.
 
-The graph does not show what was done under `no_grad` or through `.data`, so every value is checked.
+The graph does not show what was done under `no_grad` or through `.data`, so every value is checked
+(invariant 9).
 """
 
 from collections.abc import Callable

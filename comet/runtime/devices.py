@@ -49,10 +49,11 @@ class Launch(NamedTuple):
 
 
 class Stream:
-    """On a GPU, `launch` keeps the values until the host has read that the stream fitted its buffer."""
+    """On a GPU, `launch` keeps the values until the host has read that the stream fitted (invariant 10)."""
 
-    __slots__ = ("__weakref__", "data", "launch", "unit")
+    __slots__ = ("__weakref__", "data", "launch", "on_cpu", "unit")
     data: Tensor
+    on_cpu: bytes  # in place of `data`, since a tensor costs as much to make as a small stream
     unit: float  # the bound that the codec settled on
     launch: Launch | None
 
@@ -83,15 +84,13 @@ class Host:
             bound,
             seed,
         )
-        data, stream.unit = _native.cpu_store(job, inputs, table, torch.get_num_threads(), _INSTRUCTION_SET)
-        stream.data = torch.frombuffer(data, dtype=torch.uint8)
-        _record(site, len(data), stream.unit, bound)
+        threads = torch.get_num_threads()
+        stream.on_cpu, stream.unit = _native.cpu_store(job, inputs, table, threads, _INSTRUCTION_SET)
+        _record(site, len(stream.on_cpu), stream.unit, bound)
 
     def decode(self, stream: Stream, values: Tensor, count: int, magnitudes: bool) -> None:
         threads = torch.get_num_threads()
-        _native.cpu_decode(
-            stream.data.data_ptr(), values.data_ptr(), count, magnitudes, threads, _INSTRUCTION_SET
-        )
+        _native.cpu_load(stream.on_cpu, values.data_ptr(), count, magnitudes, threads, _INSTRUCTION_SET)
 
     def when_known(self, tensor: Tensor, nbytes: int, finish: Callable[[Tensor], None]) -> None:
         """Calls `finish` with a host copy of `tensor`, now or later. Until then `nbytes` are in flight."""

@@ -4,44 +4,32 @@ It serves traced and replayed steps alike. If anything fails, the handles that a
 their tensors.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from operator import attrgetter
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from comet import _native
 from comet.codec.backend import engine_for
 from comet.codec.layout import Layout
 from comet.codec.recipe import Scale
 from comet.planning.geometry import View
 from comet.planning.plan import Buffer, How
-from comet.planning.sites import Choice, Place, Site
-from comet.rules.requirements import Integers, Mask
+from comet.planning.sites import Choice, Site
+from comet.rules.requirements import Integers
 from comet.runtime import scales
 from comet.runtime.cross_entropy import Shortcut
 from comet.runtime.devices import LOSSLESS, Bound, Host, Stream
 from comet.runtime.handle import Activation
-from comet.runtime.jobs import Job, direct_job, job_for
-from comet.runtime.stored import Blank, Compressed, Kept, Probabilities, SharedCopy
+from comet.runtime.jobs import Job, job_for
+from comet.runtime.site_cache import Prepared, SiteCache
+from comet.runtime.stored import Blank, Compressed, Kept, Probabilities
 from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows, transformed
 from comet.runtime.verify import verify
 
-_fields_of = attrgetter(*Site.__slots__)
-_EXACT = Choice(0)
 _SEED_STEP, _SEEDS = 0xBF58476D1CE4E5B9, 2**64 - 2**20  # a stream's slabs count on from its seed
-
-
-class Chooser(Protocol):
-    """A policy. Its choices stay the same for as long as its revision does."""
-
-    revision: int
-
-    def choose(self, site: Site) -> Choice: ...
 
 
 class Observer(Protocol):
@@ -59,65 +47,8 @@ class Observer(Protocol):
     ) -> None: ...
 
 
-@dataclass(slots=True)
-class _Prepared:
-    """What one site needs in every step, while its buffer and the policy's revision stay the same."""
-
-    buffers: Sequence[Buffer]  # of its storage
-    revision: int
-    site: tuple[Any, ...]  # the fields that each step's Site starts with
-    choice: Choice
-    bound: Bound
-    tables: dict[tuple[tuple[float, ...], int], _native.CachedTable]  # by a gate's thresholds, and the slab
-    direct: Job | None  # if one stream, of the saved tensor as it is, serves the whole storage
-    table: _native.CachedTable  # of that stream
-
-
-@dataclass
-class SiteCache:
-    """The part of the executor that lasts from step to step."""
-
-    policy: Chooser
-    verify: bool
-    shared: SharedCopy = field(default_factory=SharedCopy)
-    entries: dict[tuple[Place, str], _Prepared] = field(default_factory=dict)
-
-    def prepare(
-        self, place: Place, buffers: Sequence[Buffer], index: int, earlier: _Prepared | None
-    ) -> _Prepared:
-        """A policy reads a measured step's sizes, so that step takes no tables from an `earlier` entry."""
-        buffer = buffers[index]
-        site = Site.at(place, buffer.consumers, buffer.span.shape, buffer.nbytes)
-        site.form, site.reason = buffer.form, buffer.reason
-        choice, bound = _EXACT, LOSSLESS
-        if (values := buffer.values) is not None:
-            site.start, site.cap, site.known, site.terminal = (
-                values.start,
-                values.cap,
-                values.known,
-                values.terminal,
-            )
-            choice = self.policy.choose(site)
-            site.multiple = min(choice.multiple, site.cap)
-            if site.multiple:
-                bound, site.unit = scales.bound_for(buffer, values, choice)
-            else:
-                site.reason = "the policy keeps it" if values.known else "its reader has no rule"
-        elif isinstance(buffer.lossless, Mask):
-            bound = Scale.LATTICE, buffer.lossless.level, 0.0
-        tables = earlier.tables if earlier and earlier.bound == bound else defaultdict(_native.CachedTable)
-        limited = choice.rel_error or (choice.abs_error and buffer.measures)
-        job = None if len(buffers) > 1 or site.reason or limited or self.verify else direct_job(buffer)
-        table = tables[job.slabs[0].recipe.thresholds if job else (), 0]
-        prepared = _Prepared(
-            buffers, self.policy.revision, _fields_of(site), choice, bound, tables, job, table
-        )
-        self.entries[place, buffer.consumers[0]] = prepared
-        return prepared
-
-
 class Executor:
-    """Serves one forward pass. A stream's seed follows from its save's number, however the pass was run."""
+    """Serves one forward pass. A stream's seed follows from its save's number alone (invariant 6)."""
 
     def __init__(self, cache: SiteCache, seed: int, observer: Observer | None) -> None:
         self.sites: list[Site] = []
@@ -126,57 +57,46 @@ class Executor:
 
     def store(self, buffers: Sequence[Buffer], handles: list[Activation], nbytes: int) -> None:
         """`handles` are the saves of one storage, which has `nbytes`. Their device must be active."""
-        cache, lead = self._cache, handles[buffers[0].lead]
-        prepared = cache.entries.get((lead.place, buffers[0].consumers[0]))
-        if (
-            prepared is None
-            or prepared.buffers is not buffers
-            or prepared.revision != cache.policy.revision
-            or self.observer
-        ):
-            prepared = cache.prepare(lead.place, buffers, 0, None if self.observer else prepared)
-        site = Site(*prepared.site)
+        buffer = buffers[0]
+        lead = handles[buffer.lead]
+        prepared, site = self._cache.open(lead.place, buffer, self.observer is not None)
         self.sites.append(site)
-        if (job := prepared.direct) is None or self.observer:
-            self._store_parts(prepared, site, handles, nbytes)
+        if (job := prepared.direct) is None or buffer is not buffers[-1]:
+            self._store_parts(buffers, prepared, site, handles, nbytes)
             return
 
         # Most storages are one stream of values, which one native call measures and encodes.
-        site.raw_bytes, bounds, statistics = nbytes, None, None
+        site.raw_bytes, bounds, statistics, device = nbytes, None, None, lead.device
         if job.deviation is None:
-            bounds = scales.table_of(buffers[0], handles) if buffers[0].measures else None
+            bounds = scales.table_of(buffer, handles) if buffer.measures else None
         elif job.deviation.operands:
             statistics = scales.norm_statistics(lead, job.deviation)
-        stored, seed = (
-            Compressed(job, lead.device, cache.shared),
-            (self._seed + lead.number * _SEED_STEP) % _SEEDS,
-        )
-        lead.device.encode(
+        stored, seed = Compressed(job, device, self._cache.shared), self._seed_of(lead)
+        device.encode(
             stored, job.native, lead.held, bounds, statistics, prepared.bound, seed, prepared.table, site
         )
-        for restore in buffers[0].restores:
+        for restore in buffer.restores:
             handle = handles[restore.member]
             handle.stored, handle.restore, handle.tensor, handle.operands = stored, restore, None, None
 
+    def _seed_of(self, lead: Activation) -> int:
+        return (self._seed + lead.number * _SEED_STEP) % _SEEDS
+
     def _store_parts(
-        self, first: _Prepared, first_site: Site, handles: list[Activation], nbytes: int
+        self,
+        buffers: Sequence[Buffer],
+        first: Prepared,
+        first_site: Site,
+        handles: list[Activation],
+        nbytes: int,
     ) -> None:
-        buffers, cache, work = first.buffers, self._cache, [(first, first_site)]
-        for index, buffer in enumerate(buffers[1:], 1):
-            place = handles[buffer.lead].place
-            prepared = None if self.observer else cache.entries.get((place, buffer.consumers[0]))
-            if (
-                prepared is None
-                or prepared.buffers is not buffers
-                or prepared.revision != cache.policy.revision
-            ):
-                prepared = cache.prepare(place, buffers, index, prepared)
-            work.append((prepared, Site(*prepared.site)))
+        work = [(first, first_site)]
+        for buffer in buffers[1:]:
+            work.append(self._cache.open(handles[buffer.lead].place, buffer, self.observer is not None))
             self.sites.append(work[-1][1])
         # If much of it must stay, all of it does, and compressing the rest would only add to that.
-        in_place = (
-            2 * sum([site.raw_bytes for _, site in work if site.reason]) > nbytes or not buffers[0].restores
-        )
+        staying = sum([site.raw_bytes for _, site in work if site.reason])
+        in_place = 2 * staying > nbytes or not buffers[0].restores
         first_site.raw_bytes += nbytes - sum([site.raw_bytes for _, site in work])
         for buffer, (prepared, site) in zip(buffers, work, strict=True):
             if in_place or site.reason:
@@ -190,7 +110,7 @@ class Executor:
         for handle in handles:
             handle.operands = None
 
-    def _compress(self, buffer: Buffer, prepared: _Prepared, site: Site, handles: list[Activation]) -> None:
+    def _compress(self, buffer: Buffer, prepared: Prepared, site: Site, handles: list[Activation]) -> None:
         lead, stored = handles[buffer.lead], None
         span = lead.held if buffer.as_saved else buffer.span.onto(lead.held)
         encode = partial(self._encode, lead, prepared, site)
@@ -199,7 +119,7 @@ class Executor:
             bounds = _coded(job, scales.limited(table, buffer.values, prepared.choice, prepared.bound, span))
             stored = encode(job, span, prepared.bound, bounds)
             if self.observer is not None:
-                stored.probed = site, bounds, (self._seed + lead.number * _SEED_STEP) % _SEEDS
+                stored.probed = site, bounds, self._seed_of(lead)
                 self.observer.stored(site, buffer, span, table, _members(buffer, handles), lead.device)
         elif buffer.lossless is not None:
             windows = _windows(buffer, lead, span)
@@ -222,7 +142,7 @@ class Executor:
     def _encode(
         self,
         lead: Activation,
-        prepared: _Prepared,
+        prepared: Prepared,
         site: Site,
         job: Job,
         span: Tensor,
@@ -230,10 +150,7 @@ class Executor:
         bounds: Tensor | None = None,
     ) -> Compressed:
         values = dense = _dense_copy(span) if job.has_gaps else span
-        stored, seed = (
-            Compressed(job, lead.device, self._cache.shared),
-            (self._seed + lead.number * _SEED_STEP) % _SEEDS,
-        )
+        stored, seed = Compressed(job, lead.device, self._cache.shared), self._seed_of(lead)
         stored.later = [Stream() for _ in job.slabs[1:]]
         for number, (slab, stream) in enumerate(zip(job.slabs, [stored, *stored.later], strict=True)):
             if job.transform:
@@ -259,7 +176,7 @@ class Executor:
         span, version, trial = buffer.span.onto(lead.held), lead.version, None
         if probed and self.observer is not None:
             table = scales.table_of(buffer, handles)
-            trial = partial(_trial, buffer, table, (self._seed + lead.number * _SEED_STEP) % _SEEDS)
+            trial = partial(_trial, buffer, table, self._seed_of(lead))
             self.observer.stored(site, buffer, span, table, _members(buffer, handles), lead.device)
         if not in_place:
             span, version = _dense_copy(span).data, 0  # with a fresh version

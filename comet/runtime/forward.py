@@ -1,7 +1,7 @@
 """The first step of a saved tensor's way: a forward pass takes it, and decides when the executor gets it.
 
 The pass replays a plan for as long as the plan's guards hold, and goes on by tracing when one fails.
-docs/architecture.md numbers the invariants that are cited here.
+docs/architecture.md numbers the invariants that this package cites.
 """
 
 from collections.abc import Iterable
@@ -150,7 +150,7 @@ class ForwardPass:
         return handle
 
     def _encode(self, action: Encode) -> bool:
-        """Hands a storage to the executor, if it and all its consumers are what the plan was made for."""
+        """Hands a storage to the executor, if it and all its consumers are as planned (invariant 2)."""
         waiting, storage = self.saves.waiting, None
         if action.guard[0][0] not in waiting:  # another plan has dealt with it
             return all(number not in waiting for number, _ in action.guard)
@@ -173,7 +173,7 @@ class ForwardPass:
         except (KeyError, RuntimeError):  # a save is gone, or its tensor is sparse or nested now
             return False
         assert storage is not None and x is not None
-        # The storage's Python object counts as a user too.
+        # Only handles may hold it (invariant 1). The storage's Python object counts as a user too.
         is_let_go = internals.use_count(internals.storage_key(storage)) == len(handles) + 1
         if not (
             is_let_go and storage.resizable() and (nbytes := storage.nbytes())

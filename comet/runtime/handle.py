@@ -45,7 +45,7 @@ class Origin(NamedTuple):
 
 
 class Handle:
-    """Holds the tensor until `stored` takes its place. It never holds a node, which would be a cycle."""
+    """Holds the tensor until `stored` takes its place. A node in it would be a cycle (invariant 8)."""
 
     __slots__ = ("restore", "stored", "tensor", "version")
     stored: Restorer

@@ -19,10 +19,11 @@ from comet.rules.table import CHECKPOINT_INPUT
 from comet.runtime import casts, derived
 from comet.runtime.consumers import GraphWalk, consumer_in
 from comet.runtime.devices import Devices
-from comet.runtime.executor import Executor, Observer, SiteCache
+from comet.runtime.executor import Executor, Observer
 from comet.runtime.handle import Activation, StandIn
 from comet.runtime.modules import ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
+from comet.runtime.site_cache import SiteCache
 
 EXCLUDED = "it is excluded"
 # Its backward takes every saved tensor at once, so compressing them would only raise the peak.
@@ -60,7 +61,7 @@ def consumer_of(handle: Activation) -> Consumer:
     """A save stays exact if its consumer was never found, or if its tensor has changed since."""
     if handle.consumer is not None and not handle.is_stale():
         return handle.consumer
-    required = CHANGED if handle.is_stale() else Exact(handle.reason or "its reader was not found")
+    required = CHANGED if handle.is_stale() else Exact(handle.reason or "its consumer was not found")
     return consumer(handle.consumer.name if handle.consumer else "?", handle.held.dtype, required, True)
 
 

@@ -22,7 +22,8 @@ def norm_statistics(handle: Activation, deviation: Deviation) -> Tensor | None:
     statistics = handle.operands_named(deviation.operands).tensors[0] if deviation.operands else None
     if statistics is None or not statistics.untyped_storage().nbytes():
         return None
-    return statistics.to(real_dtype(handle.held.dtype)).contiguous()
+    real = real_dtype(handle.held.dtype)
+    return (statistics if statistics.dtype is real else statistics.to(real)).contiguous()
 
 
 def _deviations(handle: Activation, deviation: Deviation) -> Tensor:

@@ -5,7 +5,7 @@ nothing, and more consumers may come. So parameters, buffers and the caller's in
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from types import FrameType
@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from comet import internals
 from comet.planning.buffers import SMALL, lay_out
 from comet.planning.geometry import View
-from comet.planning.trace import AFTER_END, END, Kind, Route, Save
+from comet.planning.trace import AFTER_END, END, Consumer, Kind, Route, Save
 from comet.rules.requirements import Values
 from comet.runtime import derived
 from comet.runtime.devices import Host
@@ -102,7 +102,7 @@ class Tracer:
         for pending in list(self._pending.values()):
             self._derive(pending, END)
         for pending in list(self._pending.values()):
-            if handles := self._handles(pending):
+            if handles := list(self._alive(pending)):
                 is_held = internals.storage_users(handles[0].held) > len(handles)
                 if not is_held or handles[0].made_here:
                     self._encode(pending, handles, AFTER_END if is_held else END)
@@ -153,18 +153,18 @@ class Tracer:
     def _add(self, handle: Activation) -> _Pending:
         key = internals.storage_key(handle.held.untyped_storage())
         pending = self._pending.get(key)
-        if pending is None or not (others := self._handles(pending)):
+        if pending is None or (other := next(self._alive(pending), None)) is None:
             pending = self._pending[key] = _Pending(key, handle.number, [])
             self._polls[max(handle.number, len(self.trace) - 1)].append(pending)
-        elif handle.device is not others[0].device:
+        elif handle.device is not other.device:
             handle.device.borrow(handle.held)
             handle.reason, handle.consumer, handle.sought_by = _TWO_STREAMS, None, self._saves.graph.token
         pending.numbers.append(handle.number)
         return pending
 
-    def _handles(self, pending: _Pending) -> list[Activation]:
+    def _alive(self, pending: _Pending) -> Iterator[Activation]:
         waiting = self._saves.waiting
-        return [handle for number in pending.numbers if number in waiting and (handle := waiting[number]())]
+        return (handle for number in pending.numbers if number in waiting and (handle := waiting[number]()))
 
     def _poll(self, number: int) -> None:
         due = [
@@ -176,7 +176,7 @@ class Tracer:
         for pending in due:
             if self._pending.get(pending.key) is not pending:
                 continue
-            if not (handles := self._handles(pending)):
+            if not (handles := list(self._alive(pending))):
                 del self._pending[pending.key]
             elif self._is_ready(pending, handles):
                 self._encode(pending, handles, number)
@@ -200,20 +200,22 @@ class Tracer:
                     return False
         return True
 
-    def _record(self, handle: Activation, storage: int, last_use: int | None) -> None:
-        self.trace[handle.number] = self.trace[handle.number]._replace(
-            consumer=consumer_of(handle), view=View.of(handle.held), storage=storage, last_use=last_use
-        )
+    def _record(self, handle: Activation, storage: int, last_use: int | None) -> tuple[Consumer, View]:
+        """A stand-in has no entry of its own, since the plan's passes make it again."""
+        found, view = consumer_of(handle), View.of(handle.held)
+        if not isinstance(handle, StandIn):
+            entry = self.trace[handle.number]
+            self.trace[handle.number] = entry._replace(
+                consumer=found, view=view, storage=storage, last_use=last_use
+            )
+        return found, view
 
     def _encode(self, pending: _Pending, handles: list[Activation], last_use: int) -> None:
         """Adds a storage to the trace, and encodes it as the plan of that trace will."""
         del self._pending[pending.key]
         if nbytes := handles[0].held.untyped_storage().nbytes():  # it may have been freed in place
-            for handle in handles:
-                if not isinstance(handle, StandIn):
-                    self._record(handle, pending.first, last_use)
-            views = tuple([View.of(handle.held) for handle in handles])
-            self._saves.encode(lay_out(tuple(map(consumer_of, handles)), views), handles, nbytes)
+            consumers, views = zip(*[self._record(h, pending.first, last_use) for h in handles], strict=True)
+            self._saves.encode(lay_out(consumers, views), handles, nbytes)
 
     def _derive(self, pending: _Pending, last_use: int) -> None:
         """The decision falls as soon as the consumer is known. A tensor with a second one is stored."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 from comet import internals
 from comet.runtime.forward import ForwardPass
@@ -35,15 +35,18 @@ class Region:
 
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Handle:
-        with internals.without_overrides():
-            if internals.backward_id() != -1:  # it serves a second derivative
+        if internals.backward_id() != -1:  # it serves a second derivative
+            with internals.without_overrides():
                 return Handle(tensor.detach())
+        try:
+            frame = internals.frame_at(1)
+        except ValueError:  # no Python code called the op
+            frame = None
+        if self._forward is not None and not has_torch_function_unary(tensor):
+            return self._forward.save(tensor, frame)
+        with internals.without_overrides():
             if self._forward is None:
                 self._forward = self._steps.begin_forward(self._first_node)
-            try:
-                frame = internals.frame_at(1)
-            except ValueError:  # no Python code called the op
-                frame = None
             return self._forward.save(tensor, frame)
 
     @internals.never_compiled
@@ -53,11 +56,10 @@ class Region:
             with internals.without_overrides():
                 self._on_backward(None)
         if steps.measured is None or (perturbation := steps.perturbation()) is None:
-            return handle.unpack()
+            return handle.stored.load(handle.restore, None) if handle.tensor is None else handle.unpack()
         tensor = handle.unpack(perturbation)
-        return (
-            tensor.clone() if internals.function_of(internals.running_node()) else tensor
-        )  # it may overwrite it
+        # A custom Function may overwrite what it reads, and the user's own pass is still to come.
+        return tensor.clone() if internals.function_of(internals.running_node()) else tensor
 
     @internals.never_compiled
     def _on_backward(self, gradients: Sequence[Tensor | None] | None) -> None:

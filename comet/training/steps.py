@@ -13,11 +13,11 @@ from comet.measure.step import MeasuredStep
 from comet.planning.sites import Site
 from comet.policies.base import Policy
 from comet.runtime.devices import Devices
-from comet.runtime.executor import SiteCache
 from comet.runtime.forward import ForwardPass
 from comet.runtime.handle import Perturbation
 from comet.runtime.modules import ModuleTracker
 from comet.runtime.saves import Runtime
+from comet.runtime.site_cache import SiteCache
 from comet.runtime.tied import tied_weights
 
 WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."

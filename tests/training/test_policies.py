@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -299,3 +300,17 @@ def test_a_wrong_state_is_refused_and_changes_nothing():
 def test_wrong_arguments(make, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         make()
+
+
+RELEASED = json.loads((Path(__file__).parent / "golden" / "states-v1.json").read_text())
+
+
+@pytest.mark.parametrize("case", RELEASED)
+def test_a_state_of_version_1_gives_every_site_the_bound_that_it_had(measured_steps, case):
+    policy, model = case.split()
+    run = Run(getattr(models, model)(), COMET if policy == "COMET" else getattr(comet.policies, policy)())
+    run.compressor.load_state_dict(RELEASED[case]["state"])
+    run.step = 14
+    run.train(1)
+    assert run.bounds() == RELEASED[case]["multiples"]
+    assert measured_steps == []
