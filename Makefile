@@ -10,7 +10,7 @@ export PYTHON
 TORCH ?= torch
 NATIVE = $(shell find src kernels tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format build package-check
+.PHONY: demo test lint format build gradient-sweep package-check
 demo: $(RUN_READY) build
 	$(PYTHON) -m comet demo
 
@@ -28,6 +28,9 @@ format: $(DEV_READY)
 	$(PYTHON) -m ruff check --fix-only
 	$(PYTHON) -m ruff format
 	$(dir $(PYTHON))clang-format -i $(NATIVE)
+
+gradient-sweep: $(DEV_READY) build
+	OMP_NUM_THREADS=1 $(PYTHON) bench/gradient_sweep.py
 
 package-check:
 	tests/package/check.sh

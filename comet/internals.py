@@ -5,7 +5,7 @@ Those that run for every saved tensor are bound to torch's own functions, with n
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
@@ -23,6 +23,7 @@ Gradients = tuple[Tensor | None, ...]
 """As a node's hooks get them."""
 
 _NAMES = (
+    "Tensor._post_accumulate_grad_hooks "
     "Tensor._base Tensor._is_zerotensor Tensor._version UntypedStorage._cdata _C.DisableTorchFunction "
     "_C._autograd.SavedTensor.data _C._autograd._get_sequence_nr "
     "_C._autograd._saved_tensors_hooks_is_enabled "
@@ -34,7 +35,9 @@ _NAMES = (
     "autograd.forward_ad._current_level nn.Module._call_impl nn.Module._compiled_call_impl "
     "nn.Module._wrapped_call_impl "
     "overrides._get_current_function_mode _C._EnableTorchFunction ops.aten.mm.default._schema "
-    "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls"
+    "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls "
+    "_C._functorch.get_interpreter_stack _C._functorch.TransformType.Jvp _C._DisableTorchDispatch "
+    "_C._functions.MulBackward0._input_metadata"
 )
 _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
 _MISSING: Any = object()
@@ -76,6 +79,11 @@ backward_id: Callable[[], int] = _find("_C._current_graph_task_id")
 
 without_overrides: Callable[[], AbstractContextManager[object]] = _find("_C.DisableTorchFunction")
 """Switches off `__torch_function__`, of modes and of subclasses."""
+
+without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _find("_C._DisableTorchDispatch")
+
+input_metadata: Callable[[Node], Sequence[Any]] = attrgetter("_input_metadata")
+"""The shape, dtype and device of each gradient that a node takes."""
 
 current_raw_stream: Callable[[int], int] = _find(_CUDA_NAMES)
 """The cudaStream_t that is current on the device with this index."""
@@ -231,6 +239,10 @@ def is_module_hook(function: type) -> bool:
     return function is torch.nn.modules._functions.BackwardHookFunction
 
 
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return function_of(node) is torch.utils.checkpoint.CheckpointFunction
+
+
 def running_node() -> Node:
     return torch._C._current_autograd_node()  # type: ignore[no-any-return]
 
@@ -247,6 +259,14 @@ def after_backward(callback: Callable[[], None]) -> None:
 def hooks_allowed() -> bool:
     """False under torch.func's transforms."""
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
+def in_func_jvp() -> bool:
+    """torch.func.jvp allows hooks, but wraps every tensor that they make."""
+    functorch = torch._C._functorch
+    return any(
+        level.key() == functorch.TransformType.Jvp for level in functorch.get_interpreter_stack() or ()
+    )
 
 
 def active_pack_hook() -> Callable[..., Any] | None:
@@ -318,6 +338,39 @@ def set_call_override(module: nn.Module, call: Callable[..., Any] | None) -> Non
         vars(module).pop("_compiled_call_impl", None)
     else:
         vars(module)["_compiled_call_impl"] = call
+
+
+def set_forward_hook(module: nn.Module, key: int, hook: Callable[..., Any] | None) -> None:
+    """torch.compile guards on a hook's key, and `register_forward_hook` would take a new one every time."""
+    if hook is None:
+        module._forward_hooks.pop(key, None)
+    else:
+        module._forward_hooks[key] = hook
+
+
+def sharded_parameters(model: nn.Module) -> dict[Tensor, Tensor]:
+    """The optimizer's parameter for each one that FSDP2 gathers, and that autograd sees in its place."""
+    found: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            shards = (shard for group in groups if group is not None for shard in group.fsdp_params)
+            found |= {s._unsharded_param: s.sharded_param for s in shards if hasattr(s, "_unsharded_param")}
+    return found
+
+
+@contextmanager
+def without_accumulation_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Such a hook may step an optimizer within backward."""
+    tables = [(hooks, dict(hooks)) for p in parameters if (hooks := p._post_accumulate_grad_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in tables:
+            hooks.update(entries)
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from comet.policies.base import Policy
+from comet.runtime.functions import FunctionRules
 from comet.runtime.modules import Exclusions
 from comet.training.compressor import ActivationCompressor
 
@@ -18,7 +19,13 @@ class Settings:
     """A callback's arguments, kept until the framework has made its optimizer."""
 
     def __init__(
-        self, policy: PolicySource, seed: int | None, exclude: Exclusions, offload: bool, verify: bool
+        self,
+        policy: PolicySource,
+        seed: int | None,
+        exclude: Exclusions,
+        offload: bool,
+        verify: bool,
+        rules: FunctionRules | None,
     ) -> None:
         takes_none = isinstance(policy, type) and "optimizer" not in inspect.signature(policy).parameters
         if takes_none or not (policy is None or isinstance(policy, Policy) or callable(policy)):
@@ -26,7 +33,9 @@ class Settings:
                 "policy must be an instance of one of comet.policies, or a callable that makes one from the "
                 f"optimizer, not {policy!r}"
             )
-        ActivationCompressor(nn.Identity(), seed=seed, offload=offload, verify=verify)  # fails early
+        ActivationCompressor(
+            nn.Identity(), seed=seed, offload=offload, verify=verify, rules=rules
+        )  # fails early
         self._policy = policy
         exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # each run reads it
         self.keywords: dict[str, Any] = {
@@ -34,6 +43,7 @@ class Settings:
             "exclude": exclude,
             "offload": offload,
             "verify": verify,
+            "rules": rules,
         }
 
     def policy(self, optimizers: Sequence[Optimizer]) -> Policy | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
+from comet.runtime.functions import FunctionRules
 from comet.runtime.modules import Exclusions
 from comet.training.compressor import ActivationCompressor
 
@@ -53,8 +54,9 @@ class CompressionCallback(Callback):  # type: ignore[misc]
         exclude: Exclusions = (),
         offload: bool = False,
         verify: bool = False,
+        rules: FunctionRules | None = None,
     ) -> None:
-        self._settings = Settings(policy, seed, exclude, offload, verify)
+        self._settings = Settings(policy, seed, exclude, offload, verify, rules)
         self._loaded: dict[str, Any] = {}  # a checkpoint is read before the optimizer exists
         self._step: _Step | None = None
         self.compressor: ActivationCompressor | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
+from comet.runtime.functions import FunctionRules
 from comet.runtime.modules import Exclusions
 from comet.training.compressor import ActivationCompressor, attach
 
@@ -61,8 +62,9 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
         exclude: Exclusions = (),
         offload: bool = False,
         verify: bool = False,
+        rules: FunctionRules | None = None,
     ) -> None:
-        self._settings = Settings(policy, seed, exclude, offload, verify)
+        self._settings = Settings(policy, seed, exclude, offload, verify, rules)
         self._state = CometState()
         self.compressor: ActivationCompressor | None = None
 

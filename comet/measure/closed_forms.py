@@ -62,6 +62,13 @@ class Layer:
         """`error` is the mean square in the rule's units, which for a norm are σ, and in the tensor's own."""
         return self.gain * lengths[0] ** 2 * error[self.feed != "norm"]
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the closed form covers all the error. Only a batch norm's shows how far its gradient lies
+        along its output, and the more it does, the more of that gradient cancels.
+        """
+        return self.feed != "norm" or len(self.lengths) > 1
+
     def input_noise(self, lengths: list[float], error: tuple[float, float]) -> float:
         """E‖δdx‖² / ‖dx‖², which only a norm has. It goes on to every earlier layer."""
         if self.feed != "norm" or not lengths[0]:
@@ -86,7 +93,7 @@ def watch(
         )
 
     def hook(grad_inputs: tuple[Tensor | None, ...], grad_outputs: tuple[Tensor | None, ...]) -> None:
-        if (dy := grad_outputs[0]) is not None and take(layer):
+        if not torch.compiler.is_compiling() and internals.is_final(dy := grad_outputs[0]) and take(layer):
             layer.lengths = [length(dy)]
             if per_channel and (scale_gradient := grad_inputs[1]) is not None:
                 layer.lengths.append(length(scale_gradient))

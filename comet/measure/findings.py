@@ -31,6 +31,7 @@ class Request(NamedTuple):
     probes: Callable[[list[Site]], list[Probe]] | None = None  # asked when the sites are known
     repeatable: Collection[type] = ()
     baseline: bool = True  # False saves a pass, by comparing with the user's own gradient
+    short: bool = False  # stretches are cut short, to start afresh from the user's own gradient
 
 
 class ProbeResult(NamedTuple):
@@ -50,17 +51,31 @@ class ClosedForm:
     noise: Array  # of those errors
     passed_on: float  # relative noise that a norm hands to the layers before it
     complete: bool  # whether every consumer of the site has a closed form
+    exact: bool  # whether `passed_on` rests on no assumption
 
 
 @dataclass
 class Findings:
     sites: dict[str, Site]
+    kappa: float | None = None  # the step's cancellation, if that was seen
     curves: dict[str, Curve] = field(default_factory=dict)
     closed_forms: dict[str, ClosedForm] = field(default_factory=dict)
     probes: list[ProbeResult] = field(default_factory=list)
     obstacle: str = ""  # why probes that were asked for gave nothing
+    opaque: str = ""  # what probes had to step over
+    strayed: bool = False  # their gradient was not the user's, so they need short stretches
     missed: float | None = None  # ‖baseline - the user's gradient‖² / ‖g‖², if there was a baseline
     direction: Array | None = None  # a sketch of the whole gradient, if probes were asked for
+
+    def rescale(self, factor: float) -> None:
+        """To what a step would have shown whose gradient had `factor` times the cancellation."""
+        for form in self.closed_forms.values():
+            form.layers = {parameter: factor * error for parameter, error in form.layers.items()}
+            form.noise = factor * form.noise
+        self.probes = [
+            p._replace(noise=factor * p.noise, high=factor * p.high, bias=p.bias and factor * p.bias)
+            for p in self.probes
+        ]
 
 
 class Gradient:

@@ -1,57 +1,117 @@
-"""What lies behind a node: the parameters, and anything that makes it unsafe to run backward twice."""
+"""Divides autograd's graph into stretches that can run a second time, and the opaque nodes between them."""
 
-from collections.abc import Collection
+import heapq
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.runtime.handle import Handle
+from comet.codec.statistics import is_freed
+from comet.runtime.casts import CastAgain
+from comet.runtime.consumers import parameter_behind
+from comet.runtime.handle import Activation, Handle
+from comet.runtime.hazards import nodes_behind
 
-_BUILT_IN = (
-    "torch::autograd::AccumulateGrad",
-    "torch::autograd::CopySlices",
-    "torch::autograd::CopyBackwards",
-)
-
-
-class Survey(NamedTuple):
-    parameters: list[Tensor]
-    obstacle: str  # to probes; empty if there is none
+_BUILT_IN = ("torch::autograd::CopySlices", "torch::autograd::CopyBackwards")
+_CHECKPOINTING = "gradient checkpointing"
+_SHARDING = "FSDP"
 
 
-def _obstacle(node: Node, repeatable: Collection[type]) -> str:
+def parameters_behind(root: Node | None) -> list[Tensor]:
+    leaves = map(internals.leaf_of, nodes_behind([root]))
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+
+
+def _saved(node: Node) -> list[object]:
+    return [saved for slot in internals.slots_of(type(node)) for saved in internals.saved_in(node, slot)]
+
+
+def _function_obstacle(function: type) -> str:
+    if internals.is_compiled(function):
+        return "compiled code"
+    if function.__module__.startswith("torch.distributed.fsdp"):
+        return _SHARDING
+    if function.__module__.startswith("torch."):
+        return _CHECKPOINTING if "checkpoint" in function.__module__ else f"torch's {function.__name__}"
+    return f"{function.__name__}, whose backward may have side effects (if not, list it in `repeatable`)"
+
+
+def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
+    """What makes the node opaque, so that only the user's own pass may run it. Empty if nothing does."""
     function = internals.function_of(node)
     if function is not None and function not in repeatable and not internals.is_module_hook(function):
-        if function.__module__.startswith("torch."):
-            return f"backward passes through torch's {function.__name__}"
-        return f"the backward of {function.__name__} may have side effects (if not, list it in `repeatable`)"
+        return _function_obstacle(function)
     if "::" in node.name() and node.name() not in _BUILT_IN:
-        return f"the backward of {node.name()} may have side effects"
-    for slot in internals.slots_of(type(node)):
-        for saved in internals.saved_in(node, slot):
-            if not isinstance(saved, Handle | Tensor | None):
-                return "other saved-tensor hooks are at work, such as gradient checkpointing's"
+        return f"{node.name()}, whose backward may have side effects"
+    for saved in _saved(node):
+        if isinstance(saved, Handle):
+            is_cast = saved.tensor is None and isinstance(saved.stored, CastAgain)
+            saved = saved.stored.parameter if is_cast else saved.tensor  # type: ignore[attr-defined]
+        if not isinstance(saved, Tensor | None):
+            return f"{_CHECKPOINTING}, or other saved-tensor hooks"
+        if saved is not None and type(saved) not in (Tensor, nn.Parameter):
+            return f"a {type(saved).__name__}"
+        if saved is not None and internals.is_plain(saved) and is_freed(saved):
+            return _SHARDING
     return ""
 
 
-def survey(root: Node, repeatable: Collection[type] | None) -> Survey:
-    """With `repeatable` None, obstacles are not looked for."""
-    parameters: list[Tensor] = []
-    obstacle = ""
-    stack, seen = [root], {root}
-    while stack:
-        node = stack.pop()
-        if isinstance(leaf := internals.leaf_of(node), nn.Parameter):
-            parameters.append(leaf)
-            if not internals.is_plain(leaf):
-                obstacle = obstacle or f"a parameter is a {type(leaf).__name__}"
-        elif repeatable is not None:
-            obstacle = obstacle or _obstacle(node, repeatable)
-        parents = {
-            parent: None for parent, _ in node.next_functions if parent is not None and parent not in seen
-        }
-        seen.update(parents)
-        stack.extend(parents)
-    return Survey(parameters, obstacle)
+class Edge(NamedTuple):
+    output: int  # of the node that it leaves
+    parent: Node
+    input: int  # of the parent
+    parameter: Tensor | None  # if only views and casts lie between the edge and one
+
+
+def edges_of(node: Node) -> list[Edge]:
+    """Without those to leaves that are no parameters."""
+    edges = (
+        Edge(output, parent, index, parameter_behind(node, output))
+        for output, (parent, index) in enumerate(node.next_functions)
+        if parent is not None
+    )
+    return [edge for edge in edges if edge.parameter is not None or internals.leaf_of(edge.parent) is None]
+
+
+class Stretch(NamedTuple):
+    """Nodes whose whole gradient follows from that of the first, the head."""
+
+    nodes: dict[Node, list[Edge]]  # in an order in which they can run
+    exits: list[Node]  # that it leads to, and that only the user's own pass can give their whole gradient
+
+    def is_idle(self) -> bool:
+        """Whether no error can arise in it, or reach a parameter."""
+        return not any(
+            any(edge.parameter is not None for edge in edges) or Activation in map(type, _saved(node))
+            for node, edges in self.nodes.items()
+        )
+
+
+def stretch_from(head: Node, waiting: Iterable[Node], may_run: Callable[[Node, int], bool]) -> Stretch:
+    """`waiting` are other nodes that the user's pass has yet to run, so all behind them lacks some gradient.
+    `may_run` also gets the number of nodes so far.
+
+    A node is numbered after its parents, so in falling order every node follows all that lead to it.
+    """
+    number = internals.sequence_number
+    blocked = {node for node in waiting if number(node) < number(head)}
+    stretch, reached, queued = Stretch({}, []), {head}, {head, *blocked}
+    queue = sorted((-number(node), id(node), node) for node in queued)
+    while reached:
+        node = heapq.heappop(queue)[-1]
+        queued.remove(node)
+        runs = node in reached and node not in blocked and may_run(node, len(stretch.nodes))
+        edges = edges_of(node)
+        if runs:
+            stretch.nodes[node] = edges
+        elif node in reached:
+            stretch.exits.append(node)
+        reached.discard(node)
+        for parent in (edge.parent for edge in edges if edge.parameter is None):
+            (reached if runs else blocked).add(parent)
+            if parent not in queued:
+                queued.add(parent)
+                heapq.heappush(queue, (-number(parent), id(parent), parent))
+    return stretch

@@ -1,77 +1,206 @@
-"""Repeats the backward pass from within the user's, and leaves no mark on it.
+"""Repeats the backward pass from within the user's, a stretch at a time, and leaves no mark on it.
 
 A probe quantizes some sites once more as they are unpacked. The gradient then moves by the noise that this
 quantizer makes there, so nothing has to be stored more finely for it.
+
+Each stretch starts from the gradient that the user's own pass brings to its head. Backward is linear, so the
+parameters' gradients add up over stretches, and over calls of the model. Of the error that leaves a stretch
+only the energy is kept. An opaque node is taken to pass on the same relative energy, and the next stretch
+starts with that much random noise.
 """
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 
 from comet import internals
+from comet.internals import Gradients
+from comet.measure.closed_forms import length
+from comet.measure.graph import Stretch, edges_of, obstacle_at, stretch_from
+from comet.measure.rerun import Inputs, rerun
+from comet.measure.sketch import Sketcher, Sketches
+from comet.runtime.handle import Perturbation
 
-Sketches = dict[Tensor, Tensor]
-"""By parameter."""
+_SHORT = 48  # nodes in a stretch, where the user's gradient must be consulted often
+_MOST_RERUNS = 3  # of a node on average, as when several outputs of the model share it
 
 
 def is_measurable(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient.is_floating_point() and internals.is_plain(gradient)
 
 
-@contextmanager
-def gradient_hooks(
-    parameters: Sequence[Tensor], hook: Callable[[Tensor, Tensor], Tensor | None]
-) -> Iterator[None]:
-    """hook(parameter, gradient) sees each gradient of one backward pass, before it is added to `.grad`."""
-    handles = [parameter.register_hook(partial(hook, parameter)) for parameter in parameters]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
+@dataclass
+class Draw:
+    """One repetition of the whole backward pass."""
+
+    multiples: Mapping[str, float]
+    seed: int
+    reached: set[str] = field(default_factory=set)  # the sites that it has read
+    sketches: Sketches = field(default_factory=dict)
 
 
-@contextmanager
-def harmless(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Undoes what a repeated backward pass does to `retain_grad` tensors and, by hooks, to generators.
+class Running(threading.local):
+    """The user's own pass may go on meanwhile, in another device's thread."""
 
-    torch keeps no list of those tensors, but each is alive and so known to the garbage collector.
-    """
-    tensors = (o for o in gc.get_referrers(Tensor, *Tensor.__subclasses__()) if issubclass(type(o), Tensor))
-    with internals.without_overrides():
-        retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
-    gpus = {parameter.device.index for parameter in parameters if parameter.is_cuda}
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        for tensor, gradient in retained:
-            tensor.grad = gradient
+    perturbation: Perturbation | None = None
+    in_function: bool = False  # which may overwrite what it unpacks
 
 
-def repeat_backward(
-    node: Node,
-    gradients: Sequence[Tensor | None],
-    parameters: Sequence[Tensor],
-    sketch: Callable[[Tensor], Tensor],
-) -> Sketches:
-    """Each parameter's gradient is sketched as it appears and then dropped."""
-    sketches: Sketches = {}
+class Prober:
+    def __init__(
+        self,
+        draws: Sequence[Draw],
+        baseline: bool,
+        repeatable: Collection[type],
+        cuts: Collection[int] | None,
+    ) -> None:
+        """With `cuts`, stretches are short, and end before the nodes with these sequence numbers."""
+        self.draws, self.running = draws, Running()
+        self.baseline: Draw | None = Draw({}, 0) if baseline or cuts is not None else None
+        self.obstacle = ""  # at the first opaque node
+        self.failure = ""  # what a probe raised; the user's own pass may well go through
+        self.is_spoilt = False  # the draws cannot be used, though short stretches would serve
+        # The relative noise of each draw at the opaque nodes: by the parameter that one feeds, and for those
+        # that may hide parameters.
+        self.passed: dict[Tensor, Tensor] = {}
+        self.hidden: list[Tensor] = []
+        self._repeatable, self._cuts = repeatable, cuts
+        self._sketch = Sketcher()
+        self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
+        self._covered: set[Node] = set()
+        self._runs = 0
+        self._hooks, self._lock = ExitStack(), threading.RLock()
 
-    def fold(parameter: Tensor, gradient: Tensor) -> Tensor | None:
-        if not is_measurable(gradient):
-            return None
-        sketches[parameter] = sketch(gradient)
-        return gradient.new_zeros(()).expand_as(gradient)
+    def close(self) -> None:
+        self._hooks.close()
+        self._heads, self._covered = {}, set()
 
-    given = [(index, gradient) for index, gradient in enumerate(gradients) if gradient is not None]
-    edges = [GradientEdge(node, index) for index, _ in given]
-    with gradient_hooks(parameters, fold):
-        copies = [gradient.clone() for _, gradient in given]
-        torch.autograd.grad(edges, parameters, copies, retain_graph=True, allow_unused=True)
-    return sketches
+    @internals.never_compiled
+    def enter(self, gradients: Gradients) -> None:
+        """The user's pass is about to run a result of the model, or a node that a stretch has led to."""
+        node = internals.running_node()
+        with self._lock, internals.without_overrides():
+            if self.is_spoilt or (node in self._covered and node not in self._heads):
+                return
+            energy = self._heads.pop(node, None)
+            given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
+            is_plain = bool(given) and all(map(internals.is_plain, given.values()))
+            relative = None if energy is None or not is_plain else _relative(energy, given)
+            stretch = stretch_from(node, self._heads, self._may_run) if is_plain else Stretch({}, [])
+            if stretch.is_idle():
+                self._pass_through(node, relative)
+                return
+            try:
+                self._probe(stretch, given, relative)
+            except (RuntimeError, MemoryError) as error:
+                self.failure, self.is_spoilt = str(error).partition("\n")[0] or repr(error), True
+
+    @property
+    def has_run(self) -> bool:
+        return self._runs > 0
+
+    def _may_run(self, node: Node, count: int) -> bool:
+        if (
+            count
+            and self._cuts is not None
+            and (count >= _SHORT or internals.sequence_number(node) in self._cuts)
+        ):
+            return False
+        obstacle = obstacle_at(node, self._repeatable)
+        self.obstacle = self.obstacle or obstacle
+        return not obstacle
+
+    def _wait_for(self, node: Node, energy: Tensor | None) -> None:
+        if node not in self._heads:
+            self._heads[node] = None
+            self._hooks.callback(node.register_prehook(self.enter).remove)
+        if energy is not None:
+            earlier = self._heads[node]
+            self._heads[node] = energy if earlier is None else earlier + energy.to(earlier.device)
+
+    def _pass_through(self, node: Node, relative: Tensor | None) -> None:
+        self._covered.add(node)
+        passed = torch.zeros(len(self.draws), dtype=torch.float64) if relative is None else relative
+        if internals.is_reentrant_checkpoint(node):
+            self.hidden.append(passed)
+        for edge in edges_of(node):
+            if edge.parameter is None:
+                self._wait_for(edge.parent, None)
+            else:
+                self.passed[edge.parameter] = passed
+        if relative is not None:
+            self._hooks.callback(node.register_hook(partial(self._hand_on, relative)).remove)
+
+    @internals.never_compiled
+    def _hand_on(self, relative: Tensor, results: Gradients, given: Gradients) -> None:
+        with self._lock, internals.without_overrides():
+            for edge in edges_of(internals.running_node()):
+                if edge.parameter is None and is_measurable(result := results[edge.output]):
+                    self._wait_for(edge.parent, relative * length(result).to(relative).square())  # type: ignore[arg-type]
+
+    def _probe(self, stretch: Stretch, given: Inputs, relative: Tensor | None) -> None:
+        if self.baseline is None and stretch.exits and not self._runs:
+            self.baseline = Draw({}, 0)
+        self._covered.update(stretch.nodes)
+        self._runs += len(stretch.nodes)
+        too_often = self._cuts is None and self._runs > _MOST_RERUNS * len(self._covered)
+        if too_often or (self.baseline is None and stretch.exits):
+            self.is_spoilt = True
+            return
+        origin = {} if self.baseline is None else self._run(stretch, self.baseline, given, None)
+        ends = [
+            self._run(stretch, draw, given, None if relative is None else relative[number])
+            for number, draw in enumerate(self.draws)
+        ]
+        for node in stretch.exits:
+            self._wait_for(node, None)
+        for key, sketch in origin.items():
+            errors = torch.stack([end.get(key, sketch) - sketch for end in ends])
+            self._wait_for(key[0], errors.double().square().sum(1))
+
+    def _run(
+        self, stretch: Stretch, draw: Draw, given: Inputs, relative: Tensor | None
+    ) -> dict[tuple[Node, int], Tensor]:
+        """Returns sketches of the exits' gradients."""
+
+        def take(parameter: Tensor, gradient: Tensor) -> None:
+            if is_measurable(gradient):
+                self._sketch.add(draw.sketches, parameter, gradient)
+
+        def before(node: Node) -> None:
+            self.running.in_function = internals.function_of(node) is not None
+
+        self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached)
+        try:
+            ends = rerun(stretch, _with_noise(given, relative, draw.seed + self._runs), take, before)
+        finally:
+            self.running.perturbation = None
+        return {
+            (node, index): self._sketch(gradient)
+            for node, inputs in ends.items()
+            for index, gradient in inputs.items()
+            if is_measurable(gradient)
+        }
+
+
+def _relative(energy: Tensor, given: Inputs) -> Tensor | None:
+    squares = [length(gradient).to(energy).square() for gradient in given.values() if is_measurable(gradient)]
+    return (energy / sum(squares)).nan_to_num_(0, math.inf).clamp_max_(1e4) if squares else None
+
+
+def _with_noise(given: Inputs, relative: Tensor | None, seed: int) -> Inputs:
+    """The noise is a multiple of each value, since errors are large where the gradient is."""
+    noisy = dict(given)
+    for index, gradient in given.items():
+        if relative is not None and is_measurable(gradient):
+            generator = torch.Generator(gradient.device).manual_seed((seed + index) % 2**63)
+            noise = torch.empty_like(gradient).normal_(generator=generator)
+            noisy[index] = noise.mul_(relative.sqrt().to(gradient.device)).mul_(gradient).add_(gradient)
+    return noisy

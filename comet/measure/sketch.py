@@ -11,6 +11,9 @@ from comet.codec.recipe import real_dtype
 _COLUMNS, _ROWS = 4, 128
 _SIGNS = 1 << 12  # they repeat along a longer side, at a length that no layer's width divides
 
+Sketches = dict[Tensor, Tensor]
+"""By parameter."""
+
 
 class Sketcher:
     """Every one gives the same image of the same gradient."""
@@ -25,6 +28,10 @@ class Sketcher:
             self._signs[key] = torch.from_numpy(2 * bits - 1).to(*key)
         signs = self._signs[key]
         return signs[:count] if count <= len(signs) else signs.repeat(-(-count // len(signs)), 1)[:count]
+
+    def add(self, sketches: Sketches, parameter: Tensor, term: Tensor) -> None:
+        """Adds one term of a parameter's gradient."""
+        sketches[parameter] = sketches[parameter] + self(term) if parameter in sketches else self(term)
 
     def __call__(self, gradient: Tensor) -> Tensor:
         gradient, real = gradient.detach(), real_dtype(gradient.dtype)

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,19 +14,22 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.measure import closed_forms, curves, graph, probes
+from comet.internals import Gradients
+from comet.measure import closed_forms, curves, graph
 from comet.measure.closed_forms import Layer, length
 from comet.measure.findings import ClosedForm, Findings, Gradient, Probe, ProbeResult, Request
-from comet.measure.probes import Sketches
-from comet.measure.sketch import Sketcher
+from comet.measure.probes import Draw, Prober, is_measurable
+from comet.measure.sketch import Sketcher, Sketches
 from comet.planning.plan import Buffer
 from comet.planning.sites import Site
 from comet.rules.requirements import Values
 from comet.runtime.devices import Host
-from comet.runtime.handle import Activation, Perturbation
+from comet.runtime.handle import Activation
 from comet.runtime.window import Window
 
 K = TypeVar("K")
+
+_MOST_MISSED = 0.1  # of the gradient's square
 
 
 def _on_host(scalars: Mapping[K, Tensor]) -> dict[K, float]:
@@ -46,7 +50,8 @@ def _products(first: Sketches, second: Sketches, origin: Sketches) -> dict[Tenso
 class MeasuredStep:
     def __init__(self, request: Request, window: Window, seed: int, obstacle: str) -> None:
         """`obstacle` is what the model itself has against probes, if anything."""
-        self.perturbation: Perturbation | None = None  # set while a probe runs
+        self.prober: Prober | None = None
+        self.passes = 0  # forward ones
         self._request, self._window, self._seed = request, window, seed
         self._findings = Findings({}, obstacle=obstacle if request.probes else "")
         self._errors: dict[str, tuple[float, float]] = {}
@@ -59,8 +64,8 @@ class MeasuredStep:
         self._sketch = Sketcher()
         self._lengths: dict[Tensor, Tensor] = {}
         self._sketches: Sketches = {}
-        self._baseline: Sketches = {}
-        self._draws: list[tuple[Probe, set[str], list[Sketches]]] = []
+        self._probes: list[tuple[Probe, range]] | None = None  # with the numbers of their draws
+        self._results: set[int] = set()  # the sequence numbers of the nodes at which backward may start
 
     @property
     def wants_probes(self) -> bool:
@@ -75,10 +80,9 @@ class MeasuredStep:
             )
 
     def _take_layer(self, layer: Layer) -> bool:
-        taken = self._in_backward and self.perturbation is None
-        if taken:
+        if self._in_backward:
             self._layers[id(layer)] = layer
-        return taken
+        return self._in_backward
 
     def stored(
         self,
@@ -111,81 +115,74 @@ class MeasuredStep:
             picked = curves.sample(span, buffer.values.transform, table)
             device.when_known(picked, picked.nbytes, finish)
 
-    def begin_backward(self, gradients: Sequence[Tensor | None] | None, known: Iterable[Tensor]) -> None:
-        """`gradients` are those of the running node's outputs, if it has yet to run and ends the region."""
-        node, request = internals.running_node(), self._request
-        probing = self.wants_probes and gradients is not None
-        parameters, obstacle = graph.survey(node, request.repeatable if probing else None)
-        if self.wants_probes:
-            self._findings.obstacle = (
-                obstacle if probing else "the loss does not come from the model's output"
-            )
-        if self.wants_probes and parameters:
-            assert gradients is not None
-            self._probe(node, gradients, parameters)
-        watched = [
-            p for p in dict.fromkeys([*parameters, *known]) if p.requires_grad and internals.is_plain(p)
-        ]
-        self._hooks.enter_context(probes.gradient_hooks(watched, self._take_gradient))
+    def add_results(self, nodes: Iterable[Node]) -> None:
+        self._results.update(map(internals.sequence_number, nodes))
+
+    def begin_backward(self, known: Iterable[Tensor]) -> None:
+        """`known` are the model's parameters. The graph may show others, as FSDP's gathered ones."""
+        for parameter in dict.fromkeys([*graph.parameters_behind(internals.running_node()), *known]):
+            if parameter.requires_grad and internals.is_plain(parameter):
+                hook = parameter.register_hook(partial(self._take_gradient, parameter))
+                self._hooks.callback(hook.remove)
         self._in_backward = True
 
     def _take_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        if probes.is_measurable(gradient):
-            self._lengths[parameter] = length(gradient)
-            if self._draws:
-                self._sketches[parameter] = self._sketch(gradient)
-
-    def _probe(self, node: Node, gradients: Sequence[Tensor | None], parameters: list[Tensor]) -> None:
-        assert self._request.probes is not None
-        wanted = self._request.probes(list(self._findings.sites.values()))
-        if not wanted:
+        if torch.compiler.is_compiling() or not is_measurable(gradient):
             return
+        if self.wants_probes or self.passes > 1:
+            self._sketch.add(self._sketches, parameter, gradient)
+        # Each reentrant checkpoint delivers its own part, and the parts may cancel.
+        in_parts = parameter in self._lengths and parameter in self._sketches
+        self._lengths[parameter] = length(self._sketches[parameter] if in_parts else gradient)
 
-        def run(multiples: Mapping[str, float], reached: set[str]) -> Sketches:
-            self._seed += 0x9E3779B97F4A7C15
-            self.perturbation = Perturbation(multiples, self._seed, reached)
-            return probes.repeat_backward(node, gradients, parameters, self._sketch)
-
-        try:
-            with probes.harmless(parameters):
-                baseline, draws = run({}, set()) if self._request.baseline else {}, []
-                for probe in wanted:
-                    reached: set[str] = set()
-                    draws.append(
-                        (probe, reached, [run(probe.multiples, reached) for _ in range(1 + probe.twice)])
-                    )
-            self._baseline, self._draws = baseline, draws
-        except (RuntimeError, MemoryError) as error:  # the user's own pass may well go through
-            self._findings.obstacle = (
-                f"a probe failed: {str(error).splitlines()[0] if str(error) else error!r}"
-            )
-        finally:
-            self.perturbation = None
-            if not self._draws:
-                self._sketch = Sketcher()  # lets its signs go
+    def at_result(self, gradients: Gradients) -> None:
+        """The user's pass has come to a result of the model, from which the probes can start."""
+        request = self._request
+        if not (self._in_backward and self.wants_probes and internals.is_running_a_node()):
+            return
+        if self._probes is None and request.probes is not None:
+            self._probes = []
+            draws: list[Draw] = []
+            for probe in request.probes(list(self._findings.sites.values())):
+                numbers = range(len(draws), len(draws) + 1 + probe.twice)
+                draws += [Draw(probe.multiples, self._seed + (n + 1) * 0x9E3779B97F4A7C15) for n in numbers]
+                self._probes.append((probe, numbers))
+            if draws:
+                cuts = self._results if request.short else None
+                self.prober = Prober(draws, request.baseline, request.repeatable, cuts)
+                self._hooks.callback(self.prober.close)
+        if self.prober is not None:
+            self.prober.enter(gradients)
 
     def abandon(self) -> None:
         self._in_backward = False
         self._hooks.close()
 
-    def finish(self) -> Findings | None:
-        """None if the gradient overflowed or reached no parameter, and so shows nothing."""
+    def finish(self, kappa: float | None, shards: Mapping[Tensor, Tensor]) -> Findings | None:
+        """None if the gradient overflowed or reached no parameter, and so shows nothing.
+
+        `shards` gives the optimizer's parameter for any that autograd saw in its place.
+        """
         self.abandon()
         self._window.drain()
         squares = {parameter: size * size for parameter, size in _on_host(self._lengths).items()}
-        gradient = Gradient(squares, self._epsilon)
+        gradient, findings = Gradient(squares, self._epsilon), self._findings
         if not 0 < gradient.total < math.inf:
             return None
-        self._add_closed_forms(gradient)
-        if self._draws:
-            self._add_probes(gradient)
-        return self._findings
+        findings.kappa = kappa
+        self._add_closed_forms(gradient, shards)
+        if self.prober is not None:
+            self._add_probes(self.prober, gradient, kappa or 1.0)
+        elif self.wants_probes and self._probes is None:
+            findings.obstacle = "the loss does not come from the model's output"
+        return findings
 
-    def _add_closed_forms(self, gradient: Gradient) -> None:
+    def _add_closed_forms(self, gradient: Gradient, shards: Mapping[Tensor, Tensor]) -> None:
         layers = [layer for layer in self._layers.values() if layer.site in self._errors]
         sizes = _on_host({(id(layer), i): size for layer in layers for i, size in enumerate(layer.lengths)})
         errors: dict[str, dict[Tensor, float]] = defaultdict(lambda: defaultdict(float))
         passed_on: dict[str, float] = defaultdict(float)
+        assumed = {layer.site for layer in layers if not layer.is_complete}
         for layer in layers:
             lengths, error = (
                 [sizes[id(layer), i] for i in range(len(layer.lengths))],
@@ -195,33 +192,63 @@ class MeasuredStep:
             passed_on[layer.site] += layer.input_noise(lengths, error)
         for name, each in errors.items():
             if all(parameter in gradient.squares for parameter in each) and math.isfinite(sum(each.values())):
-                form = ClosedForm(
-                    gradient.relative(each), gradient.noise(each), passed_on[name], self._complete[name]
+                own = {shards.get(p, p): error for p, error in gradient.relative(each).items()}
+                self._findings.closed_forms[name] = ClosedForm(
+                    own, gradient.noise(each), passed_on[name], self._complete[name], name not in assumed
                 )
-                self._findings.closed_forms[name] = form
 
-    def _add_probes(self, gradient: Gradient) -> None:
-        """They count only if the gradient that they repeated is, by and large, the user's."""
-        origin = self._baseline or self._sketches
-        missed = sum(_products(origin, origin, self._sketches).values())
-        missed += sum(square for p, square in gradient.squares.items() if p not in self._draws[0][2][0])
-        if not missed <= 0.25 * gradient.total:
-            self._findings.obstacle = "much of the gradient does not pass through one output of the model"
+    def _is_faithful(self, prober: Prober, gradient: Gradient) -> bool:
+        """Whether the gradient that the probes repeated is, by and large, the user's."""
+        repeated = (prober.baseline or prober.draws[0]).sketches
+        origin = {p: sketch for p, sketch in repeated.items() if p not in prober.passed}
+        missed = sum(_products(origin, origin, self._sketches).values()) if prober.baseline else 0.0
+        if not prober.hidden:
+            missed += sum(
+                s for p, s in gradient.squares.items() if p not in repeated and p not in prober.passed
+            )
+        if prober.baseline is not None:
+            self._findings.missed = missed / gradient.total
+        return self._request.short or missed <= _MOST_MISSED * gradient.total
+
+    def _add_probes(self, prober: Prober, gradient: Gradient, kappa: float) -> None:
+        findings = self._findings
+        findings.opaque = prober.obstacle
+        if prober.failure:
+            findings.obstacle = f"a probe failed: {prober.failure}"
+        elif prober.is_spoilt or not self._is_faithful(prober, gradient):
+            findings.strayed = True
+        elif prober.obstacle and not prober.has_run:
+            findings.obstacle = f"all of the backward pass lies within {prober.obstacle}"
+        if findings.obstacle or findings.strayed:
             return
-        self._findings.missed = missed / gradient.total if self._baseline else None
-        for probe, reached, draws in self._draws:
-            each = [_products(draw, draw, origin) for draw in draws]
-            errors = {p: sum(squares[p] for squares in each) / len(each) for p in each[0]}
-            bias = sum(_products(draws[0], draws[1], origin).values()) if probe.twice else None
-            multiples = {name: multiple for name, multiple in probe.multiples.items() if name in reached}
+        origin = self._sketches if prober.baseline is None else prober.baseline.sketches
+        # Relative noise in a layer's dy becomes κ times as much in its weight's gradient.
+        passed = {p: relative.tolist() for p, relative in prober.passed.items() if p in gradient.squares}
+        if prober.hidden:
+            mean = np.mean([relative.tolist() for relative in prober.hidden], 0).tolist()
+            passed |= {p: mean for p in gradient.squares if p not in origin and p not in passed}
+        for probe, numbers in self._probes or ():
+            draws = [prober.draws[number] for number in numbers]
+            errors: dict[Tensor, float] = defaultdict(float)
+            for number, draw in zip(numbers, draws, strict=True):
+                for p, square in _products(draw.sketches, draw.sketches, origin).items():
+                    errors[p] += square / len(draws)
+                for p, relative in passed.items():
+                    errors[p] += relative[number] * kappa * gradient.squares[p] / len(draws)
+            bias = sum(_products(draws[0].sketches, draws[-1].sketches, origin).values()) / gradient.total
+            multiples = {
+                name: multiple for name, multiple in probe.multiples.items() if name in draws[0].reached
+            }
             noise = np.nan_to_num(gradient.noise(errors), nan=math.inf, posinf=math.inf)
-            share = None if bias is None else bias / gradient.total
             high = float(np.quantile([0.0, *gradient.relative(errors).values()], 0.9))
             total = sum(errors.values())
             shares = np.array([error / total for error in errors.values() if 0 < total < math.inf])
-            result = ProbeResult(probe.label, multiples, noise, high, share, float(shares @ shares))
-            self._findings.probes.append(result)
-        self._findings.direction = direction = np.zeros(512)
-        for index, parameter in enumerate(origin):
-            part = origin[parameter].double().cpu().numpy()
+            findings.probes.append(
+                ProbeResult(
+                    probe.label, multiples, noise, high, bias if probe.twice else None, float(shares @ shares)
+                )
+            )
+        findings.direction = direction = np.zeros(512)
+        for index, sketch in enumerate(self._sketches.values()):
+            part = sketch.double().cpu().numpy()
             direction[(np.arange(len(part)) + 37 * index) % 512] += part if index % 2 else -part

@@ -122,10 +122,9 @@ def _restores(
     def restore_of(restore: Restore) -> Restore:
         own = required[restore.member]
         if isinstance(own, Values):
-            shared = own.known and not (own.renormalise or consumers[restore.member].strided)
-            return replace(
-                restore, how=How.DECODE, shared=shared, renormalise=own.dim if own.renormalise else None
-            )
+            shared = own.known and not (own.renormalise or own.kinks or consumers[restore.member].strided)
+            dim = own.dim if own.renormalise else None
+            return replace(restore, how=How.DECODE, shared=shared, renormalise=dim, thresholds=own.kinks)
         assert isinstance(own, Gate)
         if own.zero_or_positive and merged is not None and merged.transform is None:
             return replace(restore, how=How.NONZERO, shared=True)

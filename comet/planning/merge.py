@@ -12,6 +12,7 @@ from comet.rules.requirements import Deviation, Exact, Gate, Requirement, Transf
 
 # With few values under one statistic, the terms of a norm's gradient all but cancel, and their errors do not.
 FEWEST_IN_NORM = 16
+_FEWEST_IN_SQUARE = 4  # which may be a norm that is written out
 _FEWEST_IN_ROW = 32  # a table of bounds for shorter rows would cost a bit a value
 
 # Two reads of one stream on one backward path multiply its error by itself, which is a bias.
@@ -47,11 +48,15 @@ def fitted(requirement: Requirement, shape: Sequence[int], dtype: torch.dtype) -
     if not isinstance(requirement, Values):
         return requirement
     values = requirement
+    if values.kinks:
+        if isinstance(gate := _rounded(Gate(values.kinks), dtype), Exact):
+            return gate
+        values = replace(values, kinks=gate.thresholds)
     for scale in requirement.scales:
         if not isinstance(scale, Deviation):
             continue
         count = values_each(scale, shape)
-        if scale.of_norm and count < FEWEST_IN_NORM:
+        if count < (FEWEST_IN_NORM if scale.of_norm else _FEWEST_IN_SQUARE):
             return Exact("a norm over few values")
         if scale.of_norm:
             limit = sqrt(count) / 16  # the error that goes on to earlier layers falls with the count

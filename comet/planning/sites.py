@@ -32,6 +32,8 @@ class Site:
     known: bool = True
     terminal: bool = False
 
+    held: bool = False  # it was compressed at the end of the pass, while the caller still held it
+
     @classmethod
     def at(cls, place: Place, consumers: tuple[str, ...], shape: tuple[int, ...], raw_bytes: int) -> "Site":
         name = f"{place[0]}:{consumers[0]}#{place[1]}"

@@ -16,13 +16,13 @@ class ACGC(LayerwisePolicy):
 
     def __init__(self, tolerance: float = 0.1) -> None:
         super().__init__()
-        self._tolerance = positive("tolerance", tolerance)
+        self._level = positive("tolerance", tolerance)
 
     def _budget(self, parameter: Tensor) -> float:
-        return self._tolerance
+        return self._level
 
     def _next_interval(self, movement: float) -> int:
         return min(max(2 * self._schedule.interval, 8), 100)
 
     def __repr__(self) -> str:
-        return f"ACGC(tolerance={self._tolerance})"
+        return f"ACGC(tolerance={self._level})"

@@ -26,6 +26,12 @@ class Policy:
     revision = 0
     """It changes whenever `choose` may give another answer. Until then the executor keeps the answers."""
 
+    is_adaptive = False
+    """Whether it measures, and so wants every step's cancellation."""
+
+    alarm = ""
+    """A warning of too much noise in the latest step, which the compressor takes from here."""
+
     def choose(self, site: Site) -> Choice:
         return Choice(site.start if site.known else 0)
 
@@ -33,12 +39,27 @@ class Policy:
         """What to measure in the step that begins, if anything."""
         return None
 
+    def is_due(self) -> bool:
+        """Whether the next step will be measured."""
+        return False
+
+    def calibration(self) -> range:
+        """Starts over, and numbers the steps that it takes to settle."""
+        return range(0)
+
+    def observe(self, kappa: float, sites: list[Site]) -> None:
+        """Takes the cancellation of a step with these sites. That may be the step before the latest."""
+
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         """Called at the end of every step."""
 
     def noise(self, sites: list[Site]) -> float | None:
         """An estimate of ‖δ‖²/‖g‖² for these sites at the multiples that they had."""
         return None
+
+    def is_rough(self, sites: list[Site]) -> bool:
+        """Whether that estimate rests largely on assumptions."""
+        return False
 
     def notes(self) -> list[str]:
         """For the report."""

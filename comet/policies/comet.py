@@ -8,6 +8,8 @@ from comet.policies.base import positive
 from comet.policies.layerwise import LayerwisePolicy
 from comet.policies.momentum import Momentum
 
+_USUAL_NOISE = 0.05
+
 
 class COMET(LayerwisePolicy):
     """Holds the σ of each weight gradient's error to `share` of the layer's mean absolute momentum.
@@ -27,7 +29,7 @@ class COMET(LayerwisePolicy):
             )
         self._share = positive("share", share)
         self._momentum = Momentum(optimizer)
-        self._unmatched = False
+        self._unmatched, self._level = False, _USUAL_NOISE
 
     def request(self) -> Request | None:
         self._momentum.watch()
@@ -39,10 +41,11 @@ class COMET(LayerwisePolicy):
         ratio = self._momentum.ratios.get(parameter)
         return None if ratio is None else self._share**2 * ratio
 
-    def _update(self, findings: Findings) -> None:
-        super()._update(findings)
+    def _take(self, findings: Findings) -> None:
+        super()._take(findings)
         layers = [parameter for form in findings.closed_forms.values() for parameter in form.layers]
         self._unmatched = bool(layers) and not any(parameter in self._momentum.ratios for parameter in layers)
+        self._level = max([_USUAL_NOISE, *filter(None, map(self._budget, layers))])
 
     def _next_interval(self, movement: float) -> int:
         """More often while the bounds still move."""

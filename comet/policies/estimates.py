@@ -49,7 +49,15 @@ class Estimate:
         return float(np.interp(math.log(multiple), np.log(self.multiples), table))
 
     def error(self, multiple: float) -> float:
-        return math.exp(self._at(np.log(self.curve.error), multiple)) if multiple else 0.0
+        if not multiple:
+            return 0.0
+        below = min(multiple / (self.cap * BOUND_GRID[0]), 1.0)
+        return math.exp(self._at(np.log(self.curve.error), multiple)) * float(below) ** 2
+
+    def rescale(self, factor: float) -> None:
+        """For a gradient with `factor` times the cancellation."""
+        for average in (self.direct, self.onward, self.own):
+            average.value = factor * average.value
 
     def noise(self, multiple: float) -> Array:
         return (self.direct.value + self.onward.value) * self.error(multiple)
@@ -59,9 +67,12 @@ class Estimate:
         shift = 0.0
         if site.multiple:
             shift = 8 * site.stored_bytes / site.values - self._at(self.curve.bits, site.multiple)
-        allowed = self.multiples <= max(self.limit, self.multiples[0])
         floor = 0.25 * self.curve.bits  # a predictor's gain shrinks with the bits
-        return np.where(allowed, site.values * np.maximum(self.curve.bits + shift, floor), np.inf)
+        return self.up_to(site.values * np.maximum(self.curve.bits + shift, floor), self.limit)
+
+    def up_to(self, bits: Array, most: float) -> Array:
+        """Rules out the wider multiples."""
+        return np.where(self.multiples <= max(most, self.multiples[0]), bits, np.inf)
 
     def to_state(self) -> dict[str, Any]:
         averages = {name: getattr(self, name) for name in ("direct", "onward", "own")}

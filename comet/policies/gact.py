@@ -25,9 +25,11 @@ class GACT(ProbingPolicy):
     `repeatable` are as for GradientNoise.
     """
 
+    _advice = "Give GACT more bits"
+
     def __init__(self, bits: float = 4, *, probes: bool = True, repeatable: Iterable[type] = ()) -> None:
         self._bits = positive("bits", bits)
-        super().__init__(probes, repeatable, closed_forms=False, tolerated=_ASSUMED_NOISE)
+        super().__init__(probes, repeatable, closed_forms=False, level=_ASSUMED_NOISE)
         self._direction: Array | None = None
         self._variance = Average()  # between batches, over ‖g‖²
         self._warned = False
@@ -40,7 +42,7 @@ class GACT(ProbingPolicy):
         sensitivities = [
             e.onward.value @ _WEIGHTS
             if e.modelled
-            else _ASSUMED_NOISE * site.values / values / e.error(site.start)
+            else _ASSUMED_NOISE * self._cancellation.hardness * site.values / values / e.error(site.start)
             for site, e in lossy
         ]
         noise = np.array(sensitivities)[:, np.newaxis] * np.array(
@@ -59,7 +61,7 @@ class GACT(ProbingPolicy):
         if earlier is not None:
             self._variance.add(1 - float(earlier @ self._direction))
         noise, variance = self.noise(list(findings.sites.values())), self._variance.value[0]
-        if noise and self._seen.count >= 3 and noise > _VARIANCE_SHARE * variance and not self._warned:
+        if noise and self._checks.count >= 3 and noise > _VARIANCE_SHARE * variance and not self._warned:
             self._warned = True
             warnings.warn(
                 f"comet: at {self._bits:g} bits the compression's noise ({noise:.2g} of ‖g‖²) is "

@@ -24,34 +24,41 @@ class GradientNoise(ProbingPolicy):
 
     Args:
         level: The gradient's second moment grows by the factor 1 + level.
-        probes: Whether the backward pass may be repeated now and then, which fires the user's backward hooks
-            again. Without probes, closed forms and the starting bounds serve.
-        repeatable: Custom Functions whose backward has no side effects. Probes pass through no others.
+        probes: Whether the backward pass may be repeated now and then. Without probes, closed forms and
+            the starting bounds serve.
+        repeatable: Custom Functions whose backward has no side effects. Probes step over all others.
     """
 
     def __init__(self, level: float = 0.05, *, probes: bool = True, repeatable: Iterable[type] = ()) -> None:
-        self._level = positive("level", level)
-        super().__init__(probes, repeatable, closed_forms=True, tolerated=self._level)
+        super().__init__(probes, repeatable, closed_forms=True, level=positive("level", level))
 
-    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
-        for site, estimate in tuned:
+    def _take(self, findings: Findings) -> None:
+        super()._take(findings)
+        for site, estimate in self._tuned(findings.sites):
             if (form := findings.closed_forms.get(site.name)) and form.layers:
                 estimate.own.add(max(form.layers.values()) / estimate.error(site.multiple))
+
+    def _unmeasured(self, site: Site) -> float:
+        """The starting bounds suit the default level."""
+        return super()._unmeasured(site) * float(min(self._level / 0.05, 1) ** 0.5)
+
+    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
         lossy = [(site, estimate) for site, estimate in tuned if estimate.multiple]
         free = [(site, estimate) for site, estimate in lossy if estimate.modelled]
         for site, estimate in lossy:
-            if not estimate.modelled:  # the starting bounds suit the default level
-                estimate.multiple = min(site.start * min(self._level / 0.05, 1) ** 0.5, estimate.limit)
+            if not estimate.modelled:
+                estimate.multiple = min(self._unmeasured(site), estimate.limit)
         if not free:
             return
-        # What a norm passes on can line up with the layer before it, so its closed form alone may fall short.
         measured = sum(s.values for s, e in free if s.terminal or e.probed) / sum(s.values for s, _ in lossy)
         budgets = self._level * _BUDGETS * max(measured, 1 - _UNMEASURED_SHARE)
         # A few checks mostly miss the rare noisy batches, the more so if the noise lies in few tensors.
         budgets[0] /= 1.2 + self._probe_schedule.concentration
 
         errors = np.array([estimate.curve.error for _, estimate in free])
-        bits = np.array([estimate.bits(site) for site, estimate in free])
+        # What a norm passes on can line up with the layer before it, so its closed form alone may fall short.
+        widest = [s.cap if s.terminal or e.probed else self._unmeasured(s) for s, e in free]
+        bits = np.array([e.up_to(e.bits(s), most) for (s, e), most in zip(free, widest, strict=True)])
         too_noisy = errors * np.array([e.own.value[:1] for _, e in free]) > _ONE_TENSOR * self._level
         bits[:, 1:][too_noisy[:, 1:]] = np.inf
         shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._gain / budgets
@@ -66,8 +73,11 @@ class GradientNoise(ProbingPolicy):
                 best = picks
             weights = np.clip(weights * (used + 1e-9) ** 2 / (weights @ (used + 1e-9) ** 2), 0.03, 0.95)
         assert best is not None
+        excess = max(
+            float((errors[sites, best] @ shares)[0]), 1.0
+        )  # if even the grid's finest are too coarse
         for (_, estimate), pick in zip(free, best, strict=True):
-            estimate.multiple = float(estimate.multiples[pick])
+            estimate.multiple = float(estimate.multiples[pick]) / excess**0.5
 
     def __repr__(self) -> str:
         return f"GradientNoise(level={self._level})"

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from comet.measure.curves import BOUND_GRID
 from comet.measure.findings import Findings
+from comet.planning.sites import Site
 from comet.policies.allocator import allocate
+from comet.policies.estimates import Estimate
 from comet.policies.measuring import MeasuringPolicy
 
 
@@ -21,7 +23,7 @@ class LayerwisePolicy(MeasuringPolicy):
         """The error allowed in a parameter's gradient, over that gradient's ‖g‖²; None if not known yet."""
         raise NotImplementedError
 
-    def _update(self, findings: Findings) -> None:
+    def _take(self, findings: Findings) -> None:
         forms = findings.closed_forms
         norms = sum(form.passed_on > 0 for form in forms.values())
         # A shared layer's errors add up.
@@ -35,13 +37,22 @@ class LayerwisePolicy(MeasuringPolicy):
             used = max(
                 form.layers[parameter] * sites_of[parameter] / budget for parameter, budget in budgets.items()
             )
-            used = max(used, form.passed_on * norms / (self._passed_on_share * min(budgets.values())))
+            passed_on = form.passed_on * norms * self._cancellation.hardness
+            used = max(used, passed_on / (self._passed_on_share * min(budgets.values())))
             estimate.own.add(used / estimate.error(site.multiple), weight=0.4)  # budgets move too
+
+    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+        for site, estimate in tuned:
+            if (form := findings.closed_forms.get(site.name)) is None or not estimate.own.value[0]:
+                estimate.multiple = self._unmeasured(site) * site.known
+                continue
             spend = estimate.own.value[0] * estimate.curve.error
             pick = allocate(estimate.bits(site)[np.newaxis], spend[np.newaxis], 1.0)[0]
             # One site has no others to trade with, so the rest of its budget takes it between grid points.
             widest = min(
                 estimate.multiples[pick] * BOUND_GRID[1] / BOUND_GRID[0], estimate.cap, estimate.limit
             )
-            multiple = float(min(estimate.multiples[pick] / np.clip(spend[pick], 1e-6, 1) ** 0.5, widest))
-            estimate.multiple = multiple if form.complete else min(multiple, site.start)
+            multiple = float(min(estimate.multiples[pick] / max(spend[pick], 1e-6) ** 0.5, widest))
+            estimate.multiple = (
+                multiple if form.complete and form.exact else min(multiple, self._unmeasured(site))
+            )

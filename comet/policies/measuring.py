@@ -1,21 +1,27 @@
 """What the policies that measure share: their estimates, and when they measure."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from comet.measure.findings import Findings, Request
+from comet.measure.curves import Array
+from comet.measure.findings import NOISE_PARTS, Findings, Request
 from comet.planning.sites import Choice, Site
 from comet.policies.base import Policy
+from comet.policies.cancellation import Cancellation
 from comet.policies.estimates import Estimate
 
-SETTLING = 12
+SETTLING = 8
 """Measured steps in a row, at the start and after a sudden change."""
 
-_CURVES_EVERY = 8  # measurements
+_CURVES_EVERY = 6  # measurements
+_RISE, _FALL = 1.6, 0.4  # of the cancellation, at which the bounds follow it without waiting for their turn
+_ALARM = 10  # times the level
+_ASSUMED = 2.0  # the noise over κ of sites that have not been measured, for a mean square error of 1
 
 
 @dataclass
@@ -25,17 +31,31 @@ class Schedule:
     interval: int = 1
     measured: int = 0  # since the last sudden change
     failures: int = 0  # in a row
-    smallest: float = math.inf  # of the steps' sizes, in values
-    largest: float = 0.0
+
+
+def _true(noise: float) -> float:
+    """From a noise that is relative to the noisy gradient. Past a half, that shows little more."""
+    return noise / (1 - min(noise, 0.5))
 
 
 class MeasuringPolicy(Policy):
+    is_adaptive = True
+
+    _level: float
+    """The noise that the policy aims at, or that is usual with it."""
+
+    _advice = "The bounds have been tightened. To be safe from the first step, call compressor.calibrate()"
+
     def __init__(self) -> None:
         self._estimates: dict[str, Estimate] = {}
         self._schedule = Schedule()
+        self._cancellation = Cancellation()
 
-    def _update(self, findings: Findings) -> None:
-        """Takes in the findings, and sets the estimates' multiples."""
+    def _take(self, findings: Findings) -> None:
+        """Takes the findings into the estimates."""
+
+    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+        """Sets the estimates' multiples."""
         raise NotImplementedError
 
     def _next_interval(self, movement: float) -> int:
@@ -55,57 +75,98 @@ class MeasuringPolicy(Policy):
     def _tuned(self, sites: Mapping[str, Site]) -> list[tuple[Site, Estimate]]:
         return [(site, estimate) for site in sites.values() if (estimate := self._estimate(site))]
 
+    def _unmeasured(self, site: Site) -> float:
+        """The multiple of a site whose noise is not known, which is never wider than its rule's start."""
+        return site.start / math.sqrt(self._cancellation.hardness)
+
     def choose(self, site: Site) -> Choice:
         estimate = self._estimate(site)
-        return super().choose(site) if estimate is None else Choice(estimate.multiple)
+        return Choice(self._unmeasured(site) * site.known if estimate is None else estimate.multiple)
+
+    def is_due(self) -> bool:
+        return self._schedule.step >= self._schedule.due
+
+    def calibration(self) -> range:
+        self._start_over()
+        return range(SETTLING + 2)
 
     def request(self) -> Request | None:
-        if self._schedule.step < self._schedule.due:
+        if not self.is_due():
             return None
         refresh = self._schedule.measured % _CURVES_EVERY == 0
         return Request(lambda site: refresh or self._estimate(site) is None)
 
+    def observe(self, kappa: float, sites: list[Site]) -> None:
+        cancellation = self._cancellation
+        cancellation.add(kappa)
+        if kappa > 2 * cancellation.reference:  # this runs in every step, so the sites are seldom looked at
+            self._judge(self._noises(sites), kappa / cancellation.reference)
+
+    def _judge(self, noises: list[tuple[Site, Array]], factor: float, seen: float = 0.0) -> None:
+        """Acts on a step whose noise was `factor` times that of its sites, or was `seen` by a probe."""
+        total = factor * sum((noise for _, noise in noises), np.zeros(NOISE_PARTS))
+        if total[0] > 4 * self._level and max(total[:2]) > 0.2:
+            self._cancellation.suspect(max(total[:2]))
+        if (noise := _true(max(total[0], seen))) > _ALARM * self._level:
+            modules: dict[str, float] = defaultdict(float)
+            for site, own in noises:
+                modules[site.module or "the model itself"] += own[0]
+            worst = ", ".join(sorted(modules, key=modules.__getitem__, reverse=True)[:3])
+            self.alarm = (
+                f"a step's gradient noise was {min(noise, 100):.2g} or more, where {self._level:.2g} is the "
+                f"level. Most of it comes from what these modules save: {worst}. {self._advice}, or list "
+                "those modules in `exclude`."
+            )
+
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
-        schedule = self._schedule
-        was_due = schedule.step >= schedule.due
+        schedule, was_due = self._schedule, self.is_due()
         schedule.step += 1
         if findings is not None:
             self._measured(findings)
-        elif was_due:  # an overflow, or a backward pass that gives the parameters nothing
+            return
+        if was_due:  # an overflow, or a backward pass that gives the parameters nothing
             schedule.failures += 1
             schedule.due = schedule.step + (schedule.failures > 16) * min(schedule.failures - 16, 64)
-        if self._has_changed([site for site in sites if site.start]) and not was_due:
+        elif not schedule.failures and self._has_new([site for site in sites if site.start]):
             self._start_over()
+        if not _FALL < (strain := self._cancellation.strain) < _RISE:
+            schedule.due, schedule.interval = schedule.step, schedule.interval if strain < 4 else 1
+            if strain > 1:
+                self._follow_cancellation()
 
-    def _has_changed(self, sites: list[Site]) -> bool:
-        """Whether the step has sites that are new, or a size that no step before it had."""
-        schedule, size = self._schedule, sum([site.values for site in sites])
-        if not size:
-            return False
+    def _has_new(self, sites: list[Site]) -> bool:
         known = self._estimates  # this runs in every step, so `_estimate` is written out
         unseen = sum([s.values for s in sites if s.name not in known or known[s.name].cap != s.cap])
-        outside = not schedule.smallest / 1.5 < size < schedule.largest * 1.5
-        schedule.smallest, schedule.largest = min(schedule.smallest, size), max(schedule.largest, size)
-        return outside or (unseen > 0.02 * size and not schedule.failures)
+        return unseen > 0.02 * sum([site.values for site in sites])
+
+    def _follow_cancellation(self) -> None:
+        """Restates the estimates for the cancellation that is now expected. A rise tightens every bound."""
+        cancellation, strain = self._cancellation, self._cancellation.strain
+        cancellation.reference *= strain
+        for estimate in self._estimates.values():
+            estimate.rescale(strain)
+            estimate.multiple /= math.sqrt(strain) if strain > _RISE else 1
+        self.revision += 1
 
     def _measured(self, findings: Findings) -> None:
+        cancellation = self._cancellation
+        factor = findings.kappa / cancellation.reference if findings.kappa else 1.0
+        seen = self._seen_noise(findings)
+        findings.rescale(1 / factor)
         for name, curve in findings.curves.items():
             site = findings.sites[name]
             if not np.isfinite(curve).all():
                 continue
             if (estimate := self._estimate(site)) is None:
-                self._estimates[name] = Estimate(curve, site.cap, super().choose(site).multiple)
+                self._estimates[name] = Estimate(curve, site.cap, site.multiple)
             else:
                 estimate.curve = curve
         tuned = self._tuned(findings.sites)
-        for site, estimate in tuned:
-            if form := findings.closed_forms.get(site.name):
-                estimate.direct.add(form.noise / estimate.error(site.multiple))
-                if form.complete and not estimate.probed:
-                    estimate.onward.add(form.passed_on / estimate.error(site.multiple))
-                    estimate.modelled = True
-        self._update(findings)
-        self.revision += 1
+        self._take_closed_forms(tuned, findings)
+        self._judge(self._noises(findings.sites.values()), factor, seen)
+        self._take(findings)
+        self._follow_cancellation()
+        self._allocate(tuned, findings)
 
         moves = [
             (s.values, abs(math.log2(e.multiple / s.multiple))) for s, e in tuned if s.multiple and e.multiple
@@ -113,29 +174,80 @@ class MeasuringPolicy(Policy):
         movement = sum(values * move for values, move in moves) / max(sum(values for values, _ in moves), 1)
         schedule = self._schedule
         schedule.measured, schedule.failures = schedule.measured + 1, 0
-        schedule.interval = 1 if schedule.measured < SETTLING else self._next_interval(movement)
+        is_settled = schedule.measured >= SETTLING and not cancellation.suspected
+        schedule.interval = self._next_interval(movement) if is_settled else 1
         schedule.due = schedule.step + schedule.interval - 1
 
+    def _take_closed_forms(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+        cancellation = self._cancellation
+        formed = [(s, e, form) for s, e in tuned if (form := findings.closed_forms.get(s.name))]
+        for site, estimate, form in formed:
+            estimate.direct.add(form.noise / estimate.error(site.multiple))
+        if cancellation.reference:
+            at_start = sum(e.direct.value[0] * e.error(s.start) for s, e, _ in formed if s.terminal)
+            cancellation.direct = float(at_start) / cancellation.reference
+        for site, estimate, form in formed:
+            if form.complete and not estimate.probed:
+                estimate.onward.add(form.passed_on * cancellation.hardness / estimate.error(site.multiple))
+                estimate.modelled = True
+
+    def _seen_noise(self, findings: Findings) -> float:
+        """Of all the sites together, if that was measured directly."""
+        return 0.0
+
+    @property
+    def _gain(self) -> Array:
+        """Measured over predicted noise."""
+        return np.ones(NOISE_PARTS)
+
+    def _assumed(self, sites: Iterable[Site]) -> dict[str, float]:
+        """The noise of each lossy site that has no model, from its rounding error alone."""
+        lossy = [site for site in sites if site.multiple]
+        kappa, total = self._cancellation.reference or 1, sum(site.values for site in lossy)
+        # A layer's input has a wide bound, so a κ that is high in the watched layers alone would alarm.
+        factors = {False: _ASSUMED * kappa, True: min(kappa, 4) / 2}
+        return {
+            site.name: factors[site.terminal] * site.values / total * site.multiple**2 / 3
+            for site in lossy
+            if (estimate := self._estimate(site)) is None or not estimate.modelled
+        }
+
+    def _noises(self, sites: Collection[Site]) -> list[tuple[Site, Array]]:
+        """Of each lossy site, at the reference."""
+        assumed, gain, noises = self._assumed(sites), self._gain, []
+        for site in sites:
+            if site.multiple:
+                estimate = self._estimate(site)
+                own = gain * (estimate.noise(site.multiple) if estimate else 0.0)
+                noises.append((site, own + assumed.get(site.name, 0.0)))
+        return noises
+
     def noise(self, sites: list[Site]) -> float | None:
-        lossy = [(site, self._estimate(site)) for site in sites if site.multiple]
-        modelled = [(site, estimate) for site, estimate in lossy if estimate and estimate.modelled]
-        if not modelled or sum(s.values for s, _ in modelled) < 0.95 * sum(s.values for s, _ in lossy):
+        if not self._schedule.step:
             return None
-        return float(sum(estimate.noise(site.multiple)[0] for site, estimate in modelled))
+        total = sum(noise[0] for _, noise in self._noises(sites))
+        return _true(float(total) * self._cancellation.share_of_latest())
+
+    def is_rough(self, sites: list[Site]) -> bool:
+        total = sum(noise[0] for _, noise in self._noises(sites))
+        return self._schedule.measured < 2 or sum(self._assumed(sites).values()) > total / 2
 
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: estimate.to_state() for name, estimate in self._estimates.items()}
-        return super().state_dict() | {"schedule": asdict(self._schedule), "sites": estimates}
+        own = {"schedule": asdict(self._schedule), "cancellation": asdict(self._cancellation)}
+        return super().state_dict() | own | {"sites": estimates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         try:
             estimates = {name: Estimate.from_state(entry) for name, entry in state["sites"].items()}
-            schedule = Schedule(**state["schedule"])
+            # The first release also kept the range of the steps' sizes, and did not watch the cancellation.
+            schedule = Schedule(**{field.name: state["schedule"][field.name] for field in fields(Schedule)})
+            cancellation = Cancellation(**state.get("cancellation", {}))
             self._load_own(state)
         except (KeyError, TypeError, IndexError, AttributeError) as error:
             raise ValueError(f"the policy's state is incomplete: {error!r}") from None
-        self._estimates, self._schedule = estimates, schedule
+        self._estimates, self._schedule, self._cancellation = estimates, schedule, cancellation
         self.revision += 1
 
     def _load_own(self, state: Mapping[str, Any]) -> None:

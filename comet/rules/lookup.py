@@ -1,5 +1,6 @@
 """Finds the row for one use of a saved tensor, and completes its requirement from the op's arguments."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -89,11 +90,14 @@ def _completed(requirement: Requirement, arguments: dict[str, Any], context: Rul
 
 
 def _completed_values(values: Values, arguments: dict[str, Any], rank: int) -> Values:
-    dim = arguments.get("dim", 0)
+    dim, beta = arguments.get("dim", 0), arguments.get("beta", 1)
+    # Past its threshold softplus is the identity, so its slope jumps there by e^-threshold.
+    jumps = beta and arguments.get("threshold", math.inf) < 10
     return replace(
         values,
+        kinks=(arguments["threshold"] / beta,) if jumps else values.kinks,
         scales=tuple(_completed_scale(scale, arguments, rank) for scale in values.scales),
-        reach=values.reach / max(abs(arguments.get("beta", 1)), 1e-30),
+        reach=values.reach / max(abs(beta), 1e-30),
         dim=dim - 2**64 if dim >= 2**63 else dim,  # torch gives a negative one as unsigned
         if_safe=values.if_safe and _completed_values(values.if_safe, arguments, rank),
     )

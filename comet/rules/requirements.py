@@ -102,6 +102,7 @@ class Values:
     reach: float = math.inf  # the most that the scale counts for, which is where the formula bends
     mode: Mode = Mode.DITHER
     transform: Transform | None = None
+    kinks: tuple[float, ...] = ()  # where the formula jumps; a gate keeps each value on its side of them
     feed: Feed | None = None  # the closed form for the error that it gives a parameter's gradient
     terminal: bool = False  # the error reaches that gradient and goes no further
     linear: bool = False  # no bound, however wide, makes a bias

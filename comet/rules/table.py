@@ -179,10 +179,9 @@ ROWS: tuple[Rule, ...] = (
     *_attention("FlashAttention0 EfficientAttention0", tokens=-3),
     Rule("Tanh0", "result", Values(0.06, 0.4, reach=1.0, transform=Transform.ATANH)),
     Rule("Sigmoid0", "result", Values(0.06, 0.4, reach=2.0, transform=Transform.LOGIT)),
-    Rule(
-        "Gelu0 Silu0 Mish0 Hardswish0 Glu0", "self", SMOOTH, compiled="gelu_backward.self silu_backward.self"
-    ),
-    Rule("Softplus0", "self", SMOOTH, "beta"),
+    Rule("Gelu0 Silu0 Mish0 Glu0", "self", SMOOTH, compiled="gelu_backward.self silu_backward.self"),
+    Rule("Hardswish0", "self", replace(SMOOTH, kinks=(-3, 3))),
+    Rule("Softplus0", "self", SMOOTH, "beta threshold"),
     Rule("Elu0 PreluKernel0", "self", _KINKED),
     Rule("Elu1", "result", _KINKED),
     Rule(
@@ -192,7 +191,8 @@ ROWS: tuple[Rule, ...] = (
         _SINGULAR,
     ),
     Rule(
-        "Amax0 Amin0 Max1 Min1 Maximum0 Minimum0 Median0 Clamp0 ClampMin1 ClampMax1 ScatterReduce0",
+        "Amax0 Amin0 Max1 Min1 Maximum0 Minimum0 Median0 Clamp0 ClampMin1 ClampMax1 ScatterReduce0 "
+        "Fmax0 Fmin0 Hardshrink0 Softshrink0",
         "*",
         Exact("its gradient compares values"),
     ),
@@ -209,6 +209,9 @@ ROWS: tuple[Rule, ...] = (
         Exact("linear algebra may be ill-conditioned"),
     ),
 )
+
+DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact("`rules` says so")}
+"""How a user can say that a custom Function's backward reads a tensor."""
 
 CHECKPOINT_INPUT = "checkpoint", "input"
 NORM_IN_PARTS = "compiled", "norm"
@@ -246,6 +249,35 @@ REARRANGING = frozenset(
     )
 )
 MASKING = frozenset(("MulBackward0", "NativeDropoutBackward0", "MaskedFillBackward0"))
+
+# Ops whose indices may have come from comparing values, as a router's do.
+SELECTING = frozenset(
+    f"{op}Backward{overload}"
+    for op in (
+        *(
+            "Index",
+            "IndexSelect",
+            "IndexAdd",
+            "IndexCopy",
+            "IndexPut",
+            "IndexPutImpl",
+            "MaskedSelect",
+            "Take",
+        ),
+        *(
+            "MaskedScatter",
+            "Gather",
+            "Scatter",
+            "ScatterAdd",
+            "Topk",
+            "Sort",
+            "Kthvalue",
+            "Embedding",
+            "GroupedMm",
+        ),
+    )
+    for overload in (0, 1)
+)
 
 
 def node_name(op: str) -> str:

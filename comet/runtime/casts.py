@@ -1,10 +1,15 @@
-"""Autocast's copies of parameters. Nothing is stored for them, since the parameter can be cast again."""
+"""Autocast's copies of parameters. Nothing is stored for them, since the parameter can be cast again.
+
+In plain torch such a copy outlives any change of its parameter, so every way to change one is met here
+(invariant 14).
+"""
 
 from itertools import islice
-from weakref import ref
+from weakref import WeakSet, finalize, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from comet import internals
 from comet.planning.geometry import View
@@ -12,17 +17,46 @@ from comet.planning.sites import Site
 from comet.runtime.handle import Activation
 
 _MOST_CANDIDATES = 8
+_CHANGED = (
+    "a parameter has been modified by an inplace operation between the forward and the backward pass, other "
+    "than a torch.optim optimizer's step. comet had dropped autocast's copy of it, so this gradient is lost. "
+    "From now on it keeps the copies, and you can repeat the step."
+)
+
+
+def _checksum(cast: Tensor) -> Tensor:
+    """A sum of integers does not depend on the order in which a device adds them."""
+    bits = torch.int16 if cast.itemsize == 2 else torch.int32 if cast.itemsize == 4 else torch.int64
+    return cast.detach().view(bits).sum(dtype=bits)
 
 
 class CastAgain:
-    def __init__(self, parameter: Tensor, saved: Tensor) -> None:
-        """`saved` is a view of the parameter's cast."""
-        self._parameter, self._version = parameter, internals.version(parameter)
-        self._dtype, self._view = saved.dtype, View.of(saved)
+    def __init__(self, casts: "Casts", parameter: Tensor, handle: Activation) -> None:
+        """The handle holds a view of the parameter's cast."""
+        self.parameter, self._version = parameter, internals.version(parameter)
+        self.checksum: Tensor | None = None
+        self._casts, self._device = casts, handle.device
+        self._dtype, self._view = handle.held.dtype, View.of(handle.held)
+        self._kept: Tensor | None = None
+
+    def keep(self, copies: dict[tuple[int, torch.dtype], Tensor]) -> None:
+        """Casts now, since the parameter is about to change. Saves of one parameter share the `copies`."""
+        if self._kept is None and internals.version(self.parameter) == self._version:
+            key = id(self.parameter), self._dtype
+            if key not in copies:
+                copies[key] = self.parameter.detach().to(self._dtype)
+            self._kept = copies[key]
 
     def load(self, restore: None, perturbation: object) -> Tensor:
-        internals.check_version(self._parameter, self._version)
-        return self._view.onto(self._parameter.detach().to(self._dtype))
+        if (cast := self._kept) is None:
+            if internals.version(self.parameter) != self._version:
+                self._casts.fail()
+            cast = self.parameter.detach().to(self._dtype)
+        if self.checksum is not None:
+            with self._device.active():
+                differs = _checksum(self._device.hand_over(cast)) != self.checksum
+                self._device.when_known(differs, 0, lambda known: self._casts.fail() if known else None)
+        return self._view.onto(cast)
 
 
 def _could_be_cast(parameter: Tensor, cast: Tensor) -> bool:
@@ -36,39 +70,87 @@ def _could_be_cast(parameter: Tensor, cast: Tensor) -> bool:
     )
 
 
-def _site(handle: Activation, cast: Tensor) -> Site:
-    site = Site.at(handle.place, ("autocast.weight",), tuple(cast.shape), cast.nbytes)
-    site.form = "cast again"
-    return site
+def _stay_exact(site: Site, reason: str) -> None:
+    site.form, site.reason, site.stored_bytes = "exact", reason, site.raw_bytes
 
 
-def replace_trainable(handle: Activation, cast: Tensor) -> Site | None:
-    """Replaces a view of `cast`, if autograd says that this is an untouched copy of a parameter."""
-    leaf = internals.leaf_of(cast.grad_fn.next_functions[0][0]) if cast.grad_fn else None
-    if internals.version(cast) or not (isinstance(leaf, torch.nn.Parameter) and _could_be_cast(leaf, cast)):
-        return None
-    handle.replace(CastAgain(leaf, handle.held))
-    return _site(handle, cast)
+class Casts:
+    """One compressor's dropped copies."""
+
+    def __init__(self) -> None:
+        self.turn = 0  # the number of the save from which a replay checks one copy
+        self._live: WeakSet[CastAgain] = WeakSet()
+        self._is_hooked = self._has_failed = False
+
+    def fail(self) -> None:
+        self._has_failed = True
+        raise RuntimeError(_CHANGED)
+
+    def take(
+        self, handle: Activation, cast: Tensor, module: nn.Module | None, first_node: int, check: bool
+    ) -> Site | None:
+        """Replaces a view of `cast`, if that is an untouched copy of a parameter.
+
+        An edit through `.data` changes no version. With `check`, backward compares a checksum to find it.
+        """
+        node, candidates = cast.grad_fn, []
+        if internals.version(cast):
+            return None
+        if type(node).__name__ == "ToCopyBackward0":
+            leaf = internals.leaf_of(node.next_functions[0][0])  # type: ignore[union-attr]
+            candidates = [leaf] if isinstance(leaf, nn.Parameter) and _could_be_cast(leaf, cast) else []
+        elif module is not None and not (cast.requires_grad or cast.storage_offset()) and cast.itemsize == 2:
+            fitting = (p for p in module.parameters() if not p.requires_grad and _could_be_cast(p, cast))
+            candidates = list(islice(fitting, _MOST_CANDIDATES)) if cast.is_floating_point() else []
+        if not candidates:
+            return None
+
+        site = Site.at(handle.place, ("autocast.weight",), tuple(cast.shape), cast.nbytes)
+        site.form = "cast again"
+        if self._has_failed:
+            _stay_exact(site, "parameters change between the forward and the backward pass")
+            return site
+        restorers = [self._restorer(parameter, handle, cast if check else None) for parameter in candidates]
+        if node is not None and internals.sequence_number(node) >= first_node:
+            handle.replace(restorers[0])
+        else:
+            _compare(handle, cast, site, restorers)
+        return site
+
+    def _restorer(self, parameter: Tensor, handle: Activation, checked: Tensor | None) -> CastAgain:
+        if not self._is_hooked:
+            self._is_hooked, reference = True, ref(self)
+            hook = register_optimizer_step_pre_hook(lambda optimizer, *_: _before_step(reference, optimizer))
+            finalize(self, hook.remove)
+        restorer = CastAgain(self, parameter, handle)
+        restorer.checksum = None if checked is None else _checksum(checked)
+        self._live.add(restorer)
+        return restorer
 
 
-def replace_frozen(handle: Activation, cast: Tensor, module: torch.nn.Module) -> Site | None:
-    """A frozen parameter's copy has no history, so the device compares the values. The handle keeps the copy
-    until the answer reaches the host.
+@internals.never_compiled
+def _before_step(reference: "ref[Casts]", optimizer: Optimizer) -> None:
+    """A graph that is still to run backward gets its copies back."""
+    if torch.compiler.is_compiling() or (casts := reference()) is None or not casts._live:
+        return
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    copies: dict[tuple[int, torch.dtype], Tensor] = {}
+    for restorer in list(casts._live):
+        if id(restorer.parameter) in stepped:
+            restorer.keep(copies)
+
+
+def _compare(handle: Activation, cast: Tensor, site: Site, restorers: list[CastAgain]) -> None:
+    """A frozen parameter's copy has no history, and one from autocast's cache may be older than the
+    parameter's values, so the device compares them. The handle keeps the copy until the host has the answer.
     """
-    if cast.dtype not in (torch.float16, torch.bfloat16) or cast.storage_offset() or internals.version(cast):
-        return None
-    fitting = (p for p in module.parameters() if not p.requires_grad and _could_be_cast(p, cast))
-    if not (candidates := list(islice(fitting, _MOST_CANDIDATES))):
-        return None
-    site, reference = _site(handle, cast), ref(handle)
-    restorers = [CastAgain(candidate, handle.held) for candidate in candidates]
+    reference = ref(handle)
 
     def finish(equal: Tensor) -> None:
         if True not in (found := equal.tolist()):
-            site.form, site.reason, site.stored_bytes = "exact", "it may be a weight", site.raw_bytes
+            _stay_exact(site, "it may be a weight")
         elif (alive := reference()) is not None and not alive.is_stale():
             alive.replace(restorers[found.index(True)])
 
-    equal = torch.stack([(candidate.to(cast.dtype) == cast).all() for candidate in candidates])
+    equal = torch.stack([(each.parameter.detach().to(cast.dtype) == cast).all() for each in restorers])
     handle.device.when_known(equal, cast.nbytes, finish)
-    return site

@@ -25,14 +25,16 @@ from comet.planning.merge import FEWEST_IN_NORM
 from comet.planning.trace import Consumer, Route, consumer
 from comet.rules.lookup import RULES, RuleContext, argument_names, requirement_for
 from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transform, Values
-from comet.rules.table import MASKING, PADDED, REARRANGING, SAFE_BEFORE
+from comet.rules.table import DECLARED, PADDED, REARRANGING, SAFE_BEFORE
 from comet.runtime.cross_entropy import add_shortcut
 from comet.runtime.executor import Observer
+from comet.runtime.functions import check_count, holds_parameter, return_parameters
 from comet.runtime.handle import Activation, Handle, Operands
+from comet.runtime.hazards import Hazards, HazardSearch, producer_behind
+from comet.runtime.modules import EXCLUDED
 from comet.runtime.tied import sum_in_place
 
 _REARRANGING = internals.node_types(REARRANGING)
-_PASSING_ON = internals.node_types(REARRANGING | MASKING)
 _FOLLOWERS = internals.node_types(SAFE_BEFORE)
 
 
@@ -139,8 +141,17 @@ def _mask_level(constant: Tensor) -> float:
     return min(levels) if len(levels) == 1 and 0 < min(levels) < 1e4 else 0.0
 
 
+class Knowledge(NamedTuple):
+    """What the walk knows besides the table of rules."""
+
+    tied: frozenset[int]  # the ids of tied weights
+    excluded: frozenset[int]  # the ids of the excluded modules' parameters
+    declared: Mapping[type, tuple[str, ...]]  # the user's rules for custom Functions
+    hazards: Hazards
+
+
 class GraphWalk:
-    def __init__(self, first_node: int, tied: frozenset[int], observer: Observer | None) -> None:
+    def __init__(self, first_node: int, known: Knowledge, observer: Observer | None) -> None:
         """`first_node` is the sequence number from which autograd's nodes belong to this pass."""
         self.first_node = self.next_node = first_node
         self.token = object()
@@ -148,7 +159,9 @@ class GraphWalk:
         self.roots: list[
             tuple[Node | None, int | None]
         ] = []  # each with its save, if it is a save's `grad_fn`
-        self._tied, self._observer = tied, observer
+        self.search = HazardSearch(known.hazards)
+        self._tied, self._excluded, self._declared, self._hazards = known
+        self._observer = observer
         self._walked: set[tuple[int, type]] = set()
         # Each thread numbers its own nodes, and a GPU's backward thread makes some under `create_graph`.
         self._own_numbers_end = first_node
@@ -172,7 +185,7 @@ class GraphWalk:
         except (AttributeError, LookupError):  # the way ends early
             return len(ends)
         for node in followers:
-            _mark_safe(node)
+            self._mark_safe(node)
         return None
 
     def run(
@@ -203,6 +216,8 @@ class GraphWalk:
             if not (exhaustive or self.sought):
                 continue
             self._walked.add((number, kind))
+            if exhaustive:
+                self.search.see(node, number)
             read = self._read(node, slots) if (slots := _slots(kind)) else ()
             if is_follower := kind in _FOLLOWERS:
                 followers.append(node)
@@ -212,7 +227,7 @@ class GraphWalk:
             for edge, (parent, _) in enumerate(node.next_functions):
                 queue += ((parent, start, (*edges, edge)),)
         for node in followers:
-            _mark_safe(node)
+            self._mark_safe(node)
         return routes
 
     def _read(self, node: Node, slots: Sequence[_Slot]) -> tuple[_Slot, ...]:
@@ -235,9 +250,11 @@ class GraphWalk:
                 or (x := handle.tensor) is None
             ):
                 continue
-            feeds = asks_for_parameter and parameter_behind(node, partner) is not None
+            feeds = asks_for_parameter and (parameter := parameter_behind(node, partner)) is not None
             if feeds and self._tied:
                 sum_in_place(node.next_functions[partner][0], self._tied)
+            if feeds and self._excluded and id(parameter) in self._excluded:  # its module need not be called
+                handle.reason = EXCLUDED
             level = _mask_level(x) if may_be_mask and not handle.needs_grad and x.is_cpu else 0.0
             arguments: tuple[Any, ...] = ()
             for argument_reader in argument_readers:
@@ -280,6 +297,10 @@ class GraphWalk:
         tensors = list(map(tensor_in, saved)) if internals.is_compiled(function) else []
         largest = max((tensor.numel() for tensor in tensors if tensor is not None), default=0)
         shared: dict[tuple[str, ...], Operands] = {}
+        if (declared := self._declared.get(function) if function else None) is not None:
+            check_count(function, declared, len(saved))  # type: ignore[arg-type]
+        if function is not None and not internals.is_compiled(function) and any(map(holds_parameter, saved)):
+            return_parameters(type(node))
         for index, handle in enumerate(saved):
             if (
                 type(handle) is not Activation
@@ -293,6 +314,8 @@ class GraphWalk:
                     [tensors[i] for i in graph.uses(index).statistics if i < len(tensors)] if graph else []
                 )
                 found = _compiled_consumer(function, index, _traits(x, statistics, largest))
+            elif declared and x.dtype in FLOATS and not handle.reason:
+                found = _found(type(node).__name__, slot, x.dtype, DECLARED[declared[index]], True)
             else:
                 context = RuleContext(type(node).__name__, slot, x.dtype, x.ndim, handle.needs_grad)
                 found = consumer_in(context, handle.reason, function is not None)
@@ -302,6 +325,18 @@ class GraphWalk:
                 shared.setdefault(names, Operands([tensors[int(name)] for name in names]))
                 handle.operands = {**(handle.operands or {}), names: shared[names]}
         return self.sought < before
+
+    def _mark_safe(self, follower: Node) -> None:
+        """Relaxes the requirement of an op that reaches this one through only views, casts and masks."""
+        for parent, _ in follower.next_functions:
+            node = producer_behind(parent)
+            if node is None or type(node).__name__ not in SAFE_BEFORE[type(follower).__name__]:
+                continue
+            for handle in internals.saved_in(node, "result"):
+                if type(handle) is not Activation or handle.place in self._hazards.never_safe:
+                    continue
+                if (found := handle.consumer) is not None and handle.tensor is not None:
+                    handle.consumer, handle.unrelaxed = _marked_safe(found), handle.unrelaxed or found
 
 
 def _traits(x: Tensor, statistics: Iterable[Tensor | None], largest: int) -> Traits:
@@ -313,15 +348,3 @@ def _traits(x: Tensor, statistics: Iterable[Tensor | None], largest: int) -> Tra
     return Traits(
         x.dtype, x.ndim, is_dense(shape, strides), offset * x.element_size() % 16 == 0, minor, reduced
     )
-
-
-def _mark_safe(follower: Node) -> None:
-    """Relaxes the requirement of an op that reaches this one through only views, casts and masks."""
-    for node, _ in follower.next_functions:
-        while node is not None and type(node) in _PASSING_ON:
-            parents = [parent for parent, _ in node.next_functions if parent is not None]
-            node = parents[0] if len(parents) == 1 else None
-        if node is not None and type(node).__name__ in SAFE_BEFORE[type(follower).__name__]:
-            for handle in internals.saved_in(node, "result"):
-                if type(handle) is Activation and handle.consumer is not None and handle.tensor is not None:
-                    handle.consumer = _marked_safe(handle.consumer)

@@ -34,12 +34,17 @@ class Shortcut(threading.local):
         alone = all(len(hook.hooks_dict_ref() or ()) == 1 for hook in self._hooks)
         if not (alone and internals.is_final(gradients[0]) and internals.is_running_a_node()):
             return None
-        self._gradient = gradients[0]
-        try:
-            internals.unpack_slot(internals.running_node(), "result")  # calls `unpack` if it is compressed
-        finally:
-            self._gradient = None
+        self._result = self.input_gradient(internals.running_node(), gradients[0])  # type: ignore[arg-type]
         return None if self._result is None else (self._result,)
+
+    def input_gradient(self, node: Node, gradient: Tensor) -> Tensor | None:
+        """What the node would compute, if its result is compressed."""
+        self._gradient, self._result = gradient, None
+        try:
+            internals.unpack_slot(node, "result")  # which calls `unpack` in that case
+            return self._result
+        finally:
+            self._gradient = self._result = None
 
     def unpack(self, decode: Callable[[], Tensor]) -> Tensor:
         """`decode` gives a new copy of the probabilities."""

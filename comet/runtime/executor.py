@@ -25,7 +25,7 @@ from comet.runtime.devices import LOSSLESS, Bound, Host, Stream
 from comet.runtime.handle import Activation
 from comet.runtime.jobs import Job, job_for
 from comet.runtime.site_cache import Prepared, SiteCache
-from comet.runtime.stored import Blank, Compressed, Kept, Probabilities
+from comet.runtime.stored import Blank, Compressed, Kept, Kinked, Probabilities
 from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows, transformed
 from comet.runtime.verify import verify
 
@@ -133,7 +133,9 @@ class Executor:
         }
         for restore in buffer.restores:
             handle = handles[restore.member]
-            if restore.thresholds:
+            if restore.thresholds and restore.how is How.DECODE and stored is not None:
+                handle.replace(Kinked(stored, gates[restore.thresholds]), restore)
+            elif restore.thresholds:
                 handle.replace(gates[restore.thresholds], restore)
             elif stored is not None and restore.how is not How.SHAPE:
                 shortcut = handle.extra if isinstance(handle.extra, Shortcut) and buffer.values else None

@@ -63,7 +63,7 @@ class ForwardPass:
                 handle = Handle(tensor.detach())
                 self.saves.small_bytes += nbytes * step.is_first
         elif kind is kind_of(tensor):
-            handle = Handle(tensor.detach())
+            handle = Handle(tensor if isinstance(tensor, nn.Parameter) else tensor.detach())
         if handle is None:
             self._miss(self._plan)
             return self.save(tensor, frame)
@@ -137,7 +137,7 @@ class ForwardPass:
         if step.kind is _CAST:
             self._followed = number, step.routes
             is_cast = kind_of(tensor) is not Kind.FOREIGN and saves.take_cast(
-                handle, base, module, step.is_first
+                handle, base, module, step.is_first, False
             )
             return handle if is_cast else None
         handle.made_here, handle.sought_by = step.made_here and not base.is_leaf, graph.token
@@ -147,6 +147,8 @@ class ForwardPass:
             derived.note_origin(handle, base.grad_fn)
         if stack is not None:
             saves.apply(stack, handle)
+        elif saves.exact:
+            handle.reason = saves.exact.get(step.place, "")
         return handle
 
     def _encode(self, action: Encode) -> bool:

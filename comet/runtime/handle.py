@@ -80,7 +80,7 @@ class Activation(Handle):
 
     __slots__ = (
         *("__weakref__", "caller", "consumer", "device", "extra", "follower", "made_here", "needs_grad"),
-        *("number", "operands", "origin", "place", "reason", "sought_by"),
+        *("number", "operands", "origin", "place", "reason", "sought_by", "unrelaxed"),
     )
 
     def __init__(
@@ -95,6 +95,7 @@ class Activation(Handle):
         self.reason = ""  # why it must stay exact, whoever reads it
         self.sought_by: object = None  # the token of the graph walk that has yet to find its consumer
         self.consumer: Consumer | None = None
+        self.unrelaxed: Consumer | None = None  # its consumer before that was marked safe
         self.operands: Mapping[tuple[str, ...], Operands] | None = None
         self.origin: Origin | None = None  # until it is decided whether to derive it
         self.follower: ref[Activation] | None = None  # which may be derived from this one

@@ -110,6 +110,7 @@ def direct_job(buffer: Buffer, /) -> Job | None:
         len(streams) > 1
         or not buffer.as_saved
         or any(restore.how is How.SHAPE for restore in buffer.restores)
+        or (buffer.values is not None and any(streams))
     ):
         return None
     job = job_for(buffer, buffer.dtype, *streams)

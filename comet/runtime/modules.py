@@ -14,6 +14,8 @@ from comet.runtime.suspend import hooks_suspended
 
 Exclusions = nn.Module | str | Iterable[nn.Module | str]
 
+EXCLUDED = "it is excluded"
+
 in_exact_region = ContextVar("comet.exact", default=False)
 
 
@@ -54,6 +56,9 @@ class ModuleTracker:
                 raise ValueError(f"exclude: no module of the model has a name that matches {item!r}")
             self._excluded.update(inner for module in found for inner in module.modules())
         self.excludes_any = bool(self._excluded)
+        self.excluded_parameters = frozenset(id(p) for m in self._excluded for p in m.parameters(False)) - {
+            id(p) for _, m in named if m not in self._excluded for p in m.parameters(False)
+        }
 
     def own_name(self, module: nn.Module | None) -> str:
         if module is None:

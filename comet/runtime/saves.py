@@ -16,16 +16,16 @@ from comet.planning.sites import Place
 from comet.planning.trace import CHANGED, Consumer, Kind, Save, consumer
 from comet.rules.requirements import Exact
 from comet.rules.table import CHECKPOINT_INPUT
-from comet.runtime import casts, derived
-from comet.runtime.consumers import GraphWalk, consumer_in
+from comet.runtime import derived
+from comet.runtime.casts import Casts
+from comet.runtime.consumers import GraphWalk, Knowledge, consumer_in
 from comet.runtime.devices import Devices
 from comet.runtime.executor import Executor, Observer
 from comet.runtime.handle import Activation, StandIn
-from comet.runtime.modules import ModuleTracker, in_exact_region
+from comet.runtime.modules import EXCLUDED, ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.site_cache import SiteCache
 
-EXCLUDED = "it is excluded"
 # Its backward takes every saved tensor at once, so compressing them would only raise the peak.
 _COMPILED_WHOLE = "the model is compiled as a whole"
 
@@ -37,8 +37,9 @@ class Runtime:
     modules: ModuleTracker
     devices: Devices
     sites: SiteCache
-    tied: frozenset[int]
+    known: Knowledge
     derives: bool
+    casts: Casts = field(default_factory=Casts)
     plans: PlanCache = field(default_factory=PlanCache)
     refused: set[Place] = field(default_factory=set)  # where a derived tensor has failed its check
 
@@ -69,11 +70,13 @@ class Saves:
     def __init__(self, runtime: Runtime, first_node: int, seed: int, observer: Observer | None) -> None:
         self.runtime = runtime
         self.executor = Executor(runtime.sites, seed, observer)
-        self.graph = GraphWalk(first_node, runtime.tied, observer)
+        self.graph = GraphWalk(first_node, runtime.known, observer)
         # The activations that the executor has yet to get, held weakly since a graph may be dropped.
         self.waiting: dict[int, ref[Activation]] = {}
         self.small_bytes = 0
         self.compiled_whole = False
+        self.exact = runtime.known.hazards.exact
+        self._checked_cast: int | None = None
 
     def inspect(self, frame: FrameType | None) -> Stack:
         modules = self.runtime.modules
@@ -91,20 +94,29 @@ class Saves:
 
     def apply(self, stack: Stack, handle: Activation) -> None:
         """No node leads to the input of a checkpointed region, so the stack gives its consumer."""
-        handle.reason = stack.reason
+        handle.reason = stack.reason or self.exact.get(handle.place, "")
         if stack.checkpointed:
             context = *CHECKPOINT_INPUT, handle.held.dtype, handle.held.ndim, handle.needs_grad
-            handle.consumer, handle.sought_by = consumer_in(context, stack.reason, False).consumer, None
+            handle.consumer, handle.sought_by = consumer_in(context, handle.reason, False).consumer, None
             self.graph.sought -= 1
 
-    def take_cast(self, handle: Activation, base: Tensor, module: nn.Module | None, is_first: bool) -> bool:
-        """Whether the save is, or may be, a view of autocast's copy of a parameter."""
-        site = None
-        if handle.held.dtype == base.dtype and type(base.grad_fn).__name__ == "ToCopyBackward0":
-            site = casts.replace_trainable(handle, base)
-        elif handle.held.dtype == base.dtype and module is not None and not base.requires_grad:
-            site, is_first = casts.replace_frozen(handle, base, module), True
-        if site is not None and is_first:
+    def take_cast(
+        self, handle: Activation, base: Tensor, module: nn.Module | None, is_first: bool, is_traced: bool
+    ) -> bool:
+        """Whether the save is, or may be, a view of autocast's copy of a parameter. A traced pass has
+        backward check them all, and a replayed one the next in turn.
+        """
+        casts = self.runtime.casts
+        if self._checked_cast is None:  # unless a later one follows, the next pass begins again at the first
+            has_turn = handle.number >= casts.turn
+        else:
+            has_turn, casts.turn = False, self._checked_cast + 1
+        if handle.held.dtype != base.dtype:
+            return False
+        site = casts.take(handle, base, module, self.graph.first_node, is_traced or has_turn)
+        if site is not None and has_turn:
+            self._checked_cast, casts.turn = handle.number, 0
+        if site is not None and (is_first or not base.requires_grad):
             self.executor.sites.append(site)
         return site is not None
 

@@ -31,21 +31,21 @@ class SharedCopy:
         self.holder: ref[Compressed] | None = None
         self._watched = -1  # the backward pass whose end clears it
 
-    def keep(self, stored: "Compressed", tensor: Tensor) -> None:
+    def keep(self, stored: "Compressed", tensor: Tensor, perturbation: Perturbation | None) -> None:
         backward = internals.backward_id()
         if backward != -1 and not tensor.is_inference():
-            stored.copy = tensor, (backward, internals.version(tensor)), stored.job.sharers - 1
+            stored.copy = tensor, (backward, internals.version(tensor), perturbation), stored.job.sharers - 1
             self.holder = ref(stored)
             if backward != self._watched:
                 self._watched = backward
                 internals.after_backward(self.clear)
 
-    def take(self, stored: "Compressed") -> Tensor | None:
-        """The copy, if the running backward pass has left it and nothing has written to it."""
+    def take(self, stored: "Compressed", perturbation: Perturbation | None) -> Tensor | None:
+        """The copy, if the running backward pass or probe has left it and nothing has written to it."""
         if (copy := stored.copy) is None:
             return None
         tensor, stamp, reads = copy
-        valid = stamp == (internals.backward_id(), internals.version(tensor))
+        valid = stamp == (internals.backward_id(), internals.version(tensor), perturbation)
         stored.copy = (tensor, stamp, reads - 1) if valid and reads > 1 else None
         self.holder = self.holder if stored.copy else None
         return tensor if valid else None
@@ -64,7 +64,9 @@ class Compressed(Stream):
     def __init__(self, job: Job, device: Host, shared: SharedCopy) -> None:
         self.job, self._device, self._shared = job, device, shared
         self.later: Sequence[Stream] = ()  # of its other slabs, if its job has several
-        self.copy: tuple[Tensor, tuple[int, int], int] | None = None  # with its stamp, and the reads to come
+        self.copy: tuple[Tensor, tuple[object, ...], int] | None = (
+            None  # with its stamp, and the reads to come
+        )
         self.windows: PoolingWindows | None = None
         self.probed: tuple[Site, Tensor | None, int] | None = (
             None  # with its bounds and seed, if it is measured
@@ -73,11 +75,11 @@ class Compressed(Stream):
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         # Dither may take a small value below zero, but never to it, so a ReLU's gate is in the magnitudes.
         magnitudes = restore.how is _NONZERO
-        tensor = self._shared.take(self) if restore.shared and self.copy else None
+        tensor = self._shared.take(self, perturbation) if restore.shared and self.copy else None
         if tensor is None:
             tensor = self.decode(None if magnitudes else perturbation, magnitudes)
             if restore.shared and not magnitudes:
-                self._shared.keep(self, tensor)
+                self._shared.keep(self, tensor, perturbation)
         elif magnitudes:
             is_spent = self.copy is None and internals.storage_users(tensor) == 1
             tensor = tensor.abs_() if is_spent else tensor.abs()
@@ -143,6 +145,24 @@ class Probabilities:
         return self.shortcut.unpack(
             lambda: self.stored.decode(perturbation, invert=False).as_strided(*restore.view)
         )
+
+
+@dataclass
+class Kinked:
+    """Values that a gate puts back on their own side of each threshold, where the formula jumps."""
+
+    values: Compressed
+    gate: Compressed
+
+    def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
+        values, sides = self.values.load(restore, perturbation), self.gate.load(restore, None)
+        kind = torch.finfo(values.dtype)
+        for threshold in set(restore.thresholds) - {kind.max}:  # which stands for no second threshold
+            gap = max(abs(threshold), kind.eps) * kind.eps
+            values = torch.where(sides > threshold, values.clamp_min(threshold + gap), values)
+            values = torch.where(sides < threshold, values.clamp_max(threshold - gap), values)
+            values.masked_fill_(sides == threshold, threshold)
+        return values
 
 
 @dataclass

@@ -21,7 +21,8 @@ from comet.rules.requirements import Values
 from comet.runtime import derived
 from comet.runtime.devices import Host
 from comet.runtime.handle import Activation, Handle, StandIn
-from comet.runtime.saves import EXCLUDED, Saves, consumer_of
+from comet.runtime.modules import EXCLUDED
+from comet.runtime.saves import Saves, consumer_of
 
 _PATIENCE = 25  # later nodes to wait for an op that makes a softmax safe
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
@@ -76,7 +77,7 @@ class Tracer:
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
         saves, number, kind = self._saves, len(self.trace), kind_of(tensor)
-        if kind is Kind.PARAMETER:
+        if kind is Kind.PARAMETER or isinstance(tensor, nn.Parameter):
             self.trace.append(Save(number, kind))
             return Handle(tensor)
         if kind is Kind.ACTIVATION and (device := saves.runtime.devices.current(tensor)) is not None:
@@ -105,7 +106,10 @@ class Tracer:
             if handles := list(self._alive(pending)):
                 is_held = internals.storage_users(handles[0].held) > len(handles)
                 if not is_held or handles[0].made_here:
+                    before = len(sites := self._saves.executor.sites)
                     self._encode(pending, handles, AFTER_END if is_held else END)
+                    for site in sites[before:]:
+                        site.held = is_held and site.form != "exact"
 
     def _first_save(self, tensor: Tensor, number: int) -> int:
         """The report counts a storage once."""
@@ -134,7 +138,7 @@ class Tracer:
         producer = base.grad_fn
         if stack.reason != EXCLUDED and (producer is None or type(producer).__name__ == "ToCopyBackward0"):
             first = self._first_save(tensor, number)
-            if saves.take_cast(handle, base, stack.module, first == number):
+            if saves.take_cast(handle, base, stack.module, first == number, True):
                 self.trace.append(Save(number, Kind.CAST, handle.place, storage=first, caller=caller))
                 return handle
         handle.made_here = (
@@ -146,6 +150,8 @@ class Tracer:
         saves.waiting[number], handle.sought_by = ref(handle), saves.graph.token
         saves.graph.sought += 1
         saves.apply(stack, handle)
+        if stack.checkpointed and handle.needs_grad:
+            saves.graph.search.open_region(handle)
         if self._add(handle).first == number and producer is not None and saves.runtime.derives:
             derived.note_origin(handle, producer)
         return handle
@@ -189,6 +195,8 @@ class Tracer:
             return False
         for handle in handles:
             follower = handle.follower and handle.follower()
+            if handle.number in self._saves.graph.search.awaited:
+                return False
             if handle.consumer is None or (
                 follower and follower.origin and follower.number in self._saves.waiting
             ):

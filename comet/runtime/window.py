@@ -32,13 +32,13 @@ class Window:
             self.flights.append(flight)
             self.nbytes += flight.nbytes
 
-    def advance(self, room: int | None = None, drain: bool = False) -> None:
-        """Finishes what has arrived. Waits until a flight of `room` bytes fits, or with `drain` for all."""
+    def advance(self, room: int | None = None, until: Callable[[], bool] | None = None) -> None:
+        """Finishes what has arrived. Waits until a flight of `room` bytes fits, and `until` that holds."""
         with self.lock:
             while self.flights:
                 oldest = self.flights[0]
                 if not oldest.has_arrived():
-                    if not (drain or (room is not None and self._is_full(room))):
+                    if not ((until and not until()) or (room is not None and self._is_full(room))):
                         return
                     oldest.wait()
                 self.flights.popleft()
@@ -46,7 +46,7 @@ class Window:
                 oldest.finish()
 
     def drain(self) -> None:
-        self.advance(drain=True)
+        self.advance(until=lambda: False)
 
     def _is_full(self, room: int) -> bool:
         count = len(self.flights)

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from comet import internals
 from comet.codec.backend import is_capturing
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
 from comet.rules.lookup import RULES, argument_names
+from comet.runtime.functions import FunctionRules, checked_rules
 from comet.runtime.modules import Exclusions, ModuleTracker
+from comet.training.calibration import calibrate
 from comet.training.region import Region, Results
-from comet.training.report import Report
+from comet.training.report import Report, held_notes
 from comet.training.steps import WHOLE_MODEL, Steps
+from comet.training.tripwire import Tripwire
 
-_NEVER_CALLED = (
-    "gradients were computed, but nothing was compressed: the module that comet is attached to was not "
-    "called, or was compiled as a whole. Attach to the module that the training step calls, or put the step "
-    "under `with compressor:`, and compile the model's blocks one by one."
+_NOT_WATCHED = (
+    "No linear or convolutional module was seen in the latest step, so the noise is not watched between "
+    "measurements."
 )
 
 
@@ -75,6 +76,8 @@ class ActivationCompressor:
         exclude: Modules, or shell patterns of their names, whose saves stay exact.
         offload: Keep the compressed tensors of a GPU in pinned host memory.
         verify: Check the bound on every saved tensor, which is slow.
+        rules: For each custom Function, how its backward reads each tensor that it saves, in order: "linear",
+            "smooth" or "exact".
     """
 
     __module__ = "comet"
@@ -88,6 +91,7 @@ class ActivationCompressor:
         exclude: Exclusions = (),
         offload: bool = False,
         verify: bool = False,
+        rules: FunctionRules | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -102,28 +106,49 @@ class ActivationCompressor:
         self._model = _unwrapped(model)
         seed = torch.initial_seed() if seed is None else int(seed)
         modules = ModuleTracker(self._model, exclude, names_from=model)
-        self._steps = Steps(self._model, policy or GradientNoise(), modules, seed, offload, verify)
+        self._steps = Steps(
+            self._model, policy or GradientNoise(), modules, seed, offload, verify, checked_rules(rules)
+        )
         self._thread = _ThreadState()
         self._lock = threading.Lock()
         self._call: _Call | None = None
         self._users = 0  # of `_call`: the attachment, and each open block
         self._attached = False
-        self._tripwire: RemovableHandle | None = None
+        self._tripwire = Tripwire(self._steps)
 
     def report(self) -> Report:
         """What the latest forward pass saved, and how. It prints as a table."""
         steps = self._steps
         steps.window.drain()
-        notes = steps.policy.notes() + ([] if steps.sites else ["No forward pass has saved anything yet."])
-        return Report(steps.sites, repr(steps.policy), steps.count, steps.policy.noise(steps.sites), notes)
+        notes = steps.policy.notes() + held_notes(steps.sites)
+        noise = steps.policy.noise(steps.sites) if steps.sites else None
+        if noise and steps.watch.is_blind and any(site.terminal for site in steps.sites):
+            notes.append(_NOT_WATCHED)
+        if noise and steps.policy.is_rough(steps.sites):
+            notes.append("The noise is a rough estimate, since much of it has not been measured.")
+        if not steps.sites:
+            notes.append(self._tripwire.note or "No forward pass has saved anything yet.")
+        return Report(steps.sites, repr(steps.policy), steps.count, noise, notes)
+
+    def calibrate(self, closure: Callable[[], torch.Tensor]) -> None:
+        """Settles the bounds before training, by running `closure` and the backward pass of its loss.
+
+        The closure should compute the loss of a typical batch, which may be small. Every `.grad`, the model's
+        buffers and the random state stay as they were. In distributed training, call it on all ranks.
+        """
+        calibrate(self._steps, self._model, closure, nullcontext() if self._attached else self)
 
     def state_dict(self) -> dict[str, Any]:
         """The policy's state and the dither's position, as plain Python values."""
-        return self._steps.policy.state_dict() | {"steps": self._steps.count, "streams": self._steps.seeds}
+        steps = self._steps
+        return (
+            steps.policy.state_dict() | {"steps": steps.count, "streams": steps.seeds} | steps.hazards.state()
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, so that a resumed run starts settled."""
         self._steps.policy.load_state_dict(state)
+        self._steps.hazards.load_state(state)
         self._steps.stop_measuring()
         self._steps.count, self._steps.seeds = state.get("steps", 0), state.get("streams", 0)
 
@@ -132,7 +157,7 @@ class ActivationCompressor:
         if self._attached:
             self._attached = False
             self._release_call()
-        self._remove_tripwire()
+        self._tripwire.remove()
         self._steps.stop_measuring()
         self._steps.policy.release()
         self._steps.window.drain()
@@ -164,15 +189,7 @@ class ActivationCompressor:
             return
         self._hold_call()
         self._attached = True
-        trained = [p for p in self._model.parameters() if p.requires_grad and internals.is_plain(p)]
-        if trained:
-            warn = unserializable_hook(lambda gradient: self._steps.warn_once(_NEVER_CALLED))
-            self._tripwire = trained[-1].register_hook(warn)
-
-    def _remove_tripwire(self) -> None:
-        if self._tripwire is not None:
-            self._tripwire.remove()
-            self._tripwire = None
+        self._tripwire.install(self._model)
 
     def _hold_call(self) -> None:
         with self._lock:
@@ -198,6 +215,10 @@ class ActivationCompressor:
         """Why no region can be opened here, if none can."""
         if not internals.hooks_allowed():
             return "torch.func's transforms allow no saved-tensor hooks, so they run uncompressed."
+        if internals.in_func_jvp():
+            return (
+                "the model runs within torch.func.jvp, and so uncompressed: attach to a module around that."
+            )
         if torch.cuda.is_initialized() and is_capturing(torch.device("cuda")):
             return "sizes are not known during CUDA graph capture, so the captured step is uncompressed."
         outer = internals.active_pack_hook()
@@ -217,7 +238,7 @@ class ActivationCompressor:
         if self._thread.region is not None or internals.backward_id() != -1:
             yield self._thread.region
             return
-        self._remove_tripwire()
+        self._tripwire.was_called = True
         if refusal := self._refusal():
             self._steps.warn_once(refusal)
             yield None
@@ -249,13 +270,14 @@ def attach(
     exclude: Exclusions = (),
     offload: bool = False,
     verify: bool = False,
+    rules: FunctionRules | None = None,
 ) -> ActivationCompressor:
     """Compresses what every forward pass of `model` saves, until `detach()` is called on the result.
 
     The training loop stays as it is. The arguments are those of `ActivationCompressor`.
     """
     compressor = ActivationCompressor(
-        model, policy, seed=seed, exclude=exclude, offload=offload, verify=verify
+        model, policy, seed=seed, exclude=exclude, offload=offload, verify=verify, rules=rules
     )
     compressor._attach()
     return compressor

@@ -1,6 +1,6 @@
 """A stretch of one thread's work within which saved tensors are compressed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 from comet import internals
 from comet.runtime.forward import ForwardPass
-from comet.runtime.handle import Handle
+from comet.runtime.handle import Activation, Handle
 from comet.training.steps import Steps
 
 
@@ -27,6 +27,10 @@ def _tensors_in(value: object, depth: int = 6) -> Iterator[Tensor]:
         yield from _tensors_in(vars(value), depth)
 
 
+class _SavedInBackward(Handle):
+    __slots__ = ()
+
+
 class Region:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
@@ -37,7 +41,7 @@ class Region:
     def pack(self, tensor: Tensor) -> Handle:
         if internals.backward_id() != -1:  # it serves a second derivative
             with internals.without_overrides():
-                return Handle(tensor.detach())
+                return _SavedInBackward(tensor.detach())
         try:
             frame = internals.frame_at(1)
         except ValueError:  # no Python code called the op
@@ -53,19 +57,31 @@ class Region:
     def unpack(self, handle: Handle) -> Tensor:
         steps = self._steps
         if internals.backward_id() != steps.backward or self._forward is not None:
+            if type(handle) is _SavedInBackward:  # its backward pass may be nested in the user's
+                return handle.unpack()
+            if type(handle) is Activation and torch.is_grad_enabled() and internals.backward_id() != -1:
+                steps.hazards.differentiated(handle)
             with internals.without_overrides():
-                self._on_backward(None)
-        if steps.measured is None or (perturbation := steps.perturbation()) is None:
+                self._on_backward()
+        prober = None if steps.measured is None else steps.measured.prober
+        if prober is None or (perturbation := prober.running.perturbation) is None:
             return handle.stored.load(handle.restore, None) if handle.tensor is None else handle.unpack()
         tensor = handle.unpack(perturbation)
         # A custom Function may overwrite what it reads, and the user's own pass is still to come.
-        return tensor.clone() if internals.function_of(internals.running_node()) else tensor
+        return tensor.clone() if prober.running.in_function else tensor
 
     @internals.never_compiled
-    def _on_backward(self, gradients: Sequence[Tensor | None] | None) -> None:
+    def _on_backward(self) -> None:
         if internals.backward_id() != -1:
             self.end()  # if backward was called within the region
-        self._steps.in_backward(gradients)
+        self._steps.in_backward()
+
+    def _at_result(self, gradients: internals.Gradients) -> None:
+        if not torch.compiler.is_compiling():
+            self._on_backward()
+            steps = self._steps
+            if steps.measured is not None and steps.backward == internals.backward_id():
+                steps.measured.at_result(gradients)
 
     @internals.never_compiled
     def results(self, value: object) -> None:
@@ -76,8 +92,9 @@ class Region:
             nodes = [node for tensor in _tensors_in(value) if (node := tensor.grad_fn) is not None]
             self._forward.reach(nodes)
         if (measured := self._steps.measured) is not None and measured.wants_probes:
+            measured.add_results(nodes)
             for node in nodes:
-                node.register_prehook(self._on_backward)
+                node.register_prehook(self._at_result)
 
     @internals.never_compiled
     def end(self) -> None:
@@ -90,7 +107,7 @@ class Region:
     @contextmanager
     def hooked(self) -> Iterator[None]:
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
+            with self._steps.watching(), torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
                 yield
             self.end()
         except RuntimeError as error:

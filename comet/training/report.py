@@ -29,6 +29,19 @@ def _bound(site: Site) -> str:
     return "" if site.bound is None else f"{site.bound:.3g} {site.unit}".strip()
 
 
+def held_notes(sites: list[Site]) -> list[str]:
+    """The ratio counts on the caller to drop what the forward pass returned."""
+    held, raw = sum(site.raw_bytes for site in sites if site.held), sum(site.raw_bytes for site in sites)
+    if held <= raw / 10:
+        return []
+    stored = sum(site.stored_bytes for site in sites)
+    return [
+        f"{readable_bytes(held)} were still held when the forward pass ended, as outputs or caches are. If "
+        f"you keep them until backward, the saving is {raw / (stored + held):.1f}× only: drop them, or do "
+        "not return them."
+    ]
+
+
 class Report:
     """`raw_bytes` is what autograd would have kept alive: each storage once, and none that the model or the
     caller holds anyway. `noise` estimates ‖ĝ - g‖² / ‖g‖², and is None where the policy cannot.

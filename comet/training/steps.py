@@ -2,19 +2,21 @@
 
 import warnings
 import weakref
-from collections.abc import Sequence
+from functools import partial
 from threading import RLock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from comet import internals
 from comet.measure.step import MeasuredStep
+from comet.measure.watch import Watch
 from comet.planning.sites import Site
 from comet.policies.base import Policy
+from comet.runtime.consumers import Knowledge
 from comet.runtime.devices import Devices
 from comet.runtime.forward import ForwardPass
-from comet.runtime.handle import Perturbation
+from comet.runtime.hazards import Hazards
 from comet.runtime.modules import ModuleTracker
 from comet.runtime.saves import Runtime
 from comet.runtime.site_cache import SiteCache
@@ -29,41 +31,61 @@ def _rank() -> int:
 
 
 def _obstacle_in(model: nn.Module) -> str:
-    sharded = any(
-        kind.__module__.startswith("torch.distributed.fsdp")
-        for m in model.modules()
-        for kind in type(m).__mro__
-    )
-    return "FSDP gathers and reduces within the backward pass" if sharded else ""
+    is_flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+    return "the first FSDP gathers weights ahead of their use (fully_shard does not)" if is_flat else ""
+
+
+class _Warnings(set[str]):
+    """Gives each warning once."""
+
+    def __call__(self, message: str) -> None:
+        if message not in self:
+            self.add(message)
+            warnings.warn(f"comet: {message}", stacklevel=1)
 
 
 class Steps:
     def __init__(
-        self, model: nn.Module, policy: Policy, modules: ModuleTracker, seed: int, offload: bool, verify: bool
+        self,
+        model: nn.Module,
+        policy: Policy,
+        modules: ModuleTracker,
+        seed: int,
+        offload: bool,
+        verify: bool,
+        rules: dict[type, tuple[str, ...]],
     ) -> None:
         self.policy = policy
+        self.warn_once = _Warnings()
+        self.hazards = Hazards(self.warn_once)
+        known = Knowledge(tied_weights(model), modules.excluded_parameters, rules, self.hazards)
         self.runtime = Runtime(
-            modules, Devices(offload), SiteCache(policy, verify), tied_weights(model), policy.may_recompute
+            modules, Devices(offload), SiteCache(policy, verify), known, policy.may_recompute
         )
         self.window = self.runtime.devices.window
+        self.watch = Watch(self.runtime.devices)
+        self.is_calibrating = self._has_alarmed = False
         self.sites: list[Site] = []  # of the latest forward pass
         self.count = 0  # of steps
         self.seeds = 0  # drawn so far
         self.backward = -1  # the id of the user's running backward pass
         self.measured: MeasuredStep | None = None
         self._model, self._seed = weakref.ref(model), seed
-        self._warned: set[str] = set()
         self._lock = RLock()
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"comet: {message}", stacklevel=1)
 
     def _next_seed(self) -> int:
         """Of a forward pass, whose streams derive theirs from it, or of a measurement's probes."""
         self.seeds += 1
         return (self._seed * 0x9E3779B97F4A7C15 + _rank() * 0xD1B54A32D192ED03 + (self.seeds << 20)) % 2**64
+
+    def watching(self) -> Watch:
+        """The context for a region."""
+        with self._lock:
+            self._drop_failed_backward()
+            self.watch.abandon()
+            if self.policy.is_adaptive and self.policy.is_due() and (model := self._model()) is not None:
+                self.watch.choose_layers(model)
+        return self.watch
 
     def begin_forward(self, first_node: int) -> ForwardPass:
         with self._lock:
@@ -72,6 +94,8 @@ class Steps:
                 model = self._model()
                 obstacle = _obstacle_in(model) if request.probes and model is not None else ""
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
+            if self.measured is not None:
+                self.measured.passes += 1
             return ForwardPass(self.runtime, first_node, self._next_seed(), self.measured)
 
     def end_forward(self, forward: ForwardPass) -> None:
@@ -79,36 +103,37 @@ class Steps:
         if forward.saves.compiled_whole:
             self.warn_once(WHOLE_MODEL)
 
-    def _drop_failed_backward(self) -> None:
+    def _drop_failed_backward(self, which: int | None = None) -> None:
         """If backward raised, its end callback never ran, so clear the stale state."""
-        if self.backward != -1:
-            self.backward = -1
-            self.stop_measuring()
-
-    def perturbation(self) -> Perturbation | None:
-        """The running probe's. The user's own pass may go on meanwhile, in another device's thread."""
-        measured = self.measured
-        return None if measured is None or internals.backward_id() == self.backward else measured.perturbation
+        with self._lock:
+            if self.backward != -1 and which in (None, self.backward):
+                self.backward = -1
+                self.stop_measuring()
 
     def stop_measuring(self) -> None:
+        self.watch.abandon()
         if self.measured is not None:
             self.measured.abandon()
             self.measured = None
 
-    def in_backward(self, gradients: Sequence[Tensor | None] | None = None) -> None:
+    def in_backward(self) -> None:
         """Called whenever a backward pass is seen. One that builds a graph is part of a larger step."""
         current, measured = internals.backward_id(), self.measured
-        if current in (-1, self.backward) or torch.is_grad_enabled() or (measured and measured.perturbation):
+        is_probing = measured and measured.prober and measured.prober.running.perturbation
+        if current in (-1, self.backward) or torch.is_grad_enabled() or is_probing:
             return
         with self._lock:
             if current == self.backward:  # each device has a thread of its own in one backward pass
                 return
             self._drop_failed_backward()
             self.backward, measured = current, self.measured
-        internals.after_backward(lambda: self._end_backward(current))
+        # If backward raises, autograd drops the callback without calling it.
+        internals.after_backward(callback := partial(self._end_backward, current))
+        weakref.finalize(callback, self._drop_failed_backward, current).atexit = False
+        self.watch.begin_backward()
         if measured is not None:
             model = self._model()
-            measured.begin_backward(gradients, () if model is None else model.parameters())
+            measured.begin_backward(() if model is None else model.parameters())
 
     @internals.never_compiled
     def _end_backward(self, which: int) -> None:
@@ -117,8 +142,22 @@ class Steps:
                 return
             measured, self.measured, self.backward = self.measured, None, -1
             self.count += 1
-            self.policy.learn(self.sites, None if measured is None else measured.finish())
-        if self.count == 16 and WHOLE_MODEL not in self._warned:
+            kappa = findings = None
+            for reading in self.watch.end_backward(self.sites, wait=measured is not None):
+                if reading.kappa is not None:
+                    self.policy.observe(reading.kappa, reading.sites)
+                kappa = reading.kappa if reading.sites is self.sites else None
+            if measured is not None:
+                model = self._model()
+                findings = measured.finish(
+                    kappa, {} if model is None else internals.sharded_parameters(model)
+                )
+            self.policy.learn(self.sites, findings)
+            alarm, self.policy.alarm = self.policy.alarm, ""
+        if alarm and not (self.is_calibrating or self._has_alarmed):
+            self._has_alarmed = True
+            self.warn_once(alarm)
+        if self.count == 16 and WHOLE_MODEL not in self.warn_once:
             self._warn_of_no_saving()
 
     def _warn_of_no_saving(self) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ from tests.integrations.common import (
     run_example,
     stack,
 )
+from tests.training.setups import Scorer, ranking
 
 STEPS = 5
 
@@ -42,11 +44,11 @@ def on_all_ranks(tensor):
     return gathered
 
 
-def wrap(kind, model):
+def wrap(kind, model, blocks):
     if kind != "fsdp":
         return nn.parallel.DistributedDataParallel(model, static_graph=kind == "static_graph")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for block in model:
+    for block in blocks:
         fully_shard(block, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -58,7 +60,7 @@ def train(kind, where):
     # Only rank 0 probes in "alone": a probe that entered a collective would hang or mix up the reductions.
     policy = comet.policies.GradientNoise(probes=where != "alone" or dist.get_rank() == 0)
     compressor = comet.attach(inner, policy) if where == "before" else None
-    model = wrap(kind, inner)
+    model = wrap(kind, inner, inner)
     if where == "block":
         compressor = comet.ActivationCompressor(model, policy)
     compressor = compressor or comet.attach(inner if where == "inner" else model, policy)
@@ -80,6 +82,37 @@ def train(kind, where):
         agree &= torch.equal(*on_all_ranks(found))
     report = compressor.report().to_dict()
     return {"noises": noises, "agree": agree, "probed": has_probed(compressor)} | report
+
+
+def calibrated(kind):
+    """Both ranks see the same pairs, so the noise of their mean is half of each one's own."""
+    torch.manual_seed(0)
+    inner = Scorer("plain")
+    plain, model = copy.deepcopy(inner), wrap(kind, inner, inner.blocks)
+    compressor, noises = comet.attach(model), []
+    loss = partial(ranking, calls=1 if kind == "ddp" else 2)
+    compressor.calibrate(lambda: loss(model, 1000))
+    assert all(parameter.grad is None for parameter in model.parameters())
+    for step in range(3):
+        for each in (model, plain):
+            each.zero_grad()
+            loss(each, step).backward()
+        noises.append(2 * noise(whole_gradient(model), whole_gradient(plain)))
+    return {"noises": noises} | compressor.report().to_dict()
+
+
+def with_momentum(kind):
+    torch.manual_seed(0)
+    model = stack(mlp_block)
+    model = wrap(kind, model, model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.9)
+    compressor, ratios = comet.attach(model, comet.policies.COMET(optimizer, share=0.03)), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        loss_of(model(torch.randn(128, 64))).backward()
+        optimizer.step()
+        ratios.append(compressor.report().ratio)
+    return {"first": ratios[0]} | compressor.report().to_dict()
 
 
 def dither():
@@ -106,6 +139,8 @@ def main(directory, cases):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     with comet_warnings() as messages:
         findings = {case: train(*case.split("-")) for case in cases} | {"dither": dither()}
+        findings["calibrated"] = {kind: calibrated(kind) for kind in ("ddp", "fsdp")}
+        findings["comet"] = [with_momentum(kind) for kind in ("ddp", "fsdp")]
     (directory / f"{os.environ['RANK']}.json").write_text(json.dumps(findings | {"warnings": messages}))
     imagenet(directory)
 

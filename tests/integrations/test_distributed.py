@@ -78,9 +78,25 @@ def test_probes_run_under_ddp(ranks, case):
 
 
 @pytest.mark.parametrize("case", sorted(set(CASES) - set(DDP)))
-def test_the_report_says_why_probes_cannot_run(ranks, case):
-    assert not ranks[0][case]["probed"]
+def test_probes_cover_stretches_under_fsdp(ranks, case):
+    assert ranks[0][case]["probed"]
     assert "FSDP" in ranks[0][case]["notes"][0]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_ranking_loss_is_held_after_calibration(ranks, kind):
+    for findings in (each["calibrated"][kind] for each in ranks):
+        assert all(0.003 < noise < 0.1 for noise in findings["noises"])
+        assert 1 / 3 < findings["noise"] / np.mean(findings["noises"]) < 3
+        assert findings["ratio"] > 2
+
+
+def test_comet_finds_its_momentum_under_fsdp(ranks):
+    plain, sharded = ranks[0]["comet"]
+    assert sharded["notes"] == plain["notes"]
+    assert "optimizer" not in str(sharded["notes"])
+    assert sharded["ratio"] == pytest.approx(plain["ratio"], rel=0.1)
+    assert sharded["ratio"] != pytest.approx(sharded["first"], rel=0.05)
 
 
 def test_ranks_draw_different_dither(ranks):

@@ -7,7 +7,16 @@ from torch.func import functional_call, grad, jacrev, vmap
 
 import comet
 from tests.conftest import needs_gpu
-from tests.integrations.common import comet_warnings, gradient, loss_of, mlp_block, noise, stack, twins
+from tests.integrations.common import (
+    comet_warnings,
+    flat_gradient,
+    gradient,
+    loss_of,
+    mlp_block,
+    noise,
+    stack,
+    twins,
+)
 
 
 def test_torch_func_around_the_model():
@@ -101,3 +110,53 @@ def test_a_captured_step_replays():
     for found, exact in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(found.grad, exact.grad)
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize("where", ["around", "within"])
+def test_jvp_trains_correctly(where):
+    class Slope(nn.Sequential):
+        def forward(self, x):
+            return sum(torch.func.jvp(self[0], (x,), (x.flip(0),)))
+
+    inner, x = stack(mlp_block), torch.randn(128, 64)
+    model, plain = twins(Slope(inner))
+    comet.attach(inner if where == "around" else model)
+    with comet_warnings() as messages:
+        for _ in range(3):
+            assert noise(gradient(model, x), gradient(plain, x)) < 0.05
+    assert ["jvp" in message for message in messages] == [True] * (where == "around")
+
+
+def test_batched_gradients():
+    (model, plain), x, rows = twins(stack(mlp_block)), torch.randn(128, 64), torch.randn(3, 128, 64)
+    comet.attach(model)
+    for _ in range(4):
+        found = [
+            torch.autograd.grad(m(x), m[0][0].weight, rows, is_grads_batched=True) for m in (model, plain)
+        ]
+        assert 0 < noise(found[0][0], found[1][0]) < 0.1
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_compiling_the_whole_model_after_some_steps_is_told(in_place):
+    model, x = mlp_block(), torch.randn(128, 64)
+    compressor = comet.attach(model)
+    gradient(model, x)
+    compiled = model.compile(backend="aot_eager") if in_place else torch.compile(model, backend="aot_eager")
+    with comet_warnings() as messages:
+        for _ in range(5):
+            gradient(model, x, compiled)
+    assert len(messages) == 1
+    assert "compiled as a whole" in messages[0]
+    assert compressor.report().ratio == 1
+
+
+def test_compiled_autograd():
+    (model, plain), x = twins(stack(mlp_block, 1)), torch.randn(128, 64)
+    comet.attach(model)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+        for _ in range(3):
+            model.zero_grad()
+            backward(loss_of(model(x)))
+    assert 0 < noise(flat_gradient(model), gradient(plain, x)) < 0.05

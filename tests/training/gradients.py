@@ -10,6 +10,7 @@ from torch import nn
 import comet
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
+from comet.runtime.stored import Compressed
 
 
 class Apply(nn.Module):
@@ -74,10 +75,13 @@ def forms(report):
 
 
 def live_bytes():
-    """Of all the storages that Python can see."""
+    """Of all the storages and streams that Python can see."""
     gc.collect()
     tensors = (
         o for o in gc.get_referrers(torch.Tensor) if type(o) is torch.Tensor and o.layout == torch.strided
     )
     storages = [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+    streams = sum(
+        len(getattr(o, "on_cpu", b"")) for o in gc.get_referrers(Compressed) if type(o) is Compressed
+    )
+    return streams + sum({storage._cdata: storage.nbytes() for storage in storages}.values())

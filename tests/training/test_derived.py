@@ -16,7 +16,7 @@ NORMS = {
     "plain": lambda x, w, b: F.batch_norm(x, None, None, training=True),
     "group": lambda x, w, b: F.group_norm(x, 2, w, b),
 }
-ACTIVATIONS = {"in place": lambda z: F.silu(z, inplace=True), "gelu": F.gelu, "hardswish": F.hardswish}
+ACTIVATIONS = {"in place": lambda z: F.silu(z, inplace=True), "gelu": F.gelu, "mish": F.mish}
 
 
 def block(norm="batch", activation=F.silu):

@@ -60,7 +60,7 @@ class Run:
 def measured_steps(monkeypatch):
     """For each measured step, how many times backward was repeated."""
     counts = []
-    start, repeat = MeasuredStep.__init__, comet.measure.probes.repeat_backward
+    start, repeat = MeasuredStep.__init__, comet.measure.probes.rerun
 
     def counting_start(*arguments):
         counts.append(0)
@@ -71,7 +71,7 @@ def measured_steps(monkeypatch):
         return repeat(*arguments)
 
     monkeypatch.setattr(MeasuredStep, "__init__", counting_start)
-    monkeypatch.setattr(comet.measure.probes, "repeat_backward", counting_repeat)
+    monkeypatch.setattr(comet.measure.probes, "rerun", counting_repeat)
     return counts
 
 
@@ -120,20 +120,26 @@ def test_it_follows_a_model_that_learns():
     assert 0.01 < error / square < 0.1
 
 
-@pytest.mark.parametrize("change", ["size", "unfreezing"])
-def test_it_measures_again_after_a_sudden_change(measured_steps, change):
+def test_it_measures_again_when_layers_are_unfrozen(measured_steps):
     model = models.Cnn()
-    model.stem.requires_grad_(change == "size")
-    model.blocks.requires_grad_(change == "size")
+    model.stem.requires_grad_(False), model.blocks.requires_grad_(False)
     run = Run(model, None)
-    run.train(16)
+    run.train(18)
     measured_steps.clear()
     model.requires_grad_(), run.twin.requires_grad_()
-    size = 48 if change == "size" else 16
-    run.train(6, size)
+    run.train(6)
     assert len(measured_steps) == 5
-    assert run.noise(3, size) < 0.075
+    assert run.noise(3) < 0.075
     assert sum(site.multiple != site.start for site in run.compressor._steps.sites) > 5
+
+
+def test_settling_takes_few_passes_and_a_new_size_none(measured_steps):
+    run = Run(models.Transformer(), None)
+    run.train(18, 2)
+    assert sum(measured_steps) <= 16
+    measured_steps.clear()
+    assert run.noise(4, 8) < 0.075
+    assert sum(measured_steps) <= 1
 
 
 def test_comet_holds_the_error_to_a_share_of_the_momentum(device):

@@ -1,6 +1,7 @@
 """Probes do no harm, and judge what has no rule."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,8 +13,10 @@ import comet
 from comet.measure.sketch import Sketcher
 from comet.policies import GradientNoise
 from comet.rules.requirements import Values
+from tests.integrations.common import has_probed
 from tests.training import models
 from tests.training.gradients import Apply, flat_gradient, forms, gradient, live_bytes, noise_between
+from tests.training.setups import Twins
 
 
 def notes(compressor):
@@ -39,34 +42,51 @@ def test_the_users_gradients_are_the_same_with_and_without_probes(device):
             kept.append(output)
 
         model.layers[0].register_forward_hook(keep)
-        comet.attach(model, GradientNoise(probes=probes), seed=0)
+        compressor = comet.attach(model, GradientNoise(probes=probes), seed=0)
         for step in range(2):
             torch.manual_seed(step)
             model(step).backward()
         results.append([flat_gradient(model), kept[-1].grad, torch.get_rng_state()])
         passes.append(len(calls))
-    assert passes[0] > passes[1] == 2
+        assert has_probed(compressor) == probes
+    assert passes == [2, 2]
     for probed, plain in zip(*results, strict=True):
         torch.testing.assert_close(probed, plain, rtol=0, atol=0 if device.type == "cpu" else 1e-6)
 
 
-def test_a_probe_keeps_no_second_set_of_gradients():
-    layers = nn.Sequential(*(module for _ in range(8) for module in (nn.Linear(512, 512), nn.GELU())))
-    peaks = []
-
-    def watched(x):
-        x.register_hook(lambda _: peaks.append(live_bytes()))
-        return layers(x)
-
-    model = Apply(watched, torch.randn(16, 512))
-    model.layers = layers
+def test_a_probe_keeps_no_second_set_of_gradients(monkeypatch):
+    model = nn.Sequential(*(module for _ in range(8) for module in (nn.Linear(512, 512), nn.GELU())))
+    held, add = [], Sketcher.add
     comet.attach(model)
-    aliases = [parameter.detach() for parameter in layers.parameters()]  # so that every count has the weights
-    for _ in range(2):
-        model().sum().backward()
-    assert peaks[-1] > sum(alias.nbytes for alias in aliases)
-    assert len(peaks) > 3
-    assert max(peaks) - peaks[-1] < 1.5 * 512 * 512 * 4
+    model(torch.randn(16, 512)).sum().backward()
+    aliases = [parameter.detach() for parameter in model.parameters()]  # so that the count has the weights
+    start = live_bytes()
+    assert start >= sum(alias.nbytes for alias in aliases)
+    monkeypatch.setattr(Sketcher, "add", lambda *arguments: held.append(live_bytes()) or add(*arguments))
+    model(torch.randn(16, 512)).sum().backward()
+    assert len(held) > 2 * 16
+    assert 512 * 512 * 4 < max(held) - start < 2 * 512 * 512 * 4
+
+
+def test_a_probe_undoes_nothing_that_others_do_meanwhile(monkeypatch):
+    model, draws, add = models.Cnn(), [], Sketcher.add
+    (other := torch.ones(3, requires_grad=True) * 2).retain_grad()
+
+    def meanwhile():
+        draws.append(torch.rand((), dtype=torch.float64).item())
+        other.sum().backward(retain_graph=True)
+
+    def add_and_yield(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(meanwhile).result()
+        add(*arguments)
+
+    compressor = comet.attach(model)
+    model(0).backward()
+    monkeypatch.setattr(Sketcher, "add", add_and_yield)
+    model(1).backward()
+    assert has_probed(compressor)
+    assert len({*draws, torch.rand((), dtype=torch.float64).item()}) == len(draws) + 1 == other.grad[0] + 1
 
 
 class Overwriting(torch.autograd.Function):
@@ -130,13 +150,34 @@ def test_a_site_whose_bias_shows_is_tightened(monkeypatch, add_rule):
     assert 0 < site.multiple <= compressor.state_dict()["sites"][site.name]["limit"] < site.cap
 
 
-def test_a_loss_that_bypasses_the_probed_output_is_noticed():
-    model = Apply(lambda x, y: (F.gelu(x).sum(), F.silu(y).sum()), *torch.randn(2, 64, 64))
-    compressor = comet.attach(model)
-    for _ in range(6):
-        sum(model()).backward()
-    assert "one output" in notes(compressor)
-    assert all(site.multiple == site.start for site in compressor._steps.sites)
+class Branching(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.trunk = nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(64, 64), nn.GELU())))
+        self.heads = nn.ModuleList(nn.Linear(64, 64) for _ in range(outputs))
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        return [hidden, *(head(hidden) for head in self.heads)]
+
+
+@pytest.mark.parametrize("way", ["two outputs", "many outputs", "an inner output", "a hook that reverses"])
+def test_probes_follow_the_gradient_by_every_way(way):
+    model = Branching(12 if way == "many outputs" else 2)
+    if way == "a hook that reverses":
+        model.trunk[2].register_full_backward_hook(lambda module, dx, dy: (-3 * dx[0],))
+
+    def loss(model, step):
+        x, target = torch.randn(2, 128, 64, generator=torch.Generator().manual_seed(step))
+        outputs = model(x)[way != "an inner output" :]
+        return sum(F.mse_loss(output, target) for output in outputs)
+
+    run = Twins(model)
+    settled = np.mean(run.noises(loss, 16)[-4:])
+    assert has_probed(run.compressor)
+    assert any(site.multiple > site.start for site in run.compressor._steps.sites if not site.terminal)
+    assert settled < 0.075
+    assert 0.5 < run.compressor.report().noise / settled < 2
 
 
 def test_a_loss_that_is_scaled_in_place_and_module_hooks_do_not_stop_probes():

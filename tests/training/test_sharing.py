@@ -78,5 +78,5 @@ def test_the_gradient_is_that_of_separate_copies(monkeypatch, between):
         return torch.cat([gradient(model, torch.randn(256, 64)) for _ in range(4)])
 
     shared = run()
-    monkeypatch.setattr(SharedCopy, "take", lambda self, stored: None)
+    monkeypatch.setattr(SharedCopy, "take", lambda *_: None)
     assert torch.equal(shared, run())

@@ -1,0 +1,210 @@
+"""Watches the cancellation in every step's gradient, on a few layers and without waiting for a device.
+
+    κ = Σ ‖dy‖² · mean‖x‖² / Σ ‖dW‖²
+
+Here x is the input at one token or position, and dW is summed over all calls of the layer. κ is about 1 if
+the tokens' gradients are unrelated, and large if they cancel. At fixed bounds, noise is proportional to it.
+
+Only a module's hook sees the layers within a checkpointed region. Those hooks are in place only while the
+model runs, so that copies and pickles of it stay plain.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from comet import internals
+from comet.internals import Gradients
+from comet.measure.closed_forms import length
+from comet.planning.sites import Site
+from comet.runtime.devices import Devices
+from comet.runtime.tied import tied_weights
+
+_LAYERS = 6
+_NO_LAYERS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RNNBase, nn.MultiheadAttention)
+
+
+def _eager_modules(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
+    """A hook within a compiled block would make it compile apart from the other blocks."""
+    is_compiled = internals.compiled_original(module) is not None or internals.call_override(module)
+    if not isinstance(module, _NO_LAYERS) and (is_root or not is_compiled):
+        yield module
+        for child in module.children():
+            yield from _eager_modules(child, is_root=False)
+
+
+def _chosen_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """Spread over the depth, each with the name of its trained matrix or kernel. A module that is more than
+    one layer gives κ only up to a factor, so it serves only if there is no other.
+    """
+    leaves: dict[nn.Module, str] = {}
+    others: dict[nn.Module, str] = {}
+    tied = tied_weights(model)
+    for module in _eager_modules(model):
+        own = [
+            (name, p) for name, p in module.named_parameters(recurse=False) if p.requires_grad and p.ndim > 1
+        ]
+        if own:
+            is_leaf = len(own) == 1 and next(module.children(), None) is None and id(own[0][1]) not in tied
+            (leaves if is_leaf else others)[module] = own[0][0]
+    found = list((leaves or others).items())
+    if len(found) <= _LAYERS:
+        return dict(found)
+    # Every other one is moved on by one, since layers come in pairs, as LoRA's do.
+    return dict(found[(2 * i + 1) * (len(found) - 1) // (2 * _LAYERS) + i % 2] for i in range(_LAYERS))
+
+
+def _nothing(*arguments: object) -> None:
+    return None
+
+
+class _Layer:
+    """It is the module's forward hook."""
+
+    def __init__(self, name: str) -> None:
+        self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
+        self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
+        self.replays = 0  # calls that a reentrant checkpoint will make again in backward
+        self._name = name
+        self._hook: RemovableHandle | None = None
+
+    def __reduce__(self) -> Any:
+        return partial, (_nothing,)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], y: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._see_call(getattr(module, self._name, None), args[0] if args else None, y)
+
+    @internals.never_compiled
+    def _see_call(self, weight: Any, x: Any, y: Any) -> None:
+        if not torch.is_grad_enabled():
+            self.replays += 1
+            return
+        if type(x) is not Tensor or type(y) is not Tensor or not isinstance(weight, Tensor):
+            return
+        if not (weight.requires_grad and x.is_floating_point() and x.numel() and y.ndim and y.numel()):
+            return
+        base = internals.viewed(y)  # a view loses its node if it is changed in place
+        output = y if base is None or base.numel() != y.numel() else base
+        if output.grad_fn is None or not (internals.is_plain(x) and internals.is_plain(weight)):
+            return
+        fan_in = weight.numel() / y.shape[-1 if weight.ndim == 2 or y.ndim < 2 else 1]
+        with internals.without_dispatch_modes():  # selective checkpointing counts a region's ops
+            size = length(x)
+        hook = partial(self._see_dy, weight, fan_in / x.numel(), size, output.output_nr)
+        output.grad_fn.register_prehook(hook)
+
+    def _see_dy(self, weight: Tensor, factor: float, size: Tensor, index: int, gradients: Gradients) -> None:
+        if not torch.compiler.is_compiling() and _is_real(dy := gradients[index]) and weight.requires_grad:
+            self.terms.append((factor, size, length(dy)))  # type: ignore[arg-type]
+            if self._hook is None:
+                self._hook = weight.register_hook(self._see_weight_gradient)
+
+    def _see_weight_gradient(self, gradient: Tensor) -> None:
+        if torch.compiler.is_compiling() or not _is_real(gradient):
+            return
+        if self.replays < 2:
+            self.gradient = length(gradient)
+        else:  # each reentrant region delivers its own part
+            self.gradient = gradient.detach().clone() if self.gradient is None else self.gradient + gradient
+
+    def clear(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self.terms, self.gradient, self._hook = [], None, None
+
+
+def _is_real(gradient: Tensor | None) -> bool:
+    return internals.is_final(gradient) and gradient.is_floating_point()
+
+
+@dataclass
+class Reading:
+    """Of one step."""
+
+    sites: list[Site]
+    kappa: float | None = None  # None if the gradient overflowed or vanished
+    has_arrived: bool = False
+    factors: list[float] = field(default_factory=list, repr=False)
+
+    def take(self, lengths: Tensor) -> None:
+        """`lengths` are ‖x‖ and ‖dy‖ for each factor, and then each layer's ‖dW‖."""
+        squares = [size * size for size in lengths.tolist()]
+        terms = sum(f * squares[2 * i] * squares[2 * i + 1] for i, f in enumerate(self.factors))
+        total = sum(squares[2 * len(self.factors) :])
+        self.kappa = terms / total if 0 < total < math.inf and 0 < terms < math.inf else None
+        self.has_arrived = True
+
+
+class Watch:
+    def __init__(self, devices: Devices) -> None:
+        self.is_blind = True  # no layer was seen in the latest step
+        self._devices = devices
+        self._layers: dict[nn.Module, _Layer] = {}
+        self._readings: deque[Reading] = deque()
+        self._users, self._in_backward, self._lock = 0, False, threading.RLock()
+
+    def choose_layers(self, model: nn.Module) -> None:
+        """κ depends on the layers, so they stay for as long as any of them is seen."""
+        with self._lock:
+            if (
+                self.is_blind
+                and not self._users
+                and (chosen := _chosen_layers(model)).keys() != self._layers.keys()
+            ):
+                self.abandon()
+                self._layers = {module: _Layer(name) for module, name in chosen.items()}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            for module, layer in self._layers.items():
+                internals.set_forward_hook(module, -id(self), layer)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for module in self._layers:
+                    internals.set_forward_hook(module, -id(self), None)
+
+    def begin_backward(self) -> None:
+        if not self._in_backward and any(layer.replays for layer in self._layers.values()):
+            self._in_backward = True
+            self.__enter__()
+
+    def abandon(self) -> None:
+        """Forgets what backward passes have shown since the last step."""
+        if self._in_backward:
+            self._in_backward = False
+            self.__exit__()
+        for layer in self._layers.values():
+            layer.clear()
+
+    def end_backward(self, sites: list[Site], wait: bool) -> list[Reading]:
+        """Returns the readings that are due. Unless `wait`, a GPU's is a step late, whenever it arrives."""
+        seen = [layer for layer in self._layers.values() if layer.gradient is not None]
+        terms = [term for layer in seen for term in layer.terms]
+        lengths = [size for term in terms for size in term[1:]]
+        lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
+        self.abandon()
+        for layer in self._layers.values():
+            layer.replays = 0
+        self.is_blind, late = not seen, 0
+        if seen and (device := self._devices.current(lengths[0])) is not None:
+            self._readings.append(reading := Reading(sites, factors=[term[0] for term in terms]))
+            stacked = torch.stack([size.to(lengths[0].device, non_blocking=True) for size in lengths])
+            device.when_known(stacked, 0, reading.take)
+            late = int(not wait and (device.is_gpu or not reading.has_arrived))
+        due = [self._readings.popleft() for _ in range(len(self._readings) - late)]
+        if due and not due[-1].has_arrived:
+            self._devices.window.advance(until=lambda: due[-1].has_arrived)
+        return due

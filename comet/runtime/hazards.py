@@ -1,0 +1,167 @@
+"""Finds uses of a tensor that its own consumer does not show, and that make its rule unsafe.
+
+A traced pass looks for them in every node that it walks. What it finds holds for all later passes.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import ref
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from comet import internals
+from comet.planning.sites import Place
+from comet.planning.trace import consumer
+from comet.rules.requirements import Exact, Values
+from comet.rules.table import MASKING, REARRANGING, SAFE_BEFORE, SELECTING
+from comet.runtime.handle import Activation, Handle
+
+_PASSING_ON = internals.node_types(REARRANGING | MASKING)
+_SOFTMAXES = internals.node_types(SAFE_BEFORE["BmmBackward0"])
+_MATMULS = internals.node_types(["BmmBackward0"])
+_SELECTING = internals.node_types(SELECTING)
+
+# Any error in the region's input can make it select other values when it is computed again.
+_SELECTS = "a checkpointed region selects by value"
+
+
+@dataclass
+class Hazards:
+    """What one compressor has found so far, by the place of the save."""
+
+    warn: Callable[[str], None]
+    exact: dict[Place, str] = field(default_factory=dict)  # with the reason
+    never_safe: set[Place] = field(default_factory=set)  # softmaxes that feed more than a matmul
+
+    def state(self) -> dict[str, Any]:
+        exact = [[*place, reason] for place, reason in self.exact.items()]
+        return {"exact": exact, "never_safe": sorted(map(list, self.never_safe))}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.exact |= {(module, number): reason for module, number, reason in state.get("exact", ())}
+        self.never_safe |= {(module, number) for module, number in state.get("never_safe", ())}
+
+    def keep_exact(self, handle: Activation, reason: str) -> None:
+        self.exact[handle.place] = reason
+        if handle.tensor is not None and (found := handle.consumer) is not None:
+            handle.consumer = consumer(found.name, found.dtype, Exact(reason), found.strided)
+
+    def differentiated(self, handle: Activation) -> None:
+        """A backward pass that builds a graph reads the save, so its error would enter the loss itself."""
+        if handle.consumer is None or not isinstance(handle.consumer.requirement, Values):
+            return
+        self.exact.setdefault(handle.place, "a backward pass with create_graph=True reads it")
+        if handle.tensor is None:
+            self.warn(
+                "a backward pass with create_graph=True has read compressed tensors, so this step's higher "
+                "derivatives are biased. From the next step on, all that such a pass reads stays exact. To "
+                "spare the first step too, run that forward pass under `with comet.exact():`."
+            )
+
+
+def producer_behind(node: Node | None) -> Node | None:
+    """The op whose result reaches this node's through only views, casts and masks."""
+    while node is not None and type(node) in _PASSING_ON:
+        parents = [parent for parent, _ in node.next_functions if parent is not None]
+        if len(parents) != 1:
+            break
+        node = parents[0]
+    return node
+
+
+def is_packed_elsewhere(node: Node) -> bool:
+    """Whether other saved-tensor hooks than comet's hold what the node saved, as checkpointing's do."""
+    return any(
+        not isinstance(saved, Handle | Tensor | None)
+        for slot in internals.slots_of(type(node))
+        for saved in internals.saved_in(node, slot)
+    )
+
+
+def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
+    seen = dict.fromkeys(root for root in roots if root is not None)
+    stack = list(seen)
+    while stack:
+        yield (node := stack.pop())
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen[parent] = None
+                stack.append(parent)
+
+
+class HazardSearch:
+    """Of one forward pass."""
+
+    def __init__(self, hazards: Hazards) -> None:
+        self.hazards = hazards
+        self.awaited: set[int] = set()  # the saves of inputs whose region has not been walked yet
+        self._starts: list[int] = []  # the sequence number of each checkpointed region's first node
+        self._inputs: list[list[ref[Activation]]] = []
+
+    def open_region(self, handle: Activation) -> None:
+        """Takes an input of a checkpointed region. A reentrant one has run by now, and has one node."""
+        start = internals.next_sequence_number()
+        if not self._starts or self._starts[-1] != start:
+            self._starts.append(start)
+            self._inputs.append([])
+        self._inputs[-1].append(ref(handle))
+        self.awaited.add(handle.number)
+
+    def see(self, node: Node, number: int) -> None:
+        kind = type(node)
+        if self._starts:
+            self._see_in_region(node, number)
+        if kind in _MATMULS or producer_behind(node) is not node:
+            return
+        for parent, _ in node.next_functions:
+            if type(softmax := producer_behind(parent)) in _SOFTMAXES:
+                self._second_consumer(node, softmax)  # type: ignore[arg-type]
+
+    def _see_in_region(self, node: Node, number: int) -> None:
+        is_reentrant = internals.is_reentrant_checkpoint(node)
+        if not (index := bisect_right(self._starts, number + is_reentrant)):
+            return
+        inputs = [handle for reference in self._inputs[index - 1] if (handle := reference())]
+        self.awaited.difference_update(handle.number for handle in inputs)
+        if is_reentrant:
+            self._see_in_backward(node, [handle.place for handle in inputs])
+        elif type(node) in _SELECTING and is_packed_elsewhere(node):
+            for handle in inputs:
+                self.hazards.keep_exact(handle, _SELECTS)
+
+    def _see_in_backward(self, node: Any, places: list[Place]) -> None:
+        """A reentrant region has no graph until backward computes it again."""
+        function, hazards = node.run_function, self.hazards
+
+        def run(*args: Any) -> Any:
+            outputs = function(*args)
+            listed = outputs if isinstance(outputs, tuple | list) else [outputs]
+            graph = nodes_behind(output.grad_fn for output in listed if isinstance(output, Tensor))
+            if not set(places) <= set(hazards.exact) and any(type(each) in _SELECTING for each in graph):
+                hazards.exact |= dict.fromkeys(places, _SELECTS)
+                hazards.warn(
+                    f"{_SELECTS}, so in this step its compressed input may have selected differently in "
+                    "backward. From the next step on it stays exact. With use_reentrant=False, comet sees "
+                    "this in time."
+                )
+            return outputs
+
+        node.run_function = run
+
+    def _second_consumer(self, node: Node, softmax: Node) -> None:
+        for handle in internals.saved_in(softmax, "result"):
+            if type(handle) is not Activation:
+                continue
+            self.hazards.never_safe.add(handle.place)
+            if handle.unrelaxed is not None and handle.tensor is not None:
+                handle.consumer, handle.unrelaxed = handle.unrelaxed, None
+            elif handle.unrelaxed is not None:
+                warn, module = self.hazards.warn, handle.place[0] or "the model"
+                message = (
+                    f"the attention weights of {module} also feed the loss in another way, which was seen "
+                    "too late: this step's gradient may be noisy. Later steps store them more finely."
+                )
+                node.register_prehook(lambda _, warn=warn, message=message: warn(message))

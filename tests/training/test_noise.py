@@ -1,0 +1,173 @@
+"""The noise is held in every set-up, or the user is told."""
+
+import copy
+import io
+import random
+import statistics
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import comet
+from comet.policies import ACGC, COMET, GACT, GradientNoise
+from tests.integrations.common import comet_warnings
+from tests.training import models
+from tests.training.gradients import flat_gradient
+from tests.training.setups import SETUPS, Gate, Scorer, Twins, likelihood, ranking
+
+pytestmark = pytest.mark.filterwarnings("ignore:comet")
+
+
+def assert_held(run, loss, bad_steps):
+    noises = run.noises(loss, 14)
+    settled, report = statistics.mean(noises[-4:]), run.compressor.report()
+    assert sum(noise > 0.5 for noise in noises) <= bad_steps
+    assert 0.005 < settled < 0.075
+    assert 0.5 < report.noise / settled < 2
+    assert "rough" not in str(report)
+    return noises
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_an_ordinary_loss_settles_with_no_warning(device, setup):
+    with comet_warnings() as messages:
+        assert_held(Twins(Scorer(setup).to(device)), likelihood, 0)
+    assert not messages
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_ranking_loss_over_two_calls_is_tightened_and_warned_of_once(device, setup):
+    run = Twins(Scorer(setup).to(device), rules={Gate: ("smooth", "linear")})
+    with comet_warnings() as messages:
+        assert assert_held(run, ranking, 2)[0] > 10
+    (message,) = messages
+    assert "calibrate" in message
+    assert any(name and name in message for name, _ in run.model.named_modules())
+    assert run.compressor.report().ratio > 2
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_bounds_follow_a_change_between_measurements_both_ways(request, is_late):
+    if is_late:
+        request.getfixturevalue("late_host")
+    run, easy = Twins(Scorer("plain")), partial(ranking, calls=1, apart=3)
+    run.noises(easy, 18)
+    ratio = run.compressor.report().ratio
+    assert not run.compressor._steps.policy.is_due()
+    assert assert_held(run, partial(ranking, calls=1), 3 if is_late else 2)[0] > 10
+    assert run.compressor.report().ratio < ratio / 2
+    assert max(run.noises(easy, 70)) < 0.1
+    assert run.compressor.report().ratio > 0.8 * ratio
+
+
+def test_one_hard_batch_shows_in_the_report():
+    run = Twins(Scorer("plain"))
+    run.noises(partial(ranking, apart=3), 10)
+    (noise,) = run.noises(partial(ranking, apart=0.4), 1)
+    assert noise > 0.15
+    assert 0.5 < run.compressor.report().noise / noise < 2
+
+
+def test_a_settled_step_does_not_wait_for_its_own_reading(late_host):
+    run = Twins(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)))
+    x = torch.randn(128, 64)
+    run.noises(lambda model, step: model(x).square().mean(), 10)
+    assert len(run.compressor._steps.window.flights) == 1
+
+
+@pytest.mark.parametrize("sharpness", [30, 300])
+def test_peaked_attention_is_tightened(sharpness):
+    noises = Twins(Scorer("plain", sharpness)).noises(likelihood, 16)
+    assert sum(noise > 0.5 for noise in noises) <= 3
+    assert statistics.median(noises[8:]) < 0.075
+
+
+def test_a_norm_that_no_probe_has_measured_is_not_loosened():
+    model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128), nn.LayerNorm(128))
+    for policy in (GradientNoise(probes=False), ACGC()):
+        run = Twins(copy.deepcopy(model), policy)
+        x = torch.randn(256, 128)
+        target = model(x).detach() / 2 + 0.2 * torch.randn(256, 128)  # the gradient lies along the output
+        run.noises(lambda model, step, x=x, target=target: F.mse_loss(model(x), target), 10)
+        (site,) = [site for site in run.compressor._steps.sites if "Norm" in site.name]
+        assert site.multiple <= site.start
+
+
+@pytest.mark.parametrize("policy", [GradientNoise, ACGC, GACT, COMET])
+def test_every_adaptive_policy_gives_a_rough_noise_after_one_step(policy):
+    model = Scorer("plain")
+    run = Twins(model, COMET(torch.optim.SGD(model.parameters(), 0.0)) if policy is COMET else policy())
+    (noise,) = run.noises(likelihood, 1)
+    assert 1 / 3 < run.compressor.report().noise / noise < 3
+    assert "rough" in str(run.compressor.report())
+
+
+@pytest.mark.parametrize("policy", [ACGC, COMET, partial(GradientNoise, probes=False)])
+def test_policies_without_probes_tighten_too(policy):
+    model = Scorer("plain")
+    run = Twins(model, COMET(torch.optim.SGD(model.parameters(), 0.0)) if policy is COMET else policy())
+    assert max(run.noises(ranking, 8)[3:]) < 0.15
+
+
+def test_copies_and_pickles_made_while_the_model_runs_do_not_watch():
+    model = Scorer("plain")
+    compressor = comet.ActivationCompressor(model)
+    with compressor:
+        torch.save(model, io.BytesIO())
+        likelihood(copy.deepcopy(model), 0).backward()
+    assert compressor._steps.watch.is_blind
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_after_calibration_the_first_step_is_settled(device, setup):
+    run = Twins(Scorer(setup).to(device))
+    with comet_warnings() as messages:
+        run.compressor.calibrate(lambda: ranking(run.model, 1000))
+        assert run.compressor.report().to_dict()["steps"] == 0
+        assert all(0.005 < noise < 0.1 for noise in run.noises(ranking, 3))
+    assert not messages
+
+
+@pytest.mark.parametrize("attached", [True, False])
+def test_calibration_leaves_gradients_buffers_and_generators(attached):
+    model, scale, stepped = models.Cnn(), torch.ones((), requires_grad=True), []
+    model(0).backward()
+    model.head[-1].weight.register_post_accumulate_grad_hook(stepped.append)
+    compressor = comet.attach(model) if attached else comet.ActivationCompressor(model)
+
+    def state():
+        generators = torch.get_rng_state(), torch.tensor([*random.getstate()[1], np.random.get_state()[2]])
+        return [flat_gradient(model), *(buffer.clone() for buffer in model.buffers()), *generators]
+
+    before = state()
+    compressor.calibrate(lambda: model(random.randrange(9)) * scale * (np.random.rand() + torch.rand(())))
+    assert all(map(torch.equal, before, state()))
+    assert scale.grad is None
+    assert not stepped
+    assert not compressor._steps.policy.is_due()
+    model(0).backward()
+    assert len(stepped) == 1
+
+
+@pytest.mark.parametrize(
+    ("closure", "cause"),
+    [
+        (lambda model: torch.ones(()), "a function"),
+        (lambda model: lambda: {"loss": model(0)}, "as a tensor"),
+        (lambda model: lambda: model(0).expand(2), "scalar"),
+        (lambda model: lambda: model(0).detach(), "no gradient"),
+        (lambda model: lambda: model.forward(0), "did not call"),
+    ],
+)
+def test_a_wrong_closure_is_refused_and_loses_nothing(closure, cause):
+    model = models.Cnn()
+    model(0).backward()
+    before = flat_gradient(model)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        comet.attach(model).calibrate(closure(model))
+    assert torch.equal(flat_gradient(model), before)
