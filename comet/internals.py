@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +24,7 @@ Gradients = tuple[Tensor | None, ...]
 """As a node's hooks get them."""
 
 _NAMES = (
-    "Tensor._post_accumulate_grad_hooks "
+    "Tensor._backward_hooks Tensor._post_accumulate_grad_hooks "
     "Tensor._base Tensor._is_zerotensor Tensor._version UntypedStorage._cdata _C.DisableTorchFunction "
     "_C._autograd.SavedTensor.data _C._autograd._get_sequence_nr "
     "_C._autograd._saved_tensors_hooks_is_enabled "
@@ -344,8 +345,25 @@ def set_forward_hook(module: nn.Module, key: int, hook: Callable[..., Any] | Non
     """torch.compile guards on a hook's key, and `register_forward_hook` would take a new one every time."""
     if hook is None:
         module._forward_hooks.pop(key, None)
+        module._forward_hooks_with_kwargs.pop(key, None)
     else:
+        module._forward_hooks_with_kwargs[key] = True
         module._forward_hooks[key] = hook
+
+
+def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """The hook sees the gradient as autograd computed it, before any other hook has changed it."""
+    handle: RemovableHandle = parameter.register_hook(hook)
+    hooks: Any = parameter._backward_hooks
+    for key in [key for key in hooks if key != handle.id]:  # autograd does not see `move_to_end`
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+"""Reading an attribute instead could run a parametrization."""
+
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 
 
 def sharded_parameters(model: nn.Module) -> dict[Tensor, Tensor]:

@@ -122,7 +122,7 @@ class MeasuredStep:
         """`known` are the model's parameters. The graph may show others, as FSDP's gathered ones."""
         for parameter in dict.fromkeys([*graph.parameters_behind(internals.running_node()), *known]):
             if parameter.requires_grad and internals.is_plain(parameter):
-                hook = parameter.register_hook(partial(self._take_gradient, parameter))
+                hook = internals.register_first_hook(parameter, partial(self._take_gradient, parameter))
                 self._hooks.callback(hook.remove)
         self._in_backward = True
 

@@ -11,14 +11,16 @@ model runs, so that copies and pickles of it stay plain.
 
 import math
 import threading
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from torch.utils.hooks import RemovableHandle
 
 from comet import internals
@@ -29,7 +31,17 @@ from comet.runtime.devices import Devices
 from comet.runtime.tied import tied_weights
 
 _LAYERS = 6
-_NO_LAYERS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RNNBase, nn.MultiheadAttention)
+_NO_LAYERS = (
+    nn.Embedding,
+    nn.EmbeddingBag,
+    nn.LayerNorm,
+    nn.RNNBase,
+    nn.MultiheadAttention,
+    ParametrizationList,
+)
+
+_Weight = tuple[nn.Module, str]
+"""The module that holds it, and its name there. FSDP puts other tensors in that place."""
 
 
 def _eager_modules(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
@@ -41,21 +53,28 @@ def _eager_modules(module: nn.Module, is_root: bool = True) -> Iterator[nn.Modul
             yield from _eager_modules(child, is_root=False)
 
 
-def _chosen_layers(model: nn.Module) -> dict[nn.Module, str]:
-    """Spread over the depth, each with the name of its trained matrix or kernel. A module that is more than
-    one layer gives κ only up to a factor, so it serves only if there is no other.
+def _trained_matrices(module: nn.Module) -> list[_Weight]:
+    """Its own, the largest first. Those of a parametrization such as weight_norm count as the module's."""
+    owners = [module, *(module.parametrizations.values() if is_parametrized(module) else ())]  # type: ignore[operator,union-attr]
+    own = [(p, owner, name) for owner in owners for name, p in owner.named_parameters(recurse=False)]
+    matrices = [each for each in own if each[0].requires_grad and not is_lazy(each[0]) and each[0].ndim > 1]
+    return [(owner, name) for _, owner, name in sorted(matrices, key=lambda each: -each[0].numel())]
+
+
+def _chosen_layers(model: nn.Module, active: Collection[str]) -> dict[nn.Module, _Weight]:
+    """Spread over the depth, and if possible among the `active` modules. A module that is more than one layer
+    gives κ only up to a factor, so it serves only if there is no other.
     """
-    leaves: dict[nn.Module, str] = {}
-    others: dict[nn.Module, str] = {}
-    tied = tied_weights(model)
+    names, tied = {module: name for name, module in model.named_modules()}, tied_weights(model)
+    ranked: dict[tuple[bool, bool], dict[nn.Module, _Weight]] = defaultdict(dict)
     for module in _eager_modules(model):
-        own = [
-            (name, p) for name, p in module.named_parameters(recurse=False) if p.requires_grad and p.ndim > 1
-        ]
-        if own:
-            is_leaf = len(own) == 1 and next(module.children(), None) is None and id(own[0][1]) not in tied
-            (leaves if is_leaf else others)[module] = own[0][0]
-    found = list((leaves or others).items())
+        if matrices := _trained_matrices(module):
+            is_single = is_parametrized(module) or (
+                len(matrices) == 1 and next(module.children(), None) is None
+            )
+            is_layer = is_single and id(internals.own_parameters(matrices[0][0])[matrices[0][1]]) not in tied
+            ranked[names[module] in active, is_layer][module] = matrices[0]
+    found = list(ranked[max(ranked)].items()) if ranked else []
     if len(found) <= _LAYERS:
         return dict(found)
     # Every other one is moved on by one, since layers come in pairs, as LoRA's do.
@@ -69,19 +88,20 @@ def _nothing(*arguments: object) -> None:
 class _Layer:
     """It is the module's forward hook."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, weight: _Weight) -> None:
         self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
         self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
         self.replays = 0  # calls that a reentrant checkpoint will make again in backward
-        self._name = name
+        self._owner, self._name = weight
         self._hook: RemovableHandle | None = None
 
     def __reduce__(self) -> Any:
         return partial, (_nothing,)
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], y: Any) -> None:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._see_call(getattr(module, self._name, None), args[0] if args else None, y)
+            x = args[0] if args else next(iter(kwargs.values()), None)
+            self._see_call(internals.own_parameters(self._owner).get(self._name), x, y)
 
     @internals.never_compiled
     def _see_call(self, weight: Any, x: Any, y: Any) -> None:
@@ -106,7 +126,7 @@ class _Layer:
         if not torch.compiler.is_compiling() and _is_real(dy := gradients[index]) and weight.requires_grad:
             self.terms.append((factor, size, length(dy)))  # type: ignore[arg-type]
             if self._hook is None:
-                self._hook = weight.register_hook(self._see_weight_gradient)
+                self._hook = internals.register_first_hook(weight, self._see_weight_gradient)
 
     def _see_weight_gradient(self, gradient: Tensor) -> None:
         if torch.compiler.is_compiling() or not _is_real(gradient):
@@ -132,15 +152,15 @@ class Reading:
 
     sites: list[Site]
     kappa: float | None = None  # None if the gradient overflowed or vanished
+    tilt: float | None = None  # the first layer's term of κ's numerator, over the last one's
     has_arrived: bool = False
-    factors: list[float] = field(default_factory=list, repr=False)
 
-    def take(self, lengths: Tensor) -> None:
-        """`lengths` are ‖x‖ and ‖dy‖ for each factor, and then each layer's ‖dW‖."""
-        squares = [size * size for size in lengths.tolist()]
-        terms = sum(f * squares[2 * i] * squares[2 * i + 1] for i, f in enumerate(self.factors))
-        total = sum(squares[2 * len(self.factors) :])
-        self.kappa = terms / total if 0 < total < math.inf and 0 < terms < math.inf else None
+    def take(self, factors: list[list[float]], lengths: Tensor) -> None:
+        """`lengths` are ‖x‖ and ‖dy‖ for each of each layer's factors, and then each layer's ‖dW‖."""
+        squares = (size * size for size in lengths.tolist())
+        terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors]
+        if 0 < (total := sum(squares)) < math.inf and 0 < sum(terms) < math.inf:
+            self.kappa, self.tilt = sum(terms) / total, terms[0] / terms[-1] if terms[-1] else None
         self.has_arrived = True
 
 
@@ -152,16 +172,14 @@ class Watch:
         self._readings: deque[Reading] = deque()
         self._users, self._in_backward, self._lock = 0, False, threading.RLock()
 
-    def choose_layers(self, model: nn.Module) -> None:
+    def choose_layers(self, model: nn.Module, sites: list[Site]) -> None:
         """κ depends on the layers, so they stay for as long as any of them is seen."""
         with self._lock:
-            if (
-                self.is_blind
-                and not self._users
-                and (chosen := _chosen_layers(model)).keys() != self._layers.keys()
-            ):
-                self.abandon()
-                self._layers = {module: _Layer(name) for module, name in chosen.items()}
+            if not self.is_blind or self._users:
+                return
+            chosen = _chosen_layers(model, {site.module.rpartition(".>")[2] for site in sites} - {""})
+            if chosen.keys() != self._layers.keys():
+                self._layers = {module: _Layer(weight) for module, weight in chosen.items()}
 
     def __enter__(self) -> None:
         with self._lock:
@@ -192,17 +210,18 @@ class Watch:
     def end_backward(self, sites: list[Site], wait: bool) -> list[Reading]:
         """Returns the readings that are due. Unless `wait`, a GPU's is a step late, whenever it arrives."""
         seen = [layer for layer in self._layers.values() if layer.gradient is not None]
-        terms = [term for layer in seen for term in layer.terms]
-        lengths = [size for term in terms for size in term[1:]]
+        by_layer = [layer.terms for layer in seen]
+        lengths = [size for terms in by_layer for term in terms for size in term[1:]]
         lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
         self.abandon()
         for layer in self._layers.values():
             layer.replays = 0
         self.is_blind, late = not seen, 0
         if seen and (device := self._devices.current(lengths[0])) is not None:
-            self._readings.append(reading := Reading(sites, factors=[term[0] for term in terms]))
+            self._readings.append(reading := Reading(sites))
+            factors = [[term[0] for term in terms] for terms in by_layer]
             stacked = torch.stack([size.to(lengths[0].device, non_blocking=True) for size in lengths])
-            device.when_known(stacked, 0, reading.take)
+            device.when_known(stacked, 0, partial(reading.take, factors))
             late = int(not wait and (device.is_gpu or not reading.has_arrived))
         due = [self._readings.popleft() for _ in range(len(self._readings) - late)]
         if due and not due[-1].has_arrived:

@@ -47,8 +47,8 @@ class Policy:
         """Starts over, and numbers the steps that it takes to settle."""
         return range(0)
 
-    def observe(self, kappa: float, sites: list[Site]) -> None:
-        """Takes the cancellation of a step with these sites. That may be the step before the latest."""
+    def observe(self, kappa: float, tilt: float | None, sites: list[Site]) -> None:
+        """Takes what the watch saw of a step with these sites, which may be the one before the latest."""
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         """Called at the end of every step."""

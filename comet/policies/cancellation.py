@@ -9,6 +9,7 @@ _ORDINARY_NOISE, _ORDINARY_KAPPA = 0.04, 40.0
 _WEIGHT = 0.15  # of a step in the moving average
 _FADING = 0.97  # of the peak, in each step
 _MEMORY = 50  # steps far below the peak, after which it is forgotten
+_TILT = 5.0
 _PEAK_SHARE = 1 / 3  # so a rare hard batch gets three times the level, and not more
 
 
@@ -21,6 +22,9 @@ class Cancellation:
     peak: float = 0.0
     count: int = 0  # of the steps in `recent`
     quiet: int = 0  # steps since one came near the peak
+    tilt: float = (
+        0.0  # a moving average of how much stronger the gradient is in early layers than in late ones
+    )
     suspected: float = 0.0  # what κ may really have been in a step whose noise was high
 
     def add(self, kappa: float) -> None:
@@ -31,6 +35,12 @@ class Cancellation:
         self.recent += (kappa - self.recent) * max(1 / self.count, _WEIGHT)
         self.quiet = 0 if kappa > _PEAK_SHARE * self.peak else self.quiet + 1
         self.peak = max(kappa, _FADING * self.peak if self.quiet < _MEMORY else 0)
+
+    def has_tilted(self, tilt: float) -> bool:
+        """Whether this step's tilt stands out, as it does when attention turns sharp."""
+        rise = tilt / (self.tilt or tilt)
+        self.tilt = tilt if not self.tilt or rise > _TILT else self.tilt * rise**0.03
+        return rise > _TILT
 
     def suspect(self, noise: float) -> None:
         """Noise adds to the gradient that κ is measured against. Near a noise of 1, κ can be far higher than

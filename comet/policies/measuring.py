@@ -96,11 +96,16 @@ class MeasuringPolicy(Policy):
         refresh = self._schedule.measured % _CURVES_EVERY == 0
         return Request(lambda site: refresh or self._estimate(site) is None)
 
-    def observe(self, kappa: float, sites: list[Site]) -> None:
+    def observe(self, kappa: float, tilt: float | None, sites: list[Site]) -> None:
         cancellation = self._cancellation
+        if tilt and cancellation.has_tilted(tilt):
+            self._expect_change()
         cancellation.add(kappa)
         if kappa > 2 * cancellation.reference:  # this runs in every step, so the sites are seldom looked at
             self._judge(self._noises(sites), kappa / cancellation.reference)
+
+    def _expect_change(self) -> None:
+        """Backward has begun to amplify gradients, and so perhaps errors. Only a probe can tell."""
 
     def _judge(self, noises: list[tuple[Site, Array]], factor: float, seen: float = 0.0) -> None:
         """Acts on a step whose noise was `factor` times that of its sites, or was `seen` by a probe."""
@@ -223,7 +228,7 @@ class MeasuringPolicy(Policy):
         return noises
 
     def noise(self, sites: list[Site]) -> float | None:
-        if not self._schedule.step:
+        if not self._schedule.step and any(site.multiple for site in sites):
             return None
         total = sum(noise[0] for _, noise in self._noises(sites))
         return _true(float(total) * self._cancellation.share_of_latest())

@@ -83,7 +83,13 @@ class ProbingPolicy(MeasuringPolicy):
         ):
             return 1
         factor = 0.5 if self._probe_schedule.surprise > 1.5 else 1.6
-        return int(min(max(factor * self._schedule.interval, _SHORTEST), _LONGEST))
+        longest = _LONGEST if self._cancellation.count else _SHORTEST  # the watch has seen no layer
+        return int(min(max(factor * self._schedule.interval, _SHORTEST), longest))
+
+    def _expect_change(self) -> None:
+        """The next check is believed at once."""
+        if self._can_probe() and not self.is_due():
+            self._schedule.due, self._probe_schedule.surprise = self._schedule.step + 1, 2 * _OUTLIER
 
     def _can_probe(self) -> bool:
         return self._probes and self._probe_schedule.obstructed < 3

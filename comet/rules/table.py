@@ -278,6 +278,14 @@ SELECTING = frozenset(
     )
     for overload in (0, 1)
 )
+LOGARITHMS = frozenset(f"{op}Backward0" for op in ("Log", "Log2", "Log10", "Xlogy"))
+MIXING = (
+    REARRANGING
+    | MASKING
+    | SELECTING
+    | {"ClampBackward1", "SumBackward1", "MeanBackward1", "SqueezeBackward1"}
+)
+MIXING |= {f"{op}Backward0" for op in ("Bmm", "Add", "Cat", "Select", "ClampMin")}
 
 
 def node_name(op: str) -> str:

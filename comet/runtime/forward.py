@@ -72,8 +72,9 @@ class ForwardPass:
 
     def reach(self, nodes: Iterable[Node]) -> None:
         """Takes the nodes of finished ops, which may be the only way to some consumers."""
-        self.saves.graph.roots += [(node, None) for node in nodes]
-        self.saves.graph.run(finished=True, exhaustive=self._plan is None)
+        graph = self.saves.graph
+        graph.roots += [(node, None) for node in nodes]
+        graph.run(finished=True, exhaustive=self._plan is None or graph.search.has_regions)
 
     def finish(self) -> list[Site]:
         """What a replay has left is decided afresh, since only now can it be seen what the caller holds."""
@@ -121,7 +122,9 @@ class ForwardPass:
         if step.routes and (failed := graph.follow(step.routes, self._roots)) is not None:
             self._followed = number, step.routes[:failed]
             return None
-        if graph.roots:  # a compiled function's inputs
+        if graph.search.awaited:  # the nodes of a checkpointed region
+            graph.roots.append((tensor.grad_fn, None))
+        if graph.roots:  # those, or a compiled function's inputs
             graph.run()
         for action in step.actions:
             if not (self._encode(action) if type(action) is Encode else self._derive(action)):  # type: ignore[arg-type]
@@ -153,7 +156,7 @@ class ForwardPass:
 
     def _encode(self, action: Encode) -> bool:
         """Hands a storage to the executor, if it and all its consumers are as planned (invariant 2)."""
-        waiting, storage = self.saves.waiting, None
+        waiting, awaited, storage = self.saves.waiting, self.saves.graph.search.awaited, None
         if action.guard[0][0] not in waiting:  # another plan has dealt with it
             return all(number not in waiting for number, _ in action.guard)
         handles: list[Activation] = []
@@ -161,7 +164,7 @@ class ForwardPass:
         try:
             for number, planned in action.guard:
                 handle = waiting[number]()
-                if handle is None or (x := handle.tensor) is None or x.is_neg():
+                if handle is None or (x := handle.tensor) is None or x.is_neg() or number in awaited:
                     return False
                 is_usual = handle.consumer is planned and internals.version(x) == handle.version
                 if not (is_usual or consumer_of(handle) is planned):

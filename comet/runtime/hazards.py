@@ -1,6 +1,7 @@
 """Finds uses of a tensor that its own consumer does not show, and that make its rule unsafe.
 
-A traced pass looks for them in every node that it walks. What it finds holds for all later passes.
+A traced pass looks for them in every node, and so does a replayed one with checkpointed regions, of which no
+guard sees the inside. What a pass finds holds for all later ones.
 """
 
 from bisect import bisect_right
@@ -16,12 +17,15 @@ from comet import internals
 from comet.planning.sites import Place
 from comet.planning.trace import consumer
 from comet.rules.requirements import Exact, Values
-from comet.rules.table import MASKING, REARRANGING, SAFE_BEFORE, SELECTING
+from comet.rules.table import LOGARITHMS, MASKING, MIXING, REARRANGING, SAFE_BEFORE, SELECTING
 from comet.runtime.handle import Activation, Handle
 
 _PASSING_ON = internals.node_types(REARRANGING | MASKING)
 _SOFTMAXES = internals.node_types(SAFE_BEFORE["BmmBackward0"])
 _MATMULS = internals.node_types(["BmmBackward0"])
+_LOGARITHMS = internals.node_types(LOGARITHMS)
+_MIXING = internals.node_types(MIXING)
+_MOST_MIXED = 64  # nodes
 _SELECTING = internals.node_types(SELECTING)
 
 # Any error in the region's input can make it select other values when it is computed again.
@@ -92,6 +96,15 @@ def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
                 stack.append(parent)
 
 
+def _softmaxes_mixed_into(logarithm: Node) -> list[Node]:
+    """Those whose probabilities a logarithm takes after sums and products, as a pointer network's does."""
+    nodes = [logarithm]
+    for node in nodes:
+        if len(nodes) < _MOST_MIXED and (node is logarithm or type(node) in _MIXING):
+            nodes += [parent for parent, _ in node.next_functions if parent is not None]
+    return [node for node in nodes if type(node) in _SOFTMAXES]
+
+
 class HazardSearch:
     """Of one forward pass."""
 
@@ -100,6 +113,10 @@ class HazardSearch:
         self.awaited: set[int] = set()  # the saves of inputs whose region has not been walked yet
         self._starts: list[int] = []  # the sequence number of each checkpointed region's first node
         self._inputs: list[list[ref[Activation]]] = []
+
+    @property
+    def has_regions(self) -> bool:
+        return bool(self._starts)
 
     def open_region(self, handle: Activation) -> None:
         """Takes an input of a checkpointed region. A reentrant one has run by now, and has one node."""
@@ -114,11 +131,19 @@ class HazardSearch:
         kind = type(node)
         if self._starts:
             self._see_in_region(node, number)
+        if kind in _LOGARITHMS:
+            for mixed in _softmaxes_mixed_into(node):
+                self._second_consumer(mixed, node)
         if kind in _MATMULS or producer_behind(node) is not node:
             return
         for parent, _ in node.next_functions:
             if type(softmax := producer_behind(parent)) in _SOFTMAXES:
-                self._second_consumer(node, softmax)  # type: ignore[arg-type]
+                self._second_consumer(softmax, node)  # type: ignore[arg-type]
+
+    def see_result(self, node: Node) -> None:
+        """What the caller does with the weights of an attention that it gets is out of sight."""
+        if type(softmax := producer_behind(node)) in _SOFTMAXES:
+            self._second_consumer(softmax, None)  # type: ignore[arg-type]
 
     def _see_in_region(self, node: Node, number: int) -> None:
         is_reentrant = internals.is_reentrant_checkpoint(node)
@@ -151,17 +176,17 @@ class HazardSearch:
 
         node.run_function = run
 
-    def _second_consumer(self, node: Node, softmax: Node) -> None:
+    def _second_consumer(self, softmax: Node, node: Node | None) -> None:
         for handle in internals.saved_in(softmax, "result"):
             if type(handle) is not Activation:
                 continue
             self.hazards.never_safe.add(handle.place)
             if handle.unrelaxed is not None and handle.tensor is not None:
                 handle.consumer, handle.unrelaxed = handle.unrelaxed, None
-            elif handle.unrelaxed is not None:
+            elif handle.unrelaxed is not None and node is not None:
                 warn, module = self.hazards.warn, handle.place[0] or "the model"
                 message = (
-                    f"the attention weights of {module} also feed the loss in another way, which was seen "
-                    "too late: this step's gradient may be noisy. Later steps store them more finely."
+                    f"the loss needs the relative precision of the attention weights of {module}, which was "
+                    "seen too late: this step's gradient may be noisy. Later steps store them more finely."
                 )
                 node.register_prehook(lambda _, warn=warn, message=message: warn(message))

@@ -99,6 +99,8 @@ class Saves:
             context = *CHECKPOINT_INPUT, handle.held.dtype, handle.held.ndim, handle.needs_grad
             handle.consumer, handle.sought_by = consumer_in(context, handle.reason, False).consumer, None
             self.graph.sought -= 1
+            if handle.needs_grad:
+                self.graph.search.open_region(handle)
 
     def take_cast(
         self, handle: Activation, base: Tensor, module: nn.Module | None, is_first: bool, is_traced: bool

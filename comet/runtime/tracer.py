@@ -150,8 +150,6 @@ class Tracer:
         saves.waiting[number], handle.sought_by = ref(handle), saves.graph.token
         saves.graph.sought += 1
         saves.apply(stack, handle)
-        if stack.checkpointed and handle.needs_grad:
-            saves.graph.search.open_region(handle)
         if self._add(handle).first == number and producer is not None and saves.runtime.derives:
             derived.note_origin(handle, producer)
         return handle

@@ -28,21 +28,20 @@ def _random_state_kept(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def _buffers_kept(model: nn.Module) -> Iterator[None]:
     """A module may change a buffer in place, or put another in its place."""
-    kept = [
-        (module, name, buffer, buffer.detach().clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
+    tables = [(table := internals.own_buffers(module), dict(table)) for module in model.modules()]
+    kept = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     try:
         yield
     finally:
-        for module, name, buffer, values in kept:
-            if buffer.shape != values.shape:  # as quantization's observers are resized
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)
+        # Through `.data` no version changes, so a graph that has saved a buffer can still run backward.
+        for buffer, values in kept:
+            if buffer.layout is not torch.strided or buffer.shape != values.shape:
                 buffer.data = values
             elif not torch.equal(buffer, values):  # an expanded one cannot be written to
-                buffer.detach().copy_(values)
-            setattr(module, name, buffer)
+                buffer.data.copy_(values)
 
 
 class _Gradients:
@@ -83,6 +82,8 @@ def calibrate(
     """The number of runs depends on the policy's kind alone, so that all ranks make the same collectives."""
     if not callable(closure):
         raise TypeError(f"calibrate takes a function that returns the loss, not {type(closure).__name__}")
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise ValueError("the model has lazy modules that are not initialized: call it once before calibrate")
     gradients, count, parameters = _Gradients(), steps.count, list(model.parameters())
     steps.stop_measuring()
     steps.is_calibrating = True

@@ -215,6 +215,8 @@ class ActivationCompressor:
         """Why no region can be opened here, if none can."""
         if not internals.hooks_allowed():
             return "torch.func's transforms allow no saved-tensor hooks, so they run uncompressed."
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return "torch.jit.trace is running, so this pass is uncompressed."
         if internals.in_func_jvp():
             return (
                 "the model runs within torch.func.jvp, and so uncompressed: attach to a module around that."

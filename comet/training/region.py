@@ -90,6 +90,8 @@ class Region:
             return
         with internals.without_overrides():
             nodes = [node for tensor in _tensors_in(value) if (node := tensor.grad_fn) is not None]
+            for node in nodes:
+                self._forward.saves.graph.search.see_result(node)
             self._forward.reach(nodes)
         if (measured := self._steps.measured) is not None and measured.wants_probes:
             measured.add_results(nodes)

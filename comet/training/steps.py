@@ -23,6 +23,11 @@ from comet.runtime.site_cache import SiteCache
 from comet.runtime.tied import tied_weights
 
 WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."
+_FAILED_IN_CHECKPOINT = (
+    "a backward pass raised while the inputs of checkpointed regions were compressed. If that was a "
+    "CheckpointError, a region selects by value in a way that its graph does not show: list the module that "
+    "calls it in `exclude`."
+)
 
 
 def _rank() -> int:
@@ -84,7 +89,7 @@ class Steps:
             self._drop_failed_backward()
             self.watch.abandon()
             if self.policy.is_adaptive and self.policy.is_due() and (model := self._model()) is not None:
-                self.watch.choose_layers(model)
+                self.watch.choose_layers(model, self.sites)
         return self.watch
 
     def begin_forward(self, first_node: int) -> ForwardPass:
@@ -109,6 +114,8 @@ class Steps:
             if self.backward != -1 and which in (None, self.backward):
                 self.backward = -1
                 self.stop_measuring()
+                if any(site.multiple and "checkpoint.input" in site.consumers for site in self.sites):
+                    self.warn_once(_FAILED_IN_CHECKPOINT)
 
     def stop_measuring(self) -> None:
         self.watch.abandon()
@@ -145,7 +152,7 @@ class Steps:
             kappa = findings = None
             for reading in self.watch.end_backward(self.sites, wait=measured is not None):
                 if reading.kappa is not None:
-                    self.policy.observe(reading.kappa, reading.sites)
+                    self.policy.observe(reading.kappa, reading.tilt, reading.sites)
                 kappa = reading.kappa if reading.sites is self.sites else None
             if measured is not None:
                 model = self._model()

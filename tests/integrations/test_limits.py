@@ -127,6 +127,14 @@ def test_jvp_trains_correctly(where):
     assert ["jvp" in message for message in messages] == [True] * (where == "around")
 
 
+def test_jit_trace():
+    model, x = mlp_block(), torch.randn(128, 64)
+    comet.attach(model)
+    with comet_warnings() as messages:
+        assert torch.equal(torch.jit.trace(model, x, check_trace=False)(x), model(x))
+    assert "jit.trace" in messages[0]
+
+
 def test_batched_gradients():
     (model, plain), x, rows = twins(stack(mlp_block)), torch.randn(128, 64), torch.randn(3, 128, 64)
     comet.attach(model)

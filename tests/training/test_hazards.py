@@ -1,5 +1,6 @@
 """Uses of a saved tensor that its own rule does not foresee."""
 
+import contextlib
 import copy
 import json
 
@@ -100,6 +101,40 @@ def test_attention_weights_that_also_feed_a_logarithm_keep_their_relative_precis
         noises = [noise_between(gradient(model), exact) for _ in range(4)]
     assert forms(compressor.report())["Softmax.result"] == ("logarithm" if second else "values")
     assert not second or max(noises[len(messages) :]) < 0.3
+
+
+@pytest.mark.parametrize("way", ["returned", "after the matmul"])
+def test_attention_weights_that_may_reach_a_logarithm_keep_their_relative_precision(way):
+    def attend(scores, values):
+        mixed = (weights := scores.softmax(-1)) @ values.abs()
+        return (mixed, weights) if way == "returned" else (mixed[..., 0].add(1e-12).log(),)
+
+    compressor = comet.attach(model := Apply(attend, *torch.randn(2, 8, 32, 32)), AtCap())
+    for _ in range(3):
+        model()
+    assert forms(compressor.report())["Softmax.result"] == "logarithm"
+
+
+def test_a_region_that_begins_to_select_is_noticed_in_a_replayed_step():
+    model, x = Routed(lambda h, scores: h.tanh(), False), torch.randn(2048, 64)
+    compressor = comet.attach(model, FixedBound(abs_error=1))
+    for _ in range(3):
+        model(x).sum().backward()
+    assert compressor._steps.runtime.plans.replayed == 2
+    model.select = lambda h, scores: h[scores.argmax(1) == 0].sum(0) * h
+    model(x).sum().backward()
+    assert "selects by value" in str(compressor.report())
+
+
+def test_a_selection_that_no_graph_shows_is_named_when_it_fails():
+    constant = torch.randn(2048, 64)
+    model = Routed(lambda h, scores: model.first(constant[scores.argmax(1) == 0]).sum(0) * h, False)
+    comet.attach(model)
+    with comet_warnings() as messages:
+        for _ in range(4):
+            with contextlib.suppress(torch.utils.checkpoint.CheckpointError):
+                model(torch.randn(2048, 64)).sum().backward()
+    assert any("CheckpointError" in message for message in messages)
 
 
 def test_rules_say_how_a_custom_function_reads_what_it_saves():

@@ -86,6 +86,38 @@ def test_peaked_attention_is_tightened(sharpness):
     assert statistics.median(noises[8:]) < 0.075
 
 
+def test_attention_that_turns_sharp_brings_a_probe_forward():
+    run = Twins(Scorer("plain"))
+    run.noises(likelihood, 30)
+    for block in (*run.model.blocks, *run.twin.blocks):
+        block.sharpness = 100
+    assert sum(noise > 0.5 for noise in run.noises(likelihood, 12)) <= 3
+
+
+class Towers(nn.ModuleList):
+    def forward(self, x):
+        return self[0][2](input=self[0][1](self[0][0](input=x)))
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.utils.parametrizations.weight_norm])
+def test_the_watch_finds_the_layers_that_run_however_they_are_called(wrap):
+    def pairs(model, step, apart):
+        x, other = torch.randn(2, 128, 64, generator=torch.Generator().manual_seed(step))
+        return -F.logsigmoid(model(x) - model(x + apart * other)).mean()
+
+    towers = (nn.Sequential(wrap(nn.Linear(64, 256)), nn.GELU(), wrap(nn.Linear(256, 8))) for _ in range(20))
+    run = Twins(Towers(towers))
+    run.noises(partial(pairs, apart=1), 30)
+    assert 0 < sum(noise > 0.5 for noise in run.noises(partial(pairs, apart=0.01), 10)) <= 3
+
+
+def test_a_hook_that_enlarges_a_gradient_does_not_hide_its_noise():
+    run = Twins(Scorer("plain"))
+    for parameter in (*run.model.parameters(), *run.twin.parameters()):
+        parameter.register_hook(lambda gradient: 10 * gradient)
+    assert_held(run, likelihood, 0)
+
+
 def test_a_norm_that_no_probe_has_measured_is_not_loosened():
     model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128), nn.LayerNorm(128))
     for policy in (GradientNoise(probes=False), ACGC()):
@@ -152,6 +184,19 @@ def test_calibration_leaves_gradients_buffers_and_generators(attached):
     assert not compressor._steps.policy.is_due()
     model(0).backward()
     assert len(stepped) == 1
+
+
+def test_calibration_with_odd_buffers_and_a_live_graph():
+    model = models.Cnn()
+    model.register_buffer("adjacency", torch.eye(3).to_sparse())
+    model.register_buffer("cache", None)
+    compressor, earlier = comet.attach(model), model(0)
+    compressor.calibrate(lambda: setattr(model, "cache", torch.ones(1)) or model(1))
+    earlier.backward()
+    assert model.cache is None
+    assert torch.equal(model.adjacency.to_dense(), torch.eye(3))
+    with pytest.raises(ValueError, match="lazy"):
+        comet.attach(nn.LazyBatchNorm1d()).calibrate(lambda: None)
 
 
 @pytest.mark.parametrize(

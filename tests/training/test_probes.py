@@ -55,7 +55,7 @@ def test_the_users_gradients_are_the_same_with_and_without_probes(device):
 
 
 def test_a_probe_keeps_no_second_set_of_gradients(monkeypatch):
-    model = nn.Sequential(*(module for _ in range(8) for module in (nn.Linear(512, 512), nn.GELU())))
+    model = nn.Sequential(*(module for _ in range(4) for module in (nn.Linear(512, 512, False), nn.GELU())))
     held, add = [], Sketcher.add
     comet.attach(model)
     model(torch.randn(16, 512)).sum().backward()
@@ -64,7 +64,7 @@ def test_a_probe_keeps_no_second_set_of_gradients(monkeypatch):
     assert start >= sum(alias.nbytes for alias in aliases)
     monkeypatch.setattr(Sketcher, "add", lambda *arguments: held.append(live_bytes()) or add(*arguments))
     model(torch.randn(16, 512)).sum().backward()
-    assert len(held) > 2 * 16
+    assert len(held) > 2 * 4
     assert 512 * 512 * 4 < max(held) - start < 2 * 512 * 512 * 4
 
 
