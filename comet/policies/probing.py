@@ -222,7 +222,11 @@ class ProbingPolicy(MeasuringPolicy):
             # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
             seen = np.maximum(result.noise, [0, result.high / 1.6, 0])
             ratios = np.divide(seen, predicted, out=np.ones(NOISE_PARTS), where=predicted > 0)
-            self._checks.add(ratios if was_surprised else np.minimum(ratios, _OUTLIER * self._gain), weight)
+            if not was_surprised:
+                ratios = np.minimum(ratios, _OUTLIER * self._gain)
+            elif result.noise[0] > max(0.3, 4 * self._level):
+                ratios *= overshoot(result.noise[0])
+            self._checks.add(ratios, weight)
             weight = max(1 / self._checks.count, weight)
             schedule.concentration += (result.concentration - schedule.concentration) * weight
         biased = result.bias is not None and not result.bias <= max(0.25 * self._level, 0.2 * result.noise[0])
