@@ -78,11 +78,10 @@ class ProbingPolicy(MeasuringPolicy):
         self._checks.reset()
 
     def _next_interval(self, movement: float) -> int:
-        if self._can_probe() and (
-            self._probe_schedule.round_open or self._probe_schedule.surprise > _OUTLIER
-        ):
+        schedule = self._probe_schedule
+        if self._can_probe() and (schedule.round_open or schedule.surprise > _OUTLIER):
             return 1
-        factor = 0.5 if self._probe_schedule.surprise > 1.5 else 1.6
+        factor = 0.5 if schedule.surprise > 1.5 else 1.6
         longest = _LONGEST if self._cancellation.count else _SHORTEST  # the watch has seen no layer
         return int(min(max(factor * self._schedule.interval, _SHORTEST), longest))
 
@@ -98,9 +97,8 @@ class ProbingPolicy(MeasuringPolicy):
         request, schedule, measured = super().request(), self._probe_schedule, self._schedule.measured
         if request is None:
             return None
-        is_unsure = (
-            measured < SETTLING and schedule.concentration > 0.25
-        )  # a check has few degrees of freedom
+        # Noise that lies in few tensors varies much from draw to draw, so it gets more checks.
+        is_unsure = measured < SETTLING and schedule.concentration > 0.25
         pressing = self._can_probe() and (schedule.round_open or schedule.checks < _CHECKS or is_unsure)
         # Where they could not run, they are tried again now and then.
         routine = self._probes and measured >= SETTLING and (self._can_probe() or measured % 8 == 0)
