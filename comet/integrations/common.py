@@ -33,9 +33,8 @@ class Settings:
                 "policy must be an instance of one of comet.policies, or a callable that makes one from the "
                 f"optimizer, not {policy!r}"
             )
-        ActivationCompressor(
-            nn.Identity(), seed=seed, offload=offload, verify=verify, rules=rules
-        )  # fails early
+        # This makes wrong arguments fail early.
+        ActivationCompressor(nn.Identity(), seed=seed, offload=offload, verify=verify, rules=rules)
         self._policy = policy
         exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # each run reads it
         self.keywords: dict[str, Any] = {

@@ -12,7 +12,7 @@ from comet.codec.statistics import is_freed
 from comet.runtime.casts import CastAgain
 from comet.runtime.consumers import parameter_behind
 from comet.runtime.handle import Activation, Handle
-from comet.runtime.hazards import nodes_behind
+from comet.runtime.hazards import all_saved, nodes_behind
 
 _BUILT_IN = ("torch::autograd::CopySlices", "torch::autograd::CopyBackwards")
 _CHECKPOINTING = "gradient checkpointing"
@@ -22,10 +22,6 @@ _SHARDING = "FSDP"
 def parameters_behind(root: Node | None) -> list[Tensor]:
     leaves = map(internals.leaf_of, nodes_behind([root]))
     return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
-
-
-def _saved(node: Node) -> list[object]:
-    return [saved for slot in internals.slots_of(type(node)) for saved in internals.saved_in(node, slot)]
 
 
 def _function_obstacle(function: type) -> str:
@@ -45,7 +41,7 @@ def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
         return _function_obstacle(function)
     if "::" in node.name() and node.name() not in _BUILT_IN:
         return f"{node.name()}, whose backward may have side effects"
-    for saved in _saved(node):
+    for saved in all_saved(node):
         if isinstance(saved, Handle):
             is_cast = saved.tensor is None and isinstance(saved.stored, CastAgain)
             saved = saved.stored.parameter if is_cast else saved.tensor  # type: ignore[attr-defined]
@@ -84,7 +80,7 @@ class Stretch(NamedTuple):
     def is_idle(self) -> bool:
         """Whether no error can arise in it, or reach a parameter."""
         return not any(
-            any(edge.parameter is not None for edge in edges) or Activation in map(type, _saved(node))
+            any(edge.parameter is not None for edge in edges) or Activation in map(type, all_saved(node))
             for node, edges in self.nodes.items()
         )
 

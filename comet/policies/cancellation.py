@@ -9,7 +9,7 @@ _ORDINARY_NOISE, _ORDINARY_KAPPA = 0.04, 40.0
 _WEIGHT = 0.15  # of a step in the moving average
 _FADING = 0.97  # of the peak, in each step
 _MEMORY = 50  # steps far below the peak, after which it is forgotten
-_TILT = 5.0
+_TILT = 5.0  # times its average, at which the tilt stands out
 _PEAK_SHARE = 1 / 3  # so a rare hard batch gets three times the level, and not more
 
 
@@ -22,9 +22,7 @@ class Cancellation:
     peak: float = 0.0
     count: int = 0  # of the steps in `recent`
     quiet: int = 0  # steps since one came near the peak
-    tilt: float = (
-        0.0  # a moving average of how much stronger the gradient is in early layers than in late ones
-    )
+    tilt: float = 0.0  # the gradient's strength in early layers over that in late ones, on average
     suspected: float = 0.0  # what κ may really have been in a step whose noise was high
 
     def add(self, kappa: float) -> None:

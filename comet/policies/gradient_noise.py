@@ -73,9 +73,8 @@ class GradientNoise(ProbingPolicy):
                 best = picks
             weights = np.clip(weights * (used + 1e-9) ** 2 / (weights @ (used + 1e-9) ** 2), 0.03, 0.95)
         assert best is not None
-        excess = max(
-            float((errors[sites, best] @ shares)[0]), 1.0
-        )  # if even the grid's finest are too coarse
+        # Even the finest bounds of the grid may be too coarse.
+        excess = max(float((errors[sites, best] @ shares)[0]), 1.0)
         for (_, estimate), pick in zip(free, best, strict=True):
             estimate.multiple = float(estimate.multiples[pick]) / excess**0.5
 

@@ -76,13 +76,13 @@ def producer_behind(node: Node | None) -> Node | None:
     return node
 
 
-def is_packed_elsewhere(node: Node) -> bool:
+def _is_packed_elsewhere(node: Node) -> bool:
     """Whether other saved-tensor hooks than comet's hold what the node saved, as checkpointing's do."""
-    return any(
-        not isinstance(saved, Handle | Tensor | None)
-        for slot in internals.slots_of(type(node))
-        for saved in internals.saved_in(node, slot)
-    )
+    return any(not isinstance(saved, Handle | Tensor | None) for saved in all_saved(node))
+
+
+def all_saved(node: Node) -> list[object]:
+    return [saved for slot in internals.slots_of(type(node)) for saved in internals.saved_in(node, slot)]
 
 
 def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
@@ -153,7 +153,7 @@ class HazardSearch:
         self.awaited.difference_update(handle.number for handle in inputs)
         if is_reentrant:
             self._see_in_backward(node, [handle.place for handle in inputs])
-        elif type(node) in _SELECTING and is_packed_elsewhere(node):
+        elif type(node) in _SELECTING and _is_packed_elsewhere(node):
             for handle in inputs:
                 self.hazards.keep_exact(handle, _SELECTS)
 
