@@ -240,7 +240,9 @@ class MeasuredStep:
                 name: multiple for name, multiple in probe.multiples.items() if name in draws[0].reached
             }
             noise = np.nan_to_num(gradient.noise(errors), nan=math.inf, posinf=math.inf)
-            high = float(np.quantile([0.0, *gradient.relative(errors).values()], 0.9))
+            ratios = sorted([0.0, *gradient.relative(errors).values()])
+            # np.quantile would import numpy.ma, which takes more memory than all that comet keeps.
+            high = float(np.interp(0.9 * (len(ratios) - 1), range(len(ratios)), ratios))
             total = sum(errors.values())
             shares = np.array([error / total for error in errors.values() if 0 < total < math.inf])
             findings.probes.append(
