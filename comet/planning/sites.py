@@ -40,6 +40,11 @@ class Site:
         return cls(name, *place, consumers, shape, math.prod(shape), raw_bytes)
 
     @property
+    def is_region_input(self) -> bool:
+        """Whether a checkpointed region is computed again from it."""
+        return "checkpoint.input" in self.consumers
+
+    @property
     def role(self) -> str:
         """Shared by the sites that have the same place in repeated blocks."""
         path = ".".join("*" if part.isdigit() else part for part in self.module.split("."))

@@ -10,6 +10,7 @@ _WEIGHT = 0.15  # of a step in the moving average
 _FADING = 0.97  # of the peak, in each step
 _MEMORY = 50  # steps far below the peak, after which it is forgotten
 _TILT = 5.0  # times its average, at which the tilt stands out
+_ORDINARY_TILT = 512.0  # past it, the layers amplify an error in their input more than a rule allows for
 _PEAK_SHARE = 1 / 3  # so a rare hard batch gets three times the level, and not more
 
 
@@ -59,6 +60,13 @@ class Cancellation:
     def hardness(self) -> float:
         """What the starting bounds' noise must be divided by."""
         return max(self.reference * max(self.direct / _ORDINARY_NOISE, 1 / _ORDINARY_KAPPA), 1.0)
+
+    @property
+    def amplification(self) -> float:
+        """What the noise of a checkpointed region's input must be divided by, since no probe can measure it.
+        Layers that amplify gradients on the way back amplify errors on the way forward.
+        """
+        return min(max(self.tilt / _ORDINARY_TILT, 1.0), 2.0**16)
 
     def share_of_latest(self) -> float:
         """The latest step's noise over that at the reference. One step's κ counts only if it stands out."""

@@ -77,7 +77,8 @@ class MeasuringPolicy(Policy):
 
     def _unmeasured(self, site: Site) -> float:
         """The multiple of a site whose noise is not known, which is never wider than its rule's start."""
-        return site.start / math.sqrt(self._cancellation.hardness)
+        amplification = self._cancellation.amplification if site.is_region_input else 1.0
+        return site.start / math.sqrt(self._cancellation.hardness * amplification)
 
     def choose(self, site: Site) -> Choice:
         estimate = self._estimate(site)

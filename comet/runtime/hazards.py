@@ -22,6 +22,7 @@ from comet.runtime.handle import Activation, Handle
 
 _PASSING_ON = internals.node_types(REARRANGING | MASKING)
 _SOFTMAXES = internals.node_types(SAFE_BEFORE["BmmBackward0"])
+_RELAXED = internals.node_types(op for ops in SAFE_BEFORE.values() for op in ops)
 _MATMULS = internals.node_types(["BmmBackward0"])
 _LOGARITHMS = internals.node_types(LOGARITHMS)
 _MIXING = internals.node_types(MIXING)
@@ -141,8 +142,8 @@ class HazardSearch:
                 self._second_consumer(softmax, node)  # type: ignore[arg-type]
 
     def see_result(self, node: Node) -> None:
-        """What the caller does with the weights of an attention that it gets is out of sight."""
-        if type(softmax := producer_behind(node)) in _SOFTMAXES:
+        """What the caller does with the probabilities that the model returns is out of sight."""
+        if type(softmax := producer_behind(node)) in _RELAXED:
             self._second_consumer(softmax, None)  # type: ignore[arg-type]
 
     def _see_in_region(self, node: Node, number: int) -> None:

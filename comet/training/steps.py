@@ -114,7 +114,7 @@ class Steps:
             if self.backward != -1 and which in (None, self.backward):
                 self.backward = -1
                 self.stop_measuring()
-                if any(site.multiple and "checkpoint.input" in site.consumers for site in self.sites):
+                if any(site.multiple and site.is_region_input for site in self.sites):
                     self.warn_once(_FAILED_IN_CHECKPOINT)
 
     def stop_measuring(self) -> None:

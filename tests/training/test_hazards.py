@@ -115,6 +115,21 @@ def test_attention_weights_that_may_reach_a_logarithm_keep_their_relative_precis
     assert forms(compressor.report())["Softmax.result"] == "logarithm"
 
 
+def test_log_probabilities_that_the_model_returns_serve_soft_targets_too():
+    def classify(logits, returned):
+        logarithms = logits.log_softmax(1)
+        return F.nll_loss(logarithms, torch.arange(128)), logarithms if returned else None
+
+    stored = []
+    for returned in (False, True):
+        model = Apply(lambda x, returned=returned: classify(x, returned), torch.randn(128, 128))
+        compressor = comet.attach(model, comet.policies.base.Policy())
+        for _ in range(2):
+            model()
+        stored.append(compressor.report().stored_bytes)
+    assert stored[1] > 2 * stored[0]
+
+
 def test_a_region_that_begins_to_select_is_noticed_in_a_replayed_step():
     model, x = Routed(lambda h, scores: h.tanh(), False), torch.randn(2048, 64)
     compressor = comet.attach(model, FixedBound(abs_error=1))

@@ -86,6 +86,13 @@ def test_peaked_attention_is_tightened(sharpness):
     assert statistics.median(noises[8:]) < 0.075
 
 
+@pytest.mark.parametrize("sharpness", [100, 300])
+def test_the_inputs_of_regions_with_peaked_attention_are_tightened(sharpness):
+    noises = Twins(Scorer("all checkpoints", sharpness)).noises(likelihood, 12)
+    assert sum(noise > 0.5 for noise in noises) <= 3
+    assert statistics.median(noises[4:]) < 0.075
+
+
 def test_attention_that_turns_sharp_brings_a_probe_forward():
     run = Twins(Scorer("plain"))
     run.noises(likelihood, 30)
