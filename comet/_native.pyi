@@ -23,14 +23,11 @@ class NormSpread:
 class DeviationJob:
     def __init__(self, x: _Strided, dtype: int, spread: NormSpread, /) -> None: ...
 
-class AffineJob:
+class LinesJob:
     def __init__(
         self,
-        x: int,
-        z: int,
-        count: int,
+        entries: int,
         dtype: int,
-        axis: tuple[int, int],
         channels: int,
         weights: int,
         biases: int,
@@ -38,7 +35,22 @@ class AffineJob:
         spread: NormSpread,
         /,
     ) -> None: ...
-    def reals(self) -> int: ...
+
+class GapJob:
+    def __init__(
+        self,
+        map: int,
+        values: int,
+        sides: int,
+        count: int,
+        dtype: int,
+        axis: tuple[int, int],
+        lines: int,
+        bounds: int,
+        unit: float,
+        thresholds: tuple[float, float, float, float],
+        /,
+    ) -> None: ...
 
 class AttentionJob:
     def __init__(self, q: _Strided, k: _Strided, v: _Strided, dtype: int, scale: float, /) -> None: ...
@@ -86,7 +98,7 @@ def cpu_decode(
     stream: int, values: int, count: int, magnitudes: bool, threads: int, instruction_set: int, /
 ) -> None: ...
 def cpu_measure(
-    job: DeviationJob | AttentionJob | AffineJob, results: int, threads: int, instruction_set: int, /
+    job: DeviationJob | AttentionJob | LinesJob | GapJob, results: int, threads: int, instruction_set: int, /
 ) -> None: ...
 def sort_chunks(stream: int, size: int, sorted: int, /) -> bool: ...
 def find_fault(stream: int, size: int, /) -> str | None: ...
@@ -110,7 +122,7 @@ def cuda_round_trip(
 def cuda_wait(receipt: int, device: int, cuda_stream: int, /) -> None: ...
 def cuda_encode(job: EncodeJob, stream: int, workspace: int, device: int, cuda_stream: int, /) -> None: ...
 def cuda_measure(
-    job: DeviationJob | AttentionJob | AffineJob, results: int, device: int, cuda_stream: int, /
+    job: DeviationJob | AttentionJob | LinesJob | GapJob, results: int, device: int, cuda_stream: int, /
 ) -> None: ...
 def cuda_decode(
     stream: int, values: int, count: int, magnitudes: bool, device: int, cuda_stream: int, /

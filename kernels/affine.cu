@@ -1,4 +1,4 @@
-// The kernels that find a norm's scales and shifts, and check its output against them.
+// The kernels that find a norm's lines, and that open and close the gaps at its activation's thresholds.
 #include "chunk.cuh"
 #include "runtime.cuh"
 
@@ -9,43 +9,49 @@ struct Storage {
   AxisView axis;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) lines_kernel(const AffineJob job) {
+__global__ void __launch_bounds__(kThreads, 2) lines_kernel(const LinesJob job) {
   const uint64_t entry = uint64_t(blockIdx.x) * kThreads + thread_index();
-  if (entry >= job.axis.count) return;
+  if (entry >= job.entries) return;
   visit_float(job.dtype, [&](auto element) { job.set_line<typename decltype(element)::Real>(entry); });
 }
 
-// A block takes a chunk.
-__global__ void __launch_bounds__(kThreads, 2) mismatches_kernel(const AffineJob job) {
+// A block takes a chunk. A thread takes adjacent values, which mostly share their gaps.
+__global__ void __launch_bounds__(kThreads, 2) gaps_kernel(const GapJob job) {
+  constexpr int kAdjacent = 4;
   Storage& storage = shared_storage<Storage>();
   if (thread_index() == 0) storage.axis = AxisView::of(job.axis, blockIdx.x);
   __syncthreads();
   const AxisView axis = storage.axis;
   const uint64_t start = uint64_t(blockIdx.x) * kChunk;
   const int count = int(lesser<uint64_t>(job.count - start, kChunk));
-  visit_float(job.dtype, [&](auto element) {
+  visit_gap_map(job, [&](auto element, auto map) {
     using E = decltype(element);
-    using Real = typename E::Real;
-    const auto* x = static_cast<const typename E::Stored*>(job.x) + start;
-    const auto* z = static_cast<const typename E::Stored*>(job.z) + start;
-    int32_t mismatch = 0;
-#pragma unroll 8
-    for (int position = thread_index(); position < count; position += kThreads) {
-      const uint64_t entry = axis.entry(position);
-      const Real line = E::load(x[position]) * job.section<Real>(0)[entry] + job.section<Real>(1)[entry];
-      mismatch |= is_mismatch(E::load(z[position]), line);
+    const auto* values = static_cast<const typename E::Stored*>(job.values) + start;
+    const auto* sides = static_cast<const typename E::Stored*>(job.sides) + start;
+    auto* results = static_cast<typename E::Stored*>(job.results) + start;
+#pragma unroll 1
+    for (int first = kAdjacent * thread_index(); first < count; first += kAdjacent * kThreads) {
+      const int end = lesser(first + kAdjacent, count);
+      for (int position = first; position < end;) {
+        const uint64_t entry = axis.entry(position);
+        const Gaps<E> gaps(job, entry);
+        do {
+          results[position] = gaps.template map<decltype(map)::value>(values[position], sides[position]);
+        } while (++position < end && axis.entry(position) == entry);
+      }
     }
-    const bool any = __syncthreads_or(mismatch);
-    if (thread_index() == 0) job.section<Real>(3)[blockIdx.x] = Real(any);
   });
 }
 
 }  // namespace
 
-void launch_measure(const AffineJob& job, Target target) {
-  const uint64_t blocks = divide_up<uint64_t>(job.axis.count, kThreads);
+void launch_measure(const LinesJob& job, Target target) {
+  const uint64_t blocks = divide_up<uint64_t>(job.entries, kThreads);
   launch<Storage>("launch the lines kernel", lines_kernel, blocks, target, job);
-  launch<Storage>("launch the mismatches kernel", mismatches_kernel, job.chunks(), target, job);
+}
+
+void launch_measure(const GapJob& job, Target target) {
+  launch<Storage>("launch the gaps kernel", gaps_kernel, job.chunks(), target, job);
 }
 
 }  // namespace comet::cuda

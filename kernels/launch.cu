@@ -80,7 +80,8 @@ void measure(const Job& job, Target target) {
 }
 template void measure(const DeviationJob&, Target);
 template void measure(const AttentionJob&, Target);
-template void measure(const AffineJob&, Target);
+template void measure(const LinesJob&, Target);
+template void measure(const GapJob&, Target);
 
 std::string unavailable_reason() {
   int devices = 0;

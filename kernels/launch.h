@@ -28,7 +28,7 @@ void wait_for(const Receipt* receipt, Target target);
 
 void decode(const DecodeJob& job, Target target);
 
-// A DeviationJob, an AttentionJob or an AffineJob.
+// A DeviationJob, an AttentionJob, a LinesJob or a GapJob.
 template <class Job>
 void measure(const Job& job, Target target);
 

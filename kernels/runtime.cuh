@@ -35,6 +35,7 @@ void launch_decode(const DecodeJob& job, Target target);
 
 void launch_measure(const DeviationJob& job, Target target);
 void launch_measure(const AttentionJob& job, Target target);
-void launch_measure(const AffineJob& job, Target target);
+void launch_measure(const LinesJob& job, Target target);
+void launch_measure(const GapJob& job, Target target);
 
 }  // namespace comet::cuda

@@ -164,18 +164,26 @@ DeviationJob make_deviation_job(const Strided& x, int dtype, NormSpread spread) 
   return {as_matrices(x), Dtype(dtype), spread, nullptr};
 }
 
-AffineJob make_affine_job(uintptr_t x, uintptr_t z, uint64_t count, int dtype, Pair axis, uint64_t channels,
-                          uintptr_t weights, uintptr_t biases, uintptr_t means, NormSpread spread) {
-  return {at<void>(x),
-          at<void>(z),
+LinesJob make_lines_job(uint64_t entries, int dtype, uint64_t channels, uintptr_t weights, uintptr_t biases,
+                        uintptr_t means, NormSpread spread) {
+  return {entries,          Dtype(dtype),    channels, at<void>(weights),
+          at<void>(biases), at<void>(means), spread,   nullptr};
+}
+
+GapJob make_gap_job(int map, uintptr_t values, uintptr_t sides, uint64_t count, int dtype, Pair axis,
+                    uintptr_t lines, uintptr_t bounds, double unit,
+                    std::tuple<double, double, double, double> thresholds) {
+  const auto [low, high, above_low, below_high] = thresholds;
+  return {GapMap(map),
+          at<void>(values),
+          at<void>(sides),
           count,
           Dtype(dtype),
           {axis.first, axis.second},
-          channels,
-          at<void>(weights),
-          at<void>(biases),
-          at<void>(means),
-          spread,
+          at<void>(lines),
+          at<void>(bounds),
+          unit,
+          {low, high, above_low, below_high},
           nullptr};
 }
 
@@ -329,9 +337,8 @@ PYBIND11_MODULE(_native, module) {
       .def("rescaled", &CachedTable::rescaled)
       .def_property_readonly("highest_rate", &CachedTable::highest_rate);
   py::class_<NormSpread>(module, "NormSpread", py::module_local()).def(py::init(&make_spread));
-  py::class_<AffineJob>(module, "AffineJob", py::module_local())
-      .def(py::init(&make_affine_job))
-      .def("reals", [](const AffineJob& job) { return 3 * job.axis.count + job.chunks(); });
+  py::class_<LinesJob>(module, "LinesJob", py::module_local()).def(py::init(&make_lines_job));
+  py::class_<GapJob>(module, "GapJob", py::module_local()).def(py::init(&make_gap_job));
   py::class_<DeviationJob>(module, "DeviationJob", py::module_local()).def(py::init(&make_deviation_job));
   py::class_<AttentionJob>(module, "AttentionJob", py::module_local())
       .def(py::init(&make_attention_job))
@@ -349,5 +356,6 @@ PYBIND11_MODULE(_native, module) {
   bind_cuda(module);
   bind_measuring<DeviationJob>(module);
   bind_measuring<AttentionJob>(module);
-  bind_measuring<AffineJob>(module);
+  bind_measuring<LinesJob>(module);
+  bind_measuring<GapJob>(module);
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 from comet import _native
 from comet.codec.recipe import DTYPE_CODES, Predictors, Recipe
 
-Measurement = _native.DeviationJob | _native.AttentionJob | _native.AffineJob
+Measurement = _native.DeviationJob | _native.AttentionJob | _native.LinesJob | _native.GapJob
 
 _NEED_ROWS = int(Predictors.UP | Predictors.LEFT_UP)
 _NEED_VALUES = int(Predictors.CHANNEL)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOATS)} | {
 }
 
 
+@cache
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of the arithmetic, and of a table of bounds."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,5 +1,6 @@
 """Holds a GPU to the CPU's results before it is trusted: the kernels meet cards that they never ran on."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from comet import _native
-from comet.codec import statistics
+from comet.codec import lines, statistics
 from comet.codec.engine import CpuEngine, CudaEngine, Engine
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 
@@ -67,13 +68,18 @@ def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe, planned: bool) -> boo
 def _measurements(engine: Engine, device: torch.device) -> Tensor:
     index = torch.arange(2 * 3 * 40 * 40, dtype=torch.float32, device="cpu").view(2, 3, 40, 40)
     x = ((index * index * 1e-3).sin() + 0.5).to(device)
-    z, ones = x - 1, torch.ones(3, dtype=x.dtype, device=device)
-    z[-1, -1, -1, -1:] += 1
-    norm = statistics.Norm(False, ones, statistics.Spread(statistics.Known.INVERSE, ones), None, None)
+    ones = torch.ones(3, dtype=x.dtype, device=device)
+    table = lines.norm_lines(engine, x, False, (statistics.Known.INVERSE, ones, 0.0), ones, None, None)
+    assert table is not None
+    layout = lines.gap_layout(x.shape, x.stride(), x.dtype, table.shape, (0.0, math.inf))
+    assert layout is not None
+    gaps = lines.Gaps(layout, table, ones, 0.25)
+    opened = gaps.apply(engine, lines.GapMap.OPEN, x, x - 1, torch.empty_like(x))
     found = (
         statistics.deviations(engine, x, [3]),
         *statistics.attention_units(engine, [x.bfloat16()] * 3, -2, 0.125),
-        *(statistics.norm_lines(engine, x, z, norm) or ()),
+        opened,
+        gaps.apply(engine, lines.GapMap.OUTPUT, opened, opened, torch.empty_like(x)),
     )
     return torch.cat([result.cpu().flatten() for result in found])
 
@@ -84,7 +90,7 @@ def _failure(engine: CudaEngine) -> str | None:
             if not _agrees(engine, x, recipe, planned):
                 return f"{x.dtype}, {recipe.mode.name.lower()}"
     ours, expected = _measurements(engine, engine.device), _measurements(CpuEngine(), torch.device("cpu"))
-    return None if torch.allclose(ours, expected, rtol=1e-3) else "statistics"
+    return None if torch.allclose(ours, expected, rtol=1e-3, atol=1e-6) else "statistics"
 
 
 def check(engine: CudaEngine) -> None:

@@ -5,16 +5,16 @@ Every unit is finite and at least `LEAST_UNIT`, under which all values but zeros
 
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache
 from itertools import chain
 from math import prod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from comet import _native
 from comet.codec.engine import Engine, Measurement
-from comet.codec.layout import Layout, is_dense, remembered
+from comet.codec.layout import Layout, remembered
 from comet.codec.recipe import DTYPE_CODES, real_dtype
 
 LEAST_UNIT = _native.LEAST_UNIT
@@ -26,13 +26,10 @@ class Known(IntEnum):
     INVERSE = 2  # 1/√(variance + epsilon)
 
 
-class Spread(NamedTuple):
-    """What a norm has saved. Adjacent units may share a statistic, as the channels of a group do."""
-
-    known: Known
-    statistics: Tensor
-    epsilon: float = 0.0
-
+Spread = tuple[Known, Tensor, float]
+"""What a norm has saved, contiguous and in the codec's real type, and its epsilon. Adjacent units may share a
+statistic, as the channels of a group do.
+"""
 
 _NOTHING_KNOWN = _native.NormSpread(Known.NOTHING, 0, 1, 0)
 
@@ -78,21 +75,10 @@ def is_freed(x: Tensor | None) -> bool:
     return x is not None and not x.untyped_storage().nbytes() and x.numel() > 0
 
 
-def _address(x: Tensor | None) -> int:
-    if is_freed(x):
+def _address(x: Tensor) -> int:
+    if x.nbytes and not x.untyped_storage().nbytes():
         raise RuntimeError("the memory of a tensor that autograd saved has been freed")
-    return 0 if x is None else x.data_ptr()
-
-
-def _table(table: Tensor, x: Tensor) -> Tensor:
-    return table.to(x.device, real_dtype(x.dtype)).contiguous()
-
-
-def _native_spread(spread: Spread, statistics: Tensor, entries: int) -> _native.NormSpread:
-    sharing, rest = divmod(entries, statistics.numel())
-    if rest:
-        raise ValueError(f"{statistics.numel()} statistics do not fit a table of {entries}")
-    return _native.NormSpread(spread.known, _address(statistics), sharing, spread.epsilon)
+    return x.data_ptr()
 
 
 def _measured(engine: Engine, job: Measurement, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -101,14 +87,26 @@ def _measured(engine: Engine, job: Measurement, x: Tensor, shape: Sequence[int])
     return results
 
 
+@lru_cache(maxsize=1024)
+def _along(
+    shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, ...], /
+) -> tuple[tuple[int, ...] | None, tuple[int, ...], int]:
+    """The geometry of the matrices over `dims`, and the shape and size of a table with an entry for each."""
+    table = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+    return _geometry(shape, strides, dims, True), table, prod(table)
+
+
 def deviations(engine: Engine, x: Tensor, dims: Sequence[int], spread: Spread | None = None) -> Tensor:
     """σ over `dims`, which are not negative and stay with size 1. Of many values, it is a sample's."""
-    values, geometry = _matrices(x, tuple(dims), in_any_order=True)
-    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    values, (geometry, shape, entries) = x, _along(x.shape, x.stride(), (*dims,))
+    if geometry is None:
+        values, geometry = _matrices(x, tuple(dims), in_any_order=True)
     known = _NOTHING_KNOWN
     if spread is not None:
-        statistics = _table(spread.statistics, x)
-        known = _native_spread(spread, statistics, prod(shape))
+        statistics = spread[1]
+        if entries % (count := statistics.nbytes // statistics.itemsize):
+            raise ValueError(f"{count} statistics do not fit a table of {entries}")
+        known = _native.NormSpread(spread[0], statistics.data_ptr(), entries // count, spread[2])
     job = _native.DeviationJob((_address(values), geometry), DTYPE_CODES[x.dtype], known)
     return _measured(engine, job, x, shape)
 
@@ -139,54 +137,3 @@ def attention_units(engine: Engine, qkv: Sequence[Tensor], tokens: int, scale: f
     job = _native.AttentionJob(q, k, v, DTYPE_CODES[x.dtype], abs(scale))
     results = _measured(engine, job, x, [job.reals()])
     return results[0], results[1], results[2]
-
-
-class Norm(NamedTuple):
-    """A batch or group norm. `weight` and `bias` have a value for each channel."""
-
-    per_sample: bool
-    means: Tensor  # as many as the spread's statistics
-    spread: Spread
-    weight: Tensor | None
-    bias: Tensor | None
-
-
-class Lines(NamedTuple):
-    """z = scales · x + shifts, unless any of `mismatches` is set. A unit of x moves z by at most 1."""
-
-    scales: Tensor
-    shifts: Tensor
-    units: Tensor
-    mismatches: Tensor
-
-
-@remembered
-def line_shape(shape: tuple[int, ...], strides: tuple[int, ...], per_sample: bool) -> tuple[int, ...] | None:
-    """Of a norm's tables of scales and shifts, or None unless they run along one axis of a dense tensor."""
-    lines = (shape[0] if per_sample else 1, shape[1], *[1] * (len(shape) - 2))
-    in_order = lines[0] == 1 or strides[0] > strides[1]
-    fits = in_order and is_dense(shape, strides) and Layout.dense(shape, strides).axis_of(lines) is not None
-    return lines if fits else None
-
-
-def norm_lines(engine: Engine, x: Tensor, z: Tensor, norm: Norm) -> Lines | None:
-    """None if the tensors' shapes or layouts rule it out, or one is not at hand."""
-    if any(map(is_freed, (x, z, norm.means, norm.spread.statistics, norm.weight, norm.bias))):
-        return None
-    if (x.shape, x.stride(), x.dtype, x.device) != (z.shape, z.stride(), z.dtype, z.device):
-        return None
-    if (shape := line_shape(x.shape, x.stride(), norm.per_sample)) is None:
-        return None
-    axis, channels = Layout.dense(x.shape, x.stride()).axis_of(shape), x.shape[1]
-    weight, bias = (None if table is None else _table(table, x) for table in (norm.weight, norm.bias))
-    fitting = all(table is None or table.numel() == channels for table in (weight, bias))
-    means, statistics = _table(norm.means, x), _table(norm.spread.statistics, x)
-    if axis is None or not (fitting and means.numel() == statistics.numel()):
-        return None
-    job = _native.AffineJob(
-        _address(x), _address(z), x.numel(), DTYPE_CODES[x.dtype], axis, channels,
-        _address(weight), _address(bias), _address(means), _native_spread(norm.spread, statistics, axis[1]),
-    )  # fmt: skip
-    results = _measured(engine, job, x, [job.reals()])
-    scales, shifts, units = results[: 3 * axis[1]].view(3, *shape).unbind()
-    return Lines(scales, shifts, units, results[3 * axis[1] :])

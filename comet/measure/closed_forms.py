@@ -6,7 +6,7 @@ the weights that one output value's gradient reaches through a saved value.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from math import prod
+from math import gcd, prod
 
 import torch
 from torch import Tensor
@@ -47,6 +47,27 @@ def _convolution_gain(node: Node, x: torch.Size) -> Callable[[torch.Size], float
     return gain
 
 
+class DerivedError:
+    """The error that a derived tensor has from its origin, from a sample that is kept exact."""
+
+    _SAMPLE = 4096
+
+    def __init__(self, exact: Tensor) -> None:
+        """`exact` is dense."""
+        self.rms: Tensor | None = None
+        self._step = max(exact.numel() // self._SAMPLE, 1)
+        while gcd(self._step, exact.numel()) > 1:  # so that it meets every channel and every place
+            self._step += 1
+        self._exact = self._sample(exact).clone()
+
+    def _sample(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided((tensor.numel() // self._step,), (self._step,))
+
+    def see(self, derived: Tensor) -> None:
+        errors = self._sample(derived) - self._exact
+        self.rms = length(errors.nan_to_num_(0, 0, 0)) / len(errors) ** 0.5
+
+
 @dataclass
 class Layer:
     """One consumer with a closed form. A hook on its node fills in what backward shows."""
@@ -57,6 +78,7 @@ class Layer:
     site: str = ""
     lengths: list[Tensor] = field(default_factory=list)  # ‖dy‖ and, of a batch norm, ‖dγ‖
     gain: float = 1.0
+    derived_error: DerivedError | None = None  # if its input is derived from the site
 
     def weight_error(self, lengths: list[float], error: tuple[float, float]) -> float:
         """`error` is the mean square in the rule's units, which for a norm are σ, and in the tensor's own."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
@@ -57,6 +57,8 @@ class MeasuredStep:
         self._errors: dict[str, tuple[float, float]] = {}
         self._complete: dict[str, bool] = {}
         self._unstored: WeakKeyDictionary[Activation, Layer] = WeakKeyDictionary()
+        # For each origin, the consumers of what is derived from it; None for one without a closed form.
+        self._charged: WeakKeyDictionary[Activation, list[Layer | None]] = WeakKeyDictionary()
         self._layers: dict[int, Layer] = {}  # those that the user's backward has been through
         self._hooks = ExitStack()
         self._in_backward = False
@@ -84,6 +86,29 @@ class MeasuredStep:
             self._layers[id(layer)] = layer
         return self._in_backward
 
+    def _layers_of(self, handles: Iterable[Activation]) -> list[Layer | None]:
+        return [layer for h in handles for layer in (self._unstored.pop(h, None), *self._charged.pop(h, ()))]
+
+    def derived(
+        self, handles: list[Activation], origins: list[Activation], exact: Tensor
+    ) -> Callable[[Tensor], None] | None:
+        """Charges the consumers of a derived tensor to its lossy origins. The function that it returns must
+        see the tensor in backward. Only a probe can tell apart what each of several origins adds.
+        """
+        reading = [h for h in handles if h.consumer and isinstance(h.consumer.requirement, Values)]
+        layers = self._layers_of(reading)
+        for origin in origins:
+            self._charged.setdefault(origin, []).extend(
+                layers if len(origins) == 1 else [None] * bool(layers)
+            )
+        own = [layer for layer in layers if layer and layer.derived_error is None]
+        if not (own and len(origins) == 1):
+            return None
+        error = closed_forms.DerivedError(exact)
+        for layer in own:
+            layer.derived_error = error
+        return error.see
+
     def stored(
         self,
         site: Site,
@@ -95,7 +120,7 @@ class MeasuredStep:
     ) -> None:
         """Takes a site whose values may be lossy, with the table of its scales and the saves that read it."""
         assert buffer.values is not None
-        name, layers = site.name, [self._unstored.pop(handle, None) for handle in handles]
+        name, layers = site.name, self._layers_of(handles)
         self._findings.sites[name], self._complete[name] = site, None not in layers
         self._epsilon = max(self._epsilon, torch.finfo(span.dtype).eps)
         for layer in filter(None, layers):
@@ -183,11 +208,16 @@ class MeasuredStep:
         errors: dict[str, dict[Tensor, float]] = defaultdict(lambda: defaultdict(float))
         passed_on: dict[str, float] = defaultdict(float)
         assumed = {layer.site for layer in layers if not layer.is_complete}
+        derived = _on_host(
+            {id(e): e.rms for layer in layers if (e := layer.derived_error) and e.rms is not None}
+        )
         for layer in layers:
             lengths, error = (
                 [sizes[id(layer), i] for i in range(len(layer.lengths))],
                 self._errors[layer.site],
             )
+            if layer.derived_error is not None:
+                error = error[0], derived.get(id(layer.derived_error), 0.0) ** 2
             errors[layer.site][layer.parameter] += layer.weight_error(lengths, error)
             passed_on[layer.site] += layer.input_noise(lengths, error)
         for name, each in errors.items():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from comet.codec.layout import Layout
-from comet.codec.statistics import line_shape
+from comet.codec.lines import line_shape
 from comet.planning.geometry import Piece, View, split
 from comet.planning.merge import fitted, strictest
 from comet.planning.plan import Buffer, How, Measure, Restore
@@ -130,10 +130,7 @@ def _restores(
             return replace(restore, how=How.NONZERO, shared=True)
         return replace(restore, how=How.GATE, thresholds=own.thresholds)
 
-    restores = tuple(map(restore_of, kept))
-    if sum(restore.shared for restore in restores) > 1:
-        return restores
-    return tuple(replace(restore, shared=False) for restore in restores)
+    return tuple(map(restore_of, kept))
 
 
 def _measures(

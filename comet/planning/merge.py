@@ -16,7 +16,7 @@ _FEWEST_IN_SQUARE = 4  # which may be a norm that is written out
 _FEWEST_IN_ROW = 32  # a table of bounds for shorter rows would cost a bit a value
 
 # Two reads of one stream on one backward path multiply its error by itself, which is a bias.
-_READ_TWICE_CAP = 0.5
+READ_TWICE_CAP = 0.5
 
 
 def values_each(deviation: Deviation, shape: Sequence[int]) -> int:
@@ -78,7 +78,7 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
     scales = tuple(scale for values in required for scale in values.scales)
     leading = [v for v in required if not (v.linear and v.terminal and (scales or transform))] or required
     terminal = all(values.terminal for values in required)
-    cap = min([values.cap for values in leading] + [inf if terminal else _READ_TWICE_CAP])
+    cap = min([values.cap for values in leading] + [inf if terminal else READ_TWICE_CAP])
     return Values(
         min([values.start for values in leading] + [cap]),
         cap,

@@ -10,7 +10,7 @@ import torch
 
 from comet.planning.geometry import View
 from comet.planning.sites import Place
-from comet.planning.trace import Consumer, Kind, Route, Save
+from comet.planning.trace import Consumer, Formula, Kind, Route, Save
 from comet.rules.requirements import Integers, Mask, Scale, Values
 
 
@@ -30,7 +30,7 @@ class Restore:
     how: How
     view: View  # of the buffer's dense copy
     whole: bool = False  # that view is the copy itself
-    shared: bool = False  # consumers that follow one another may read one decoded copy
+    shared: bool = False  # it only reads, so consumers that follow one another can share a decoded copy
     renormalise: int | None = None  # the dimension along which the values must sum to 1
     thresholds: tuple[float, ...] = ()  # of its own gate
 
@@ -87,14 +87,16 @@ class Encode:
     guard: tuple[tuple[int, Consumer], ...]  # the number and the consumer of every save that reads it
     views: tuple[View, ...]
     buffers: tuple[Buffer, ...]
+    is_new: bool  # if not, the report has counted the storage
 
 
 @dataclass(frozen=True, slots=True)
 class Derive:
-    """Drops a save, which backward computes again from its origin."""
+    """Drops a storage, which backward computes again from its origins."""
 
-    number: int
-    origin: int
+    guard: tuple[tuple[int, Consumer], ...]
+    origins: tuple[int, ...]
+    is_new: bool
 
 
 Action = Encode | Derive
@@ -110,7 +112,7 @@ class Step:
     module: str | None  # the innermost running module's own name, if the save names a site
     is_first: bool  # of its storage's saves
     is_root: bool  # of a route
-    is_derived: bool
+    formula: Formula | None  # if its storage is derived
     made_here: bool
     routes: tuple[Route, ...]
     spent_roots: tuple[int, ...]  # that no later route starts from
@@ -133,7 +135,9 @@ class Plan:
                 yield when, "nothing", "cast the parameter", at
             for action in step.actions:
                 if isinstance(action, Derive):
-                    yield action.number, "nothing", f"derive from {action.origin}", at
+                    origins = ", ".join(map(str, action.origins))
+                    cells = ("nothing", f"derive from {origins}") if origins else ("one repeat", "repeat")
+                    yield from ((number, *cells, at) for number, _ in action.guard)
                     continue
                 for buffer in action.buffers:
                     values, lead = buffer.values, action.guard[buffer.lead][0]
@@ -141,9 +145,7 @@ class Plan:
                     form += f", start {values.start:.2g}, cap {values.cap:.2g}" if values else ""
                     for restore in buffer.restores:
                         number = action.guard[restore.member][0]
-                        if not self.steps[number].is_derived:
-                            own = number == lead or self.steps[lead].is_derived
-                            yield number, form if own else f"with {lead}", restore.how.value, at
+                        yield number, form if number == lead else f"with {lead}", restore.how.value, at
 
     def __str__(self) -> str:
         cells = {number: rest for number, *rest in self._cells()}

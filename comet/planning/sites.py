@@ -32,6 +32,7 @@ class Site:
     known: bool = True
     terminal: bool = False
 
+    origins: tuple[str, ...] = ()  # the sites that it is derived from
     held: bool = False  # it was compressed at the end of the pass, while the caller still held it
 
     @classmethod

@@ -42,6 +42,14 @@ class Kind(Enum):
     ACTIVATION = "activation"
 
 
+class Formula(NamedTuple):
+    """How a storage was made, without any size. If there are no ops, it repeats a part of itself."""
+
+    ops: tuple[str, ...]  # autograd's nodes, the last one first, and without clones
+    version: int  # of the storage
+    clamp: tuple[float, ...] = ()  # the thresholds of the last op, if it has any
+
+
 class Route(NamedTuple):
     """The way through autograd's graph to a node that holds earlier saves."""
 
@@ -59,8 +67,9 @@ class Save(NamedTuple):
     view: View = View((), (), 0)
     storage: int = -1  # the number of the first save of the same storage
     last_use: int | None = None  # the save by which the pass had let go of it; None if the caller holds it
-    producer: str = ""  # the op that made it, if that is derivable
-    origin: int | None = None  # the save of that op's input
+    formula: Formula | None = None  # of a derived storage's first save
+    origins: tuple[int, ...] = ()  # the saves that its formula reads
+    is_new: bool = True  # the pass has not dropped or encoded this storage before
     made_here: bool = False
     caller: CodeType | tuple[object, ...] = ()  # the code that called the op, or else what the stack showed
     routes: tuple[Route, ...] = ()  # to the consumers that came within reach at this save

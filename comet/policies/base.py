@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from comet.measure.findings import Findings, Request
+from comet.planning.derivation import Scope
 from comet.planning.sites import Choice, Site
 
 
@@ -20,8 +21,8 @@ def positive(name: str, value: object) -> float:
 class Policy:
     """As it stands, it keeps every site at its rule's safe starting bound."""
 
-    may_recompute = True
-    """Whether a tensor may be computed from another, which leaves it no bound or closed form of its own."""
+    derives = Scope.ALL
+    """What may be computed from other tensors, which leaves it no bound of its own."""
 
     revision = 0
     """It changes whenever `choose` may give another answer. Until then the executor keeps the answers."""

@@ -3,6 +3,7 @@
 import math
 
 from comet.codec.bounds import checked_number
+from comet.planning.derivation import Scope
 from comet.planning.sites import Choice, Site
 from comet.policies.base import Policy
 
@@ -13,7 +14,7 @@ class FixedBound(Policy):
     The rules still apply: gates stay exact, and a formula that is not linear may get a tighter bound.
     """
 
-    may_recompute = False
+    derives = Scope.REPEATS
 
     def __init__(self, *, abs_error: float | None = None, rel_error: float | None = None) -> None:
         if (abs_error is None) == (rel_error is None):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from comet.measure.curves import BOUND_GRID
 from comet.measure.findings import Findings
+from comet.planning.derivation import Scope
 from comet.planning.sites import Site
 from comet.policies.allocator import allocate
 from comet.policies.estimates import Estimate
@@ -14,7 +15,7 @@ from comet.policies.measuring import MeasuringPolicy
 
 
 class LayerwisePolicy(MeasuringPolicy):
-    may_recompute = False
+    derives = Scope.ONE_ORIGIN
 
     _passed_on_share: float
     """What all norms together may pass on to the layers before them, as a share of one layer's budget."""

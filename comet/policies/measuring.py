@@ -190,7 +190,7 @@ class MeasuringPolicy(Policy):
         for site, estimate, form in formed:
             estimate.direct.add(form.noise / estimate.error(site.multiple))
         if cancellation.reference:
-            at_start = sum(e.direct.value[0] * e.error(s.start) for s, e, _ in formed if s.terminal)
+            at_start = sum(e.direct.value[0] * e.error(s.start) for s, e, _ in formed)
             cancellation.direct = float(at_start) / cancellation.reference
         for site, estimate, form in formed:
             if form.complete and not estimate.probed:

@@ -103,6 +103,11 @@ _CONVOLUTIONS = "Convolution0 Convolution1 ConvolutionOverrideable0"
 _SWITCHED = "NativeBatchNorm0 CudnnBatchNorm0 MiopenBatchNorm0 NativeBatchNormLegit0"
 _TRAINING = f"{_SWITCHED} NativeBatchNormLegit1 BatchNormWithUpdate0"
 _FROZEN = "NativeBatchNormLegitNoTraining0 BatchNormNoUpdate0"
+BATCH_NORMS = f"{_TRAINING} {_FROZEN}"
+FUSED_ATTENTION = (
+    "ScaledDotProductFlashAttentionForCpu0 ScaledDotProductFlashAttention0 "
+    "ScaledDotProductCudnnAttention0 ScaledDotProductEfficientAttention0"
+)
 _RUNNING = Deviation("batch", known=Known.VARIANCE, operands=("running_var", "running_mean"))
 _SAVED = Deviation("batch", known=Known.INVERSE, operands=("result2", "result1"))
 _ROWS = (Deviation("row"),)
@@ -139,7 +144,7 @@ ROWS: tuple[Rule, ...] = (
     ),
     _norm("FusedRmsNorm0", replace(_SAVED, over="normalized", operands=("result1",)), "normalized_shape"),
     Rule(
-        f"{_TRAINING} {_FROZEN} NativeGroupNorm0 NativeLayerNorm0 FusedRmsNorm0",
+        f"{BATCH_NORMS} NativeGroupNorm0 NativeLayerNorm0 FusedRmsNorm0",
         "*",
         Exact("a norm's statistics or weight"),
     ),
@@ -171,8 +176,7 @@ ROWS: tuple[Rule, ...] = (
     Rule("Softmax0 SafeSoftmax0", "result", _SOFTMAX, "dim"),
     Rule("LogSoftmax0", "result", _LOG_SOFTMAX, "dim"),
     *_attention(
-        "ScaledDotProductFlashAttentionForCpu0 ScaledDotProductFlashAttention0 "
-        "ScaledDotProductCudnnAttention0 ScaledDotProductEfficientAttention0",
+        FUSED_ATTENTION,
         tokens=-2,
         op="flash_attention flash_attention_for_cpu efficient_attention cudnn_attention",
     ),
@@ -292,27 +296,6 @@ def node_name(op: str) -> str:
     return f"{op[:-1]}Backward{op[-1]}"
 
 
-class Derivable(NamedTuple):
-    """An op whose output need not be stored, since it follows from its saved input, the origin."""
-
-    slot: str  # of the origin
-    formula: str  # runtime/derived.py defines them
-    requirement: Values  # that the derived tensor then has of the origin
-
-
-# The norm's weight gradient multiplies the origin's error by itself, and an activation's curvature gives its
-# output a bias, so both have a lower cap.
-_AFTER_NORM = Values(0.1, 0.3, (Statistic("norm's slope"),))
-_AFTER_ACTIVATION = replace(SMOOTH, cap=0.4)
-
-DERIVABLE = {
-    **{
-        node_name(op): Derivable("input", "batch norm", _AFTER_NORM)
-        for op in f"{_TRAINING} {_FROZEN}".split()
-    },
-    "NativeGroupNormBackward0": Derivable("input", "group norm", _AFTER_NORM),
-    "GeluBackward0": Derivable("self", "gelu", _AFTER_ACTIVATION),
-    "SiluBackward0": Derivable("self", "silu", _AFTER_ACTIVATION),
-    "MishBackward0": Derivable("self", "mish", _AFTER_ACTIVATION),
-    "HardswishBackward0": Derivable("self", "hardswish", _AFTER_ACTIVATION),
-}
+def consumer_name(node: str, slot: str) -> str:
+    """As reports give it, such as Mul.self."""
+    return f"{node.removesuffix('0').removesuffix('Backward').replace('Backward', '')}.{slot}"

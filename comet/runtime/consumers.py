@@ -25,7 +25,7 @@ from comet.planning.merge import FEWEST_IN_NORM
 from comet.planning.trace import Consumer, Route, consumer
 from comet.rules.lookup import RULES, RuleContext, argument_names, requirement_for
 from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transform, Values
-from comet.rules.table import DECLARED, PADDED, REARRANGING, SAFE_BEFORE
+from comet.rules.table import DECLARED, PADDED, REARRANGING, SAFE_BEFORE, consumer_name
 from comet.runtime.cross_entropy import add_shortcut
 from comet.runtime.executor import Observer
 from comet.runtime.functions import check_count, holds_parameter, return_parameters
@@ -76,9 +76,8 @@ def _slots(kind: type) -> tuple[_Slot, ...]:
 
 
 def _found(op: str, slot: str, dtype: torch.dtype, required: Requirement, strided: bool) -> _Found:
-    name = op.removesuffix("0").removesuffix("Backward").replace("Backward", "")
     scales = required.scales if isinstance(required, Values) else ()
-    found = consumer(f"{name}.{slot}", dtype, required, strided or (op, slot) in PADDED)
+    found = consumer(consumer_name(op, slot), dtype, required, strided or (op, slot) in PADDED)
     more = isinstance(required, Integers) or (isinstance(required, Values) and required.transform is not None)
     return _Found(found, tuple(scale.operands for scale in scales if scale.operands), more)
 
@@ -110,8 +109,8 @@ def _compiled_consumer(function: type, index: int, traits: Traits) -> _Found:
 
 def parameter_behind(node: Node, index: int) -> Tensor | None:
     """The trainable parameter that the node's `index`th tensor input is a view or a cast of."""
-    edges = node.next_functions
-    parent: Any = edges[index][0] if index < len(edges) else None
+    edges = node.next_functions[index:]
+    parent: Any = edges[0][0] if edges else None
     while type(parent) in _REARRANGING:
         parent = parent.next_functions[0][0]
     if type(parent) is not internals.ACCUMULATE_GRAD:

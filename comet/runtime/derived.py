@@ -1,146 +1,97 @@
-"""Tensors that are not stored, since one cheap op gives them again from another that is.
-
-The graph does not show what was done under `no_grad` or through `.data`, so every value is checked
-(invariant 9).
-"""
+"""What takes the place of a derived tensor, and the check that its formula gives the tensor (invariant 9)."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
-from weakref import ref
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from comet import internals
-from comet.codec.backend import engine_for
-from comet.codec.statistics import Norm, Spread, is_freed, norm_lines
-from comet.planning.geometry import View
-from comet.planning.sites import Place, Site
-from comet.rules.requirements import Deviation, Values
-from comet.rules.table import DERIVABLE
-from comet.runtime.consumers import parameter_behind, tensor_in
+from comet.codec.recipe import real_dtype
 from comet.runtime.devices import Host
-from comet.runtime.handle import Activation, Operands, Origin, Perturbation
+from comet.runtime.handle import Geometry, Perturbation, TensorLayout
+from comet.runtime.stored import Copy, SharedCopies
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def note_origin(handle: Activation, node: Node) -> None:
-    """If a derivable op made the handle's tensor, that op's input now waits for the decision on it."""
-    if type(node).__name__ == "CloneBackward0":  # an activation that works in place saves a copy of its input
-        node = node.next_functions[0][0] or node
-    if (derivable := DERIVABLE.get(producer := type(node).__name__)) is None:
-        return
-    origin = next(iter(internals.saved_in(node, derivable.slot)), None)
-    if type(origin) is not Activation or origin.tensor is None:
-        return
-    if derivable.formula.endswith("norm"):
-        # The node saves no bias, so one that is not trained is out of reach. Its weight is then frozen too.
-        weight, bias = tensor_in(internals.saved_in(node, "weight")[0]), parameter_behind(node, 2)
-        if (weight is None) != (bias is None) or not (bias is None or internals.is_plain(bias)):
-            return
-        arguments = tuple(None if tensor is None else tensor.detach() for tensor in (weight, bias))
-    else:
-        arguments = (internals.saved_argument(node, "approximate"),)
-    handle.origin, origin.follower = Origin(producer, ref(origin), arguments), ref(handle)
+# NaN and the infinities must be in the same places, so they are compared as three unlikely numbers.
+_NOT_FINITE = 1013.0, 2029.0, -3037.0
 
 
-class _Formula(NamedTuple):
-    function: Callable[[Tensor], Tensor]  # of the origin, which it does not change
-    mismatches: Tensor  # all zero if the function gives the tensor
-    slopes: Tensor | None = None  # of a norm: the scale for the origin's bound
+class Reading(NamedTuple):
+    """How one save reads a derived storage."""
+
+    view: Geometry | None  # None for the whole tensor
+    is_gate: bool  # of a ReLU, which is in the magnitudes
+    is_shared: bool  # with other saves
+    keeps_origins: bool  # their decoded copies stay for their own consumers, which come next
 
 
-def _after_norm(z: Tensor, origin: Activation, made: Origin, device: Host) -> _Formula | None:
-    required = origin.consumer and origin.consumer.requirement
-    deviation = required.scales[0] if isinstance(required, Values) else None
-    assert isinstance(deviation, Deviation)
-    statistics, means = origin.operands_named(deviation.operands).tensors
-    if statistics is None or means is None or not statistics.numel():
-        return None
-    spread = Spread(deviation.known, statistics, deviation.epsilon)
-    norm = Norm(bool(deviation.groups), means, spread, *made.arguments)
-    if (lines := norm_lines(engine_for(z.device), origin.held, z, norm)) is None:
-        return None
-    tables = lines.shifts, lines.scales
-
-    def function(decoded: Tensor) -> Tensor:
-        shifts, scales = map(device.hand_over, tables)
-        return torch.addcmul(shifts, decoded, scales, out=torch.empty_like(decoded))
-
-    return _Formula(function, lines.mismatches, lines.units)
-
-
-def _after_activation(y: Tensor, z: Tensor, name: str, approximate: str | None) -> _Formula | None:
-    """`y` is a view of the output, which has the layout of a dense input."""
-    if is_freed(z):
-        return None
-    activation = partial(getattr(F, name), **({"approximate": approximate} if approximate else {}))
-    view = View.of(y)
-
-    def function(decoded: Tensor) -> Tensor:
-        return view.onto(activation(decoded))
-
-    bits = _BITS[y.element_size()]  # so that NaN equals itself
-    return _Formula(function, (function(z).view(bits) != y.view(bits)).any()[None])
+def differs(computed: Tensor, original: Tensor, has_norm: bool) -> Tensor:
+    """Whether any value is off by more than rounding. A norm's terms may cancel, so its rounding goes by the
+    size of all the values.
+    """
+    tolerance = 4 * max(torch.finfo(original.dtype).eps, 2**-15 if has_norm else 0)
+    errors = computed.reshape(original.shape).nan_to_num(*_NOT_FINITE)
+    del computed
+    values = original.nan_to_num(*_NOT_FINITE)
+    floor: Tensor | float = torch.finfo(original.dtype).tiny
+    if has_norm:
+        norm = torch.linalg.vector_norm(values, dtype=real_dtype(values.dtype))
+        floor = norm * (tolerance / values.numel() ** 0.5)
+    return errors.sub_(values).abs_().sub_(values.abs_(), alpha=tolerance).amax() > floor
 
 
 class Derived:
-    """Keeps the original until the host knows that the formula fits. Meanwhile the device chooses, so that
-    the gradient does not depend on when the answer comes.
+    """While a check is on its way to the host, it keeps the original, and the device chooses between the two.
+    So the gradient does not depend on when the answer comes.
     """
 
-    def __init__(self, handle: Activation, stand_in: Activation, formula: _Formula, device: Host) -> None:
-        self.original: tuple[Tensor, int, Tensor] | None = handle.held, handle.version, formula.mismatches
-        self._stand_in, self._function, self._device = stand_in, formula.function, device
+    __slots__ = ("__weakref__", "_compute", "_device", "_layout", "_shared", "copy", "original", "watcher")
 
-    def load(self, restore: None, perturbation: Perturbation | None) -> Tensor:
-        result = self._function(self._stand_in.unpack(perturbation))
-        if (original := self.original) is None:
-            return result
-        tensor, version, mismatches = original
-        internals.check_version(tensor, version)
-        return torch.where(self._device.hand_over(mismatches).any(), self._device.hand_over(tensor), result)
+    def __init__(
+        self,
+        compute: Callable[[Perturbation | None], Tensor],
+        layout: TensorLayout,
+        device: Host,
+        shared: SharedCopies,
+    ) -> None:
+        self._compute, self._layout, self._device, self._shared = compute, layout, device, shared
+        self.copy: Copy | None = None
+        self.original: tuple[Tensor, int, Tensor] | None = None  # with its version, and whether it differs
+        self.watcher: Callable[[Tensor], None] | None = None  # sees what the user's backward pass gets
 
+    def load(self, reading: Reading, perturbation: Perturbation | None) -> Tensor:
+        (view, is_gate, is_shared, keeps_origins), shared, copy = reading, self._shared, self.copy
+        if copy is not None and copy[1:] == (internals.version(copy[0]), perturbation):
+            tensor = copy[0]
+        else:
+            if (outer := shared.keeps_origins) is None:
+                shared.keeps_origins = keeps_origins
+                if shared.holders:
+                    shared.clear()
+            try:
+                tensor = self._compute(perturbation)
+            finally:
+                if outer is None:
+                    shared.keeps_origins = None
+            is_fresh = internals.viewed(tensor) is None and tensor.dtype is self._layout[2]
+            if self.original or self.watcher or not (is_fresh and tensor.stride() == self._layout[1]):
+                tensor = self._finished(tensor, perturbation)
+            if (is_shared if outer is None else outer) and not is_gate:
+                shared.keep(self, tensor, perturbation)
+        if is_gate:  # the ReLU made the tensor, so it is the last to read it
+            self.copy = copy = None
+            tensor = tensor.abs_() if internals.storage_users(tensor) == 1 else tensor.abs()
+        return tensor if view is None else tensor.as_strided(*view)
 
-def derive(
-    handle: Activation,
-    made: Origin,
-    origin: Activation,
-    stand_in: Activation,
-    device: Host,
-    refused: set[Place],
-) -> Site | None:
-    """Replaces the handle's tensor by a formula of `stand_in`. If the check fails, its place is `refused`."""
-    x, name = handle.held, DERIVABLE[made.producer].formula
-    if name.endswith("norm"):
-        formula = _after_norm(x, origin, made, device)
-    else:
-        formula = _after_activation(x, origin.held, name, *made.arguments)
-    if formula is None or handle.consumer is None:
-        return None
-    nbytes = 0
-    if formula.slopes is not None:
-        stand_in.operands, nbytes = (
-            {(): Operands([], (formula.slopes,))},
-            formula.slopes.untyped_storage().nbytes(),
-        )
-    site = Site.at(handle.place, (handle.consumer.name,), tuple(x.shape), x.untyped_storage().nbytes())
-    derived = Derived(handle, stand_in, formula, device)
-    reference = ref(derived)  # backward may free it first
-
-    def finish(mismatches: Tensor) -> None:
-        if any(mismatches.tolist()):
-            refused.add((site.module, site.occurrence))
-            site.reason, site.stored_bytes = "it is not what the op before it returned", site.raw_bytes
-            return
-        site.form, site.stored_bytes = "computed again", nbytes
-        if (alive := reference()) is not None:
-            alive.original = None
-
-    handle.replace(derived)
-    device.when_known(formula.mismatches, site.raw_bytes, finish)
-    return site
+    def _finished(self, tensor: Tensor, perturbation: Perturbation | None) -> Tensor:
+        shape, strides, dtype = self._layout
+        tensor = tensor.reshape(shape) if tensor.shape != shape else tensor
+        if (original := self.original) is not None:
+            kept, version, is_wrong = original
+            internals.check_version(kept, version)
+            tensor = torch.where(self._device.hand_over(is_wrong), self._device.hand_over(kept), tensor)
+        if tensor.stride() != strides or tensor.dtype is not dtype or tensor.storage_offset():
+            tensor = tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)
+        if self.watcher is not None and perturbation is None:
+            self.watcher(tensor)
+        return tensor

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comet import _native, internals
 from comet.codec.backend import engine_for, is_capturing
-from comet.codec.engine import CpuEngine, empty_bytes
+from comet.codec.engine import CpuEngine, Engine, empty_bytes
 from comet.codec.statistics import is_freed
 from comet.planning.sites import Site
 from comet.runtime.window import Flight, Window
@@ -63,6 +63,7 @@ class Host:
 
     def __init__(self, window: Window) -> None:
         self.window, self.where, self.is_gpu = window, torch.device("cpu"), False
+        self.engine: Engine = CpuEngine()
 
     def encode(
         self,
@@ -126,7 +127,7 @@ class Gpu(Host):
 
     def __init__(self, window: Window, device: torch.device, offload: bool) -> None:
         super().__init__(window)
-        engine_for(device)  # runs the self-check
+        self.engine = engine_for(device)  # runs the self-check
         self.where, self.is_gpu, self._offload = device, True, offload
         self._cuda = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._target = self._current_target()

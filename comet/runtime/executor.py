@@ -4,16 +4,18 @@ It serves traced and replayed steps alike. If anything fails, the handles that a
 their tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from comet.codec.backend import engine_for
 from comet.codec.layout import Layout
+from comet.codec.lines import GapMap, Gaps
 from comet.codec.recipe import Scale
 from comet.planning.geometry import View
 from comet.planning.plan import Buffer, How
@@ -25,7 +27,7 @@ from comet.runtime.devices import LOSSLESS, Bound, Host, Stream
 from comet.runtime.handle import Activation
 from comet.runtime.jobs import Job, job_for
 from comet.runtime.site_cache import Prepared, SiteCache
-from comet.runtime.stored import Blank, Compressed, Kept, Kinked, Probabilities
+from comet.runtime.stored import Blank, Compressed, Gapped, Kept, Kinked, Probabilities
 from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows, transformed
 from comet.runtime.verify import verify
 
@@ -36,6 +38,9 @@ class Observer(Protocol):
     """Watches the steps that a policy wants measured."""
 
     def found(self, node: Node, slot: str, handle: Activation, parameter: Tensor) -> None: ...
+    def derived(
+        self, handles: list[Activation], origins: list[Activation], exact: Tensor
+    ) -> Callable[[Tensor], None] | None: ...
     def stored(
         self,
         site: Site,
@@ -52,7 +57,7 @@ class Executor:
 
     def __init__(self, cache: SiteCache, seed: int, observer: Observer | None) -> None:
         self.sites: list[Site] = []
-        self.observer = observer
+        self.observer, self.shared = observer, cache.shared
         self._cache, self._seed = cache, seed
 
     def store(self, buffers: Sequence[Buffer], handles: list[Activation], nbytes: int) -> None:
@@ -61,26 +66,45 @@ class Executor:
         lead = handles[buffer.lead]
         prepared, site = self._cache.open(lead.place, buffer, self.observer is not None)
         self.sites.append(site)
+        if lead.gate is not None and site.multiple:
+            self._store_with_gaps(buffer, prepared, site, lead, nbytes)
+            return
         if (job := prepared.direct) is None or buffer is not buffers[-1]:
             self._store_parts(buffers, prepared, site, handles, nbytes)
             return
 
         # Most storages are one stream of values, which one native call measures and encodes.
-        site.raw_bytes, bounds, statistics, device = nbytes, None, None, lead.device
+        site.raw_bytes, bounds, statistics, device, x = nbytes, None, None, lead.device, lead.tensor
+        assert x is not None
         if job.deviation is None:
             bounds = scales.table_of(buffer, handles) if buffer.measures else None
         elif job.deviation.operands:
             statistics = scales.norm_statistics(lead, job.deviation)
-        stored, seed = Compressed(job, device, self._cache.shared), self._seed_of(lead)
-        device.encode(
-            stored, job.native, lead.held, bounds, statistics, prepared.bound, seed, prepared.table, site
-        )
+        stored, seed = Compressed(job, device, self.shared), self._seed_of(lead)
+        device.encode(stored, job.native, x, bounds, statistics, prepared.bound, seed, prepared.table, site)
         for restore in buffer.restores:
             handle = handles[restore.member]
             handle.stored, handle.restore, handle.tensor, handle.operands = stored, restore, None, None
 
     def _seed_of(self, lead: Activation) -> int:
         return (self._seed + lead.number * _SEED_STEP) % _SEEDS
+
+    def _store_with_gaps(
+        self, buffer: Buffer, prepared: Prepared, site: Site, lead: Activation, nbytes: int
+    ) -> None:
+        x, device, job = lead.held, lead.device, job_for(buffer, buffer.dtype, ())
+        assert lead.gate is not None and lead.lines is not None
+        table = scales.table_of(buffer, [lead])
+        assert table is not None
+        site.raw_bytes, site.stored_bytes = nbytes, table.nbytes
+        gaps = Gaps(lead.gate[0], lead.lines, table, prepared.bound[1])
+        opened = gaps.apply(device.engine, GapMap.OPEN, x, lead.gate[1], torch.empty_like(x))
+        stored = self._encode(lead, prepared, site, job, opened, prepared.bound, table)
+        if self.observer is not None:
+            stored.probed = site, table, self._seed_of(lead)
+            self.observer.stored(site, buffer, x, table, [lead], device)
+        lead.replace(Gapped(stored, gaps, device), buffer.restores[0])
+        lead.gate = lead.operands = None
 
     def _store_parts(
         self,
@@ -152,7 +176,7 @@ class Executor:
         bounds: Tensor | None = None,
     ) -> Compressed:
         values = dense = _dense_copy(span) if job.has_gaps else span
-        stored, seed = Compressed(job, lead.device, self._cache.shared), self._seed_of(lead)
+        stored, seed = Compressed(job, lead.device, self.shared), self._seed_of(lead)
         stored.later = [Stream() for _ in job.slabs[1:]]
         for number, (slab, stream) in enumerate(zip(job.slabs, [stored, *stored.later], strict=True)):
             if job.transform:

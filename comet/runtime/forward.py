@@ -5,6 +5,7 @@ docs/architecture.md numbers the invariants that this package cites.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -15,12 +16,12 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.planning.buffers import SMALL, lay_out
 from comet.planning.passes import make_plan
-from comet.planning.plan import Derive, Encode, Plan, Step
+from comet.planning.plan import Action, Derive, Encode, Plan, Step
 from comet.planning.sites import Site
-from comet.planning.trace import END, Kind, Route
-from comet.runtime import derived
+from comet.planning.trace import AFTER_END, END, Consumer, Kind, Route
 from comet.runtime.executor import Observer
-from comet.runtime.handle import Activation, Handle, StandIn
+from comet.runtime.formulas import read_origin
+from comet.runtime.handle import Activation, Handle
 from comet.runtime.modules import in_exact_region
 from comet.runtime.saves import Runtime, Saves, consumer_of
 from comet.runtime.tracer import Tracer, kind_of
@@ -89,9 +90,11 @@ class ForwardPass:
             tracer.finish()
             # A tensor that was held to the end when it was traced could now be encoded earlier.
             let_go = any(
-                tracer.trace[number].last_use == END != plan.trace[number].last_use for number in left
+                tracer.trace[number].last_use == END and plan.trace[number].last_use in (None, AFTER_END)
+                for number in left
             )
             plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
+        saves.deriver.finish()
         if saves.small_bytes:
             site = Site.at(("", 0), ("small tensors",), (), saves.small_bytes)
             site.stored_bytes, site.reason = site.raw_bytes, "it is small"
@@ -127,7 +130,7 @@ class ForwardPass:
         if graph.roots:  # those, or a compiled function's inputs
             graph.run()
         for action in step.actions:
-            if not (self._encode(action) if type(action) is Encode else self._derive(action)):  # type: ignore[arg-type]
+            if not self._run(action):
                 self._followed = number, step.routes
                 return None
         for root in step.spent_roots:
@@ -146,21 +149,23 @@ class ForwardPass:
         handle.made_here, handle.sought_by = step.made_here and not base.is_leaf, graph.token
         saves.waiting[number] = ref(handle)
         graph.sought += 1
-        if step.is_derived and base.grad_fn is not None:
-            derived.note_origin(handle, base.grad_fn)
+        if step.formula is not None:
+            handle.origin = read_origin(base, step.formula)
         if stack is not None:
             saves.apply(stack, handle)
         elif saves.exact:
             handle.reason = saves.exact.get(step.place, "")
         return handle
 
-    def _encode(self, action: Encode) -> bool:
-        """Hands a storage to the executor, if it and all its consumers are as planned (invariant 2)."""
+    def _run(self, action: Action) -> bool:
+        """Drops or encodes a storage, if it and all its consumers are as planned (invariant 2)."""
         waiting, awaited, storage = self.saves.waiting, self.saves.graph.search.awaited, None
         if action.guard[0][0] not in waiting:  # another plan has dealt with it
             return all(number not in waiting for number, _ in action.guard)
         handles: list[Activation] = []
         views: tuple[Any, ...] = ()
+        consumers: tuple[Consumer, ...] = ()
+        may_be_held = type(action) is Derive
         try:
             for number, planned in action.guard:
                 handle = waiting[number]()
@@ -175,27 +180,26 @@ class ForwardPass:
                     return False
                 handles += (handle,)
                 views += ((x.shape, x.stride(), x.storage_offset()),)
+                consumers += (planned,)
+                may_be_held |= handle.followers != ()
         except (KeyError, RuntimeError):  # a save is gone, or its tensor is sparse or nested now
             return False
         assert storage is not None and x is not None
         # Only handles may hold it (invariant 1). The storage's Python object counts as a user too.
-        is_let_go = internals.use_count(internals.storage_key(storage)) == len(handles) + 1
-        if not (
-            is_let_go and storage.resizable() and (nbytes := storage.nbytes())
-        ) or internals.is_zero_tensor(x):
+        if not (may_be_held or internals.use_count(internals.storage_key(storage)) == len(handles) + 1):
             return False
-        buffers = action.buffers
-        if views != action.views:
-            buffers = lay_out(tuple([planned for _, planned in action.guard]), views)
-        self.saves.encode(buffers, handles, nbytes)
+        if not (storage.resizable() and (nbytes := storage.nbytes())) or internals.is_zero_tensor(x):
+            return False
+        if not action.is_new:
+            with self.saves.counted_before():
+                return self._run(replace(action, is_new=True))
+        if type(action) is Derive:
+            return self.saves.derive(handles, consumers, views, nbytes)
+        assert type(action) is Encode
+        self.saves.encode(
+            action.buffers if views == action.views else lay_out(consumers, views), handles, nbytes
+        )
         return True
-
-    def _derive(self, action: Derive) -> bool:
-        reference = self.saves.waiting.get(action.number)
-        if reference is None or (handle := reference()) is None:
-            return False
-        save = None if isinstance(handle, StandIn) else self.saves.derive(handle)
-        return isinstance(handle, StandIn) or (save is not None and save.origin == action.origin)
 
     def _miss(self, plan: Plan) -> None:
         """Changes over to another plan that began as this one did, or else to tracing."""

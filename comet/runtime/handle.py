@@ -1,17 +1,17 @@
 """What autograd holds in place of a saved tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
-from weakref import ref
 
+import torch
 from torch import Tensor
 
 from comet import internals
-from comet.planning.plan import Restore
-from comet.planning.sites import Place
-from comet.planning.trace import Consumer
+from comet.codec.lines import GapLayout
+from comet.planning.sites import Place, Site
+from comet.planning.trace import Consumer, Formula
 from comet.runtime.cross_entropy import Shortcut
 from comet.runtime.devices import Host
 
@@ -36,12 +36,26 @@ class Operands:
     tables: tuple[Tensor, ...] = ()  # once they have been measured
 
 
-class Origin(NamedTuple):
-    """How a derivable op made a tensor."""
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+"""A view's shape, strides and offset."""
 
-    producer: str
-    handle: "ref[Activation]"  # of the op's input
-    arguments: tuple[Any, ...]
+TensorLayout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+Term = tuple[Callable[..., Tensor], list[Any], dict[str, Any]]
+"""A function, its operands and its keywords. An operand may be another term, or an Activation."""
+
+
+@dataclass(slots=True)
+class Origin:
+    """How derivable ops made a storage."""
+
+    formula: Formula
+    is_checked: bool  # a traced pass has checked this formula in this place
+    term: Term
+    leaves: "list[Activation]"  # the term's
+    layout: TensorLayout  # of the tensor that the saves are views of
+    nbytes: int  # of the term's copies
+    first_repeat: tuple[int, ...] | None = None  # the shape of the part that the rest repeats
 
 
 class Handle:
@@ -49,7 +63,7 @@ class Handle:
 
     __slots__ = ("restore", "stored", "tensor", "version")
     stored: Restorer
-    restore: Restore | None
+    restore: Any  # what `stored` needs to know of this save
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor
@@ -63,7 +77,7 @@ class Handle:
     def is_stale(self) -> bool:
         return self.tensor is not None and internals.version(self.tensor) != self.version
 
-    def replace(self, stored: Restorer, restore: Restore | None = None) -> None:
+    def replace(self, stored: Restorer, restore: Any = None) -> None:
         self.stored, self.restore, self.tensor = stored, restore, None
 
     def unpack(self, perturbation: Perturbation | None = None) -> Tensor:
@@ -79,7 +93,18 @@ class Activation(Handle):
     """The handle of a tensor that may be compressed, with what the forward pass has learned of it."""
 
     __slots__ = (
-        *("__weakref__", "caller", "consumer", "device", "extra", "follower", "made_here", "needs_grad"),
+        *(
+            "__weakref__",
+            "caller",
+            "consumer",
+            "device",
+            "extra",
+            "followers",
+            "gate",
+            "lines",
+            "made_here",
+            "needs_grad",
+        ),
         *("number", "operands", "origin", "place", "reason", "sought_by", "unrelaxed"),
     )
 
@@ -98,16 +123,13 @@ class Activation(Handle):
         self.unrelaxed: Consumer | None = None  # its consumer before that was marked safe
         self.operands: Mapping[tuple[str, ...], Operands] | None = None
         self.origin: Origin | None = None  # until it is decided whether to derive it
-        self.follower: ref[Activation] | None = None  # which may be derived from this one
+        self.followers: tuple[Site, ...] = ()  # which are derived from this one
+        self.lines: Tensor | None = None  # of the norm that it is the input of
+        # Until it is encoded, the gate that its stream is to give too, and the values that show that gate.
+        self.gate: tuple[GapLayout, Tensor] | None = None
         # Cross-entropy's shortcut, or the size of the plane that max pooling's indices point into.
         self.extra: Shortcut | tuple[int, ...] | None = None
 
     def operands_named(self, names: tuple[str, ...]) -> Operands:
         assert self.operands is not None
         return self.operands[names]
-
-
-class StandIn(Activation):
-    """A derived tensor's own handle of its origin."""
-
-    __slots__ = ()

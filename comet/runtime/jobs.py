@@ -37,7 +37,7 @@ class Job:
     deviation: Deviation | None  # a scale that the native call can measure itself
     slabs: tuple[Slab, ...]
     native: _native.PreparedJob  # of the first slab
-    sharers: int  # the consumers that may read one decoded copy
+    sharers: int  # the consumers that may share one decoded copy
 
 
 def _recipe(buffer: Buffer, thresholds: tuple[float, ...]) -> Recipe:

@@ -39,6 +39,10 @@ class PlanCache:
             ]
             self._replays = dict([*others, (plan, 0)][-MOST_PLANS:])
 
+    def clear(self) -> None:
+        with self._lock:
+            self._replays = {}
+
     def record_replay(self, plan: Plan, is_outdated: bool) -> None:
         with self._lock:
             self.replayed += 1

@@ -1,6 +1,7 @@
 """The state of one forward pass, and the work that is the same whether it is traced or replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -9,19 +10,19 @@ from weakref import ref
 from torch import Tensor, nn
 
 from comet import internals
+from comet.planning.buffers import lay_out
 from comet.planning.geometry import View
-from comet.planning.passes import derivation
 from comet.planning.plan import Buffer
-from comet.planning.sites import Place
-from comet.planning.trace import CHANGED, Consumer, Kind, Save, consumer
+from comet.planning.sites import Site
+from comet.planning.trace import CHANGED, Consumer, consumer
 from comet.rules.requirements import Exact
 from comet.rules.table import CHECKPOINT_INPUT
-from comet.runtime import derived
 from comet.runtime.casts import Casts
 from comet.runtime.consumers import GraphWalk, Knowledge, consumer_in
+from comet.runtime.deriver import Derivations, Deriver
 from comet.runtime.devices import Devices
 from comet.runtime.executor import Executor, Observer
-from comet.runtime.handle import Activation, StandIn
+from comet.runtime.handle import Activation, Geometry
 from comet.runtime.modules import EXCLUDED, ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.site_cache import SiteCache
@@ -38,10 +39,9 @@ class Runtime:
     devices: Devices
     sites: SiteCache
     known: Knowledge
-    derives: bool
+    plans: PlanCache
+    derivations: Derivations
     casts: Casts = field(default_factory=Casts)
-    plans: PlanCache = field(default_factory=PlanCache)
-    refused: set[Place] = field(default_factory=set)  # where a derived tensor has failed its check
 
 
 class Stack(NamedTuple):
@@ -66,6 +66,10 @@ def consumer_of(handle: Activation) -> Consumer:
     return consumer(handle.consumer.name if handle.consumer else "?", handle.held.dtype, required, True)
 
 
+def described(handles: Sequence[Activation]) -> tuple[tuple[Consumer, ...], tuple[View, ...]]:
+    return tuple(map(consumer_of, handles)), tuple([View.of(handle.held) for handle in handles])
+
+
 class Saves:
     def __init__(self, runtime: Runtime, first_node: int, seed: int, observer: Observer | None) -> None:
         self.runtime = runtime
@@ -73,6 +77,7 @@ class Saves:
         self.graph = GraphWalk(first_node, runtime.known, observer)
         # The activations that the executor has yet to get, held weakly since a graph may be dropped.
         self.waiting: dict[int, ref[Activation]] = {}
+        self.deriver = Deriver(runtime.derivations, self.executor)
         self.small_bytes = 0
         self.compiled_whole = False
         self.exact = runtime.known.hazards.exact
@@ -122,43 +127,54 @@ class Saves:
             self.executor.sites.append(site)
         return site is not None
 
-    def derive(self, handle: Activation) -> Save | None:
-        """If it can, makes the save a consumer of its origin instead, and returns its entry for the trace."""
-        made, handle.origin = handle.origin, None
-        origin = made and made.handle()
-        if (
-            made is None
-            or origin is None
-            or origin.device is not handle.device
-            or isinstance(origin, StandIn)
-        ):
-            return None
-        if self.waiting.get(origin.number) is not made.handle or handle.place in self.runtime.refused:
-            return None
-        save, origin_save = (
-            Save(h.number, Kind.ACTIVATION, h.place, consumer_of(h), View.of(h.held))
-            for h in (handle, origin)
-        )
-        save = save._replace(producer=made.producer, origin=origin.number)
-        if (planned := derivation(save, origin_save)) is None:
-            return None
-        stand_in = StandIn(origin.held, handle.number, handle.place, handle.device, None)
-        stand_in.consumer = planned.consumer
-        with handle.device.active():
-            site = derived.derive(handle, made, origin, stand_in, handle.device, self.runtime.refused)
+    def derive(
+        self,
+        handles: list[Activation],
+        consumers: tuple[Consumer, ...],
+        views: tuple[Geometry, ...],
+        nbytes: int,
+    ) -> bool:
+        """`handles` are the saves of one storage, which has `nbytes`. Returns whether it was dropped."""
+        device = handles[0].device
+        if device.is_gpu:
+            with device.active():
+                device.borrow(handles[0].held)
+                site = self.deriver.derive(handles, consumers, views, nbytes)
+        else:
+            site = self.deriver.derive(handles, consumers, views, nbytes)
         if site is None:
-            return None
-        self.executor.sites.append(site)
-        self.waiting[handle.number] = ref(stand_in)
-        return save
+            return False
+        self._retire(handles, site)
+        return True
 
     def encode(self, buffers: Sequence[Buffer], handles: list[Activation], nbytes: int) -> None:
+        device, store, sites = handles[0].device, self.executor.store, self.executor.sites
+        for handle in handles:
+            if handle.gate is not None and handles[0] is not handles[-1]:  # the others need it without gaps
+                others = [other for other in handles if other is not handle]
+                self.encode(lay_out(*described([handle])), [handle], nbytes)
+                with self.counted_before():
+                    self.encode(lay_out(*described(others)), others, nbytes)
+                return
+        if device.is_gpu:
+            with device.active():
+                device.borrow(handles[0].held)
+                store(buffers, handles, nbytes)
+        else:
+            store(buffers, handles, nbytes)
+        self._retire(handles, sites[-1])
+
+    @contextmanager
+    def counted_before(self) -> Iterator[None]:
+        """For a storage that is saved again after it was dropped or encoded. The report counts it once."""
+        before = len(self.executor.sites)
+        yield
+        for site in self.executor.sites[before:]:
+            site.raw_bytes = 0
+
+    def _retire(self, handles: list[Activation], site: Site) -> None:
         for handle in handles:
             del self.waiting[handle.number]
-        device = handles[0].device
-        if not device.is_gpu:
-            self.executor.store(buffers, handles, nbytes)
-            return
-        with device.active():
-            device.borrow(handles[0].held)
-            self.executor.store(buffers, handles, nbytes)
+            for follower in handle.followers:
+                if not follower.reason:
+                    follower.origins += (site.name,) * (site.name not in follower.origins)

@@ -7,29 +7,30 @@ import torch
 from torch import Tensor
 
 from comet.codec import bounds
-from comet.codec.backend import engine_for
+from comet.codec.lines import UNITS
 from comet.codec.recipe import Scale, real_dtype
-from comet.codec.statistics import LEAST_UNIT, Spread, attention_units, deviations, usable
+from comet.codec.statistics import LEAST_UNIT, attention_units, deviations, usable
 from comet.planning.plan import Buffer, Measure
 from comet.planning.sites import Choice
-from comet.rules.requirements import Attention, Deviation, Values
+from comet.rules.requirements import Attention, Deviation, Statistic, Values
 from comet.runtime.devices import Bound
 from comet.runtime.handle import Activation
 
 
 def norm_statistics(handle: Activation, deviation: Deviation) -> Tensor | None:
     """What the norm saved of its input's variance, if that is at hand."""
-    statistics = handle.operands_named(deviation.operands).tensors[0] if deviation.operands else None
-    if statistics is None or not statistics.untyped_storage().nbytes():
+    x, operands = handle.tensor, handle.operands
+    statistics = operands[deviation.operands].tensors[0] if operands and deviation.operands else None
+    if x is None or statistics is None or not statistics.untyped_storage().nbytes():
         return None
-    real = real_dtype(handle.held.dtype)
+    real = real_dtype(x.dtype)
     return (statistics if statistics.dtype is real else statistics.to(real)).contiguous()
 
 
 def _deviations(handle: Activation, deviation: Deviation) -> Tensor:
     x, statistics = handle.held, norm_statistics(handle, deviation)
-    spread = None if statistics is None else Spread(deviation.known, statistics, deviation.epsilon)
-    table = deviations(engine_for(x.device), x, deviation.dims, spread)
+    spread = None if statistics is None else (deviation.known, statistics, deviation.epsilon)
+    table = deviations(handle.device.engine, x, deviation.dims, spread)
     return usable(table.mul_(x.amin() < 0)) if deviation.signed_only else table
 
 
@@ -45,7 +46,7 @@ def _attention(handle: Activation, attention: Attention) -> Tensor:
         ]
         if len(qkv) == 3:
             factor = attention.factor or 1 / sqrt(qkv[0].shape[-1])
-            shared.tables = attention_units(engine_for(x.device), qkv, attention.tokens, factor)
+            shared.tables = attention_units(handle.device.engine, qkv, attention.tokens, factor)
         else:
             shared.tables = (x.new_full((), LEAST_UNIT, dtype=real_dtype(x.dtype)),) * 3
         shared.tensors = []
@@ -62,12 +63,14 @@ def _uncertainty(peaks: Tensor) -> Tensor:
 
 def _measured(handle: Activation, measure: Measure) -> Tensor:
     scale = measure.scale
-    if isinstance(scale, Attention):
+    if type(scale) is Attention:
         return _attention(handle, scale)
-    if isinstance(scale, Deviation):
+    if type(scale) is Deviation:
         return _deviations(handle, scale)
+    assert type(scale) is Statistic
     if scale.name == "norm's slope":
-        return handle.operands_named(scale.operands).tables[0]
+        assert handle.lines is not None
+        return handle.lines[UNITS]
     x, real = handle.held, real_dtype(handle.held.dtype)
     if scale.name == "mean magnitude":
         return usable(x.abs().mean(dtype=real))

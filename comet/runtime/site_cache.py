@@ -13,7 +13,7 @@ from comet.rules.requirements import Mask
 from comet.runtime import scales
 from comet.runtime.devices import LOSSLESS, Bound
 from comet.runtime.jobs import Job, direct_job
-from comet.runtime.stored import SharedCopy
+from comet.runtime.stored import SharedCopies
 
 _fields_of = attrgetter(*Site.__slots__)
 _SIZES = slice(Site.__slots__.index("shape"), Site.__slots__.index("raw_bytes") + 1)
@@ -46,7 +46,7 @@ class Prepared:
 class SiteCache:
     policy: Chooser
     verify: bool
-    shared: SharedCopy = field(default_factory=SharedCopy)
+    shared: SharedCopies = field(default_factory=SharedCopies)
     entries: dict[tuple[Place, str], Prepared] = field(default_factory=dict)
 
     def open(self, place: Place, buffer: Buffer, measured: bool) -> tuple[Prepared, Site]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 from weakref import ref
 
 import torch
@@ -10,50 +11,55 @@ from torch import Tensor
 from comet import internals
 from comet.codec.backend import engine_for
 from comet.codec.layout import contiguous_strides
+from comet.codec.lines import GapMap, Gaps
 from comet.codec.recipe import Mode, Scale, real_dtype
 from comet.planning.plan import How, Restore
 from comet.planning.sites import Site
 from comet.runtime.cross_entropy import Shortcut
 from comet.runtime.devices import Host, Stream
-from comet.runtime.handle import Perturbation
+from comet.runtime.handle import Activation, Perturbation
 from comet.runtime.jobs import Job
 from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows
 
 _NONZERO = How.NONZERO
 
 
-class SharedCopy:
-    """Consumers that follow one another, such as the projections of q, k and v, read one decoded copy. It
-    lasts until all have read it, something else is decoded, or the backward pass ends.
+Copy = tuple[Tensor, int, Perturbation | None]
+"""It serves for as long as its version stays the same, and only the probe that it was decoded for."""
+
+
+class _Holder(Protocol):
+    copy: Copy | None
+
+
+class SharedCopies:
+    """Consumers that follow one another read one decoded copy, as the projections of q, k and v do. So do a
+    derived tensor and its origins. A copy lasts until autograd frees its saves, something unrelated is
+    restored, or the backward pass ends.
     """
 
     def __init__(self) -> None:
-        self.holder: ref[Compressed] | None = None
-        self._watched = -1  # the backward pass whose end clears it
+        self.holders: list[ref[_Holder]] = []
+        self.keeps_origins: bool | None = None  # None unless a tensor is being derived
+        self._watched = -1  # the backward pass whose end clears them
 
-    def keep(self, stored: "Compressed", tensor: Tensor, perturbation: Perturbation | None) -> None:
-        backward = internals.backward_id()
-        if backward != -1 and not tensor.is_inference():
-            stored.copy = tensor, (backward, internals.version(tensor), perturbation), stored.job.sharers - 1
-            self.holder = ref(stored)
-            if backward != self._watched:
-                self._watched = backward
-                internals.after_backward(self.clear)
-
-    def take(self, stored: "Compressed", perturbation: Perturbation | None) -> Tensor | None:
-        """The copy, if the running backward pass or probe has left it and nothing has written to it."""
-        if (copy := stored.copy) is None:
-            return None
-        tensor, stamp, reads = copy
-        valid = stamp == (internals.backward_id(), internals.version(tensor), perturbation)
-        stored.copy = (tensor, stamp, reads - 1) if valid and reads > 1 else None
-        self.holder = self.holder if stored.copy else None
-        return tensor if valid else None
+    def keep(self, holder: _Holder, tensor: Tensor, perturbation: Perturbation | None) -> None:
+        if (backward := internals.backward_id()) == -1:
+            return
+        try:
+            holder.copy = tensor, internals.version(tensor), perturbation
+        except RuntimeError:  # an inference tensor has no version
+            return
+        self.holders += (ref(holder),)
+        if backward != self._watched:
+            self._watched = backward
+            internals.after_backward(self.clear)
 
     def clear(self) -> None:
-        holder, self.holder = self.holder, None
-        if holder is not None and (stored := holder()) is not None:
-            stored.copy = None
+        holders, self.holders = self.holders, []
+        for reference in holders:
+            if (holder := reference()) is not None:
+                holder.copy = None
 
 
 class Compressed(Stream):
@@ -61,12 +67,10 @@ class Compressed(Stream):
 
     __slots__ = ("_device", "_shared", "copy", "job", "later", "probed", "windows")
 
-    def __init__(self, job: Job, device: Host, shared: SharedCopy) -> None:
+    def __init__(self, job: Job, device: Host, shared: SharedCopies) -> None:
         self.job, self._device, self._shared = job, device, shared
         self.later: Sequence[Stream] = ()  # of its other slabs, if its job has several
-        self.copy: tuple[Tensor, tuple[object, ...], int] | None = (
-            None  # with its stamp, and the reads to come
-        )
+        self.copy: Copy | None = None
         self.windows: PoolingWindows | None = None
         self.probed: tuple[Site, Tensor | None, int] | None = (
             None  # with its bounds and seed, if it is measured
@@ -74,15 +78,19 @@ class Compressed(Stream):
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         # Dither may take a small value below zero, but never to it, so a ReLU's gate is in the magnitudes.
-        magnitudes = restore.how is _NONZERO
-        tensor = self._shared.take(self, perturbation) if restore.shared and self.copy else None
-        if tensor is None:
-            tensor = self.decode(None if magnitudes else perturbation, magnitudes)
-            if restore.shared and not magnitudes:
+        magnitudes, copy = restore.how is _NONZERO, self.copy
+        if copy is None or not restore.shared or copy[1:] != (internals.version(copy[0]), perturbation):
+            tensor, keeps = (
+                self.decode(None if magnitudes else perturbation, magnitudes),
+                self._shared.keeps_origins,
+            )
+            if restore.shared and not magnitudes and (self.job.sharers > 1 if keeps is None else keeps):
                 self._shared.keep(self, tensor, perturbation)
-        elif magnitudes:
-            is_spent = self.copy is None and internals.storage_users(tensor) == 1
-            tensor = tensor.abs_() if is_spent else tensor.abs()
+        elif magnitudes:  # the ReLU made the tensor, so it is the last to read it
+            tensor, self.copy, copy = copy[0], None, None
+            tensor = tensor.abs_() if internals.storage_users(tensor) == 1 else tensor.abs()
+        else:
+            tensor = copy[0]
         if not restore.whole:
             tensor = tensor.as_strided(*restore.view)
         if restore.renormalise is not None:
@@ -94,7 +102,7 @@ class Compressed(Stream):
         self, perturbation: Perturbation | None, magnitudes: bool = False, invert: bool = True
     ) -> Tensor:
         """A new dense tensor. Without `invert`, it holds the transformed values."""
-        if self._shared.holder is not None:
+        if self._shared.holders and self._shared.keeps_origins is None:
             self._shared.clear()
         job = self.job
         result = torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=self._device.where)
@@ -132,6 +140,38 @@ class Compressed(Stream):
         unit, seed = [self, *self.later][number].unit * factor, (seed + number + perturbation.seed) % 2**64
         again = replace(recipe, unit=unit, scale=Scale.ABSOLUTE, bounds=bounds, seed=seed)
         engine_for(values.device).round_trip(values, again, values)
+
+
+@dataclass(slots=True)
+class Gapped:
+    """A norm's input whose stream has gaps, so that it also gives the gate of the activation that follows."""
+
+    stored: Compressed
+    gaps: Gaps
+    device: Host
+
+    def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
+        tensor = self.read(GapMap.INPUT, perturbation)
+        return tensor if restore.whole else tensor.as_strided(*restore.view)
+
+    def read(self, gap_map: GapMap, perturbation: Perturbation | None) -> Tensor:
+        """A probe moves the values, and leaves the gate as it is."""
+        stored, device = self.stored, self.device
+        sides = values = stored.decode(None)
+        if perturbation is not None and stored.probed and stored.probed[0].name in perturbation.multiples:
+            values = stored.decode(perturbation)
+        if device.is_gpu:
+            for table in self.gaps.tables:
+                device.hand_over(table)
+        return self.gaps.apply(device.engine, gap_map, values, sides, values)
+
+
+def read_through_gaps(x: Activation, gap_map: GapMap, perturbation: Perturbation | None) -> Tensor:
+    """The output of the norm whose input is `x`, or its clamp. Either gives the other's gate."""
+    if x.gate is None:
+        return x.stored.read(gap_map, perturbation)  # type: ignore[attr-defined,no-any-return]
+    layout, sides = x.gate  # it has stayed exact
+    return sides.clamp(*layout.thresholds[:2]) if gap_map is GapMap.CLAMPED else sides
 
 
 @dataclass

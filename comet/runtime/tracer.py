@@ -6,25 +6,29 @@ nothing, and more consumers may come. So parameters, buffers and the caller's in
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from operator import attrgetter
 from types import FrameType
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import Tensor, UntypedStorage, nn
 
 from comet import internals
 from comet.planning.buffers import SMALL, lay_out
-from comet.planning.geometry import View
-from comet.planning.trace import AFTER_END, END, Consumer, Kind, Route, Save
+from comet.planning.trace import AFTER_END, END, Kind, Route, Save
+from comet.rules.derivable import AWAITING
 from comet.rules.requirements import Values
-from comet.runtime import derived
 from comet.runtime.devices import Host
-from comet.runtime.handle import Activation, Handle, StandIn
+from comet.runtime.formulas import read_origin
+from comet.runtime.handle import Activation, Handle
 from comet.runtime.modules import EXCLUDED
-from comet.runtime.saves import Saves, consumer_of
+from comet.runtime.saves import Saves, described
 
 _PATIENCE = 25  # later nodes to wait for an op that makes a softmax safe
+# A storage waits for more saves of it, or for one that follows from it, until the pass has saved this many
+# times its values. An adapter's saves may come between a gate's activation and its product.
+_QUIET = 2
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
 # Compressing it on one would read values that the other has yet to write.
 _TWO_STREAMS = "it is saved on two CUDA streams"
@@ -53,7 +57,11 @@ class _Pending:
     key: int
     first: int
     numbers: list[int]
+    is_new: bool
     patient_until: int = 0  # a node's number
+    touched: int = 0  # the values that the pass had saved by its latest save, or that of a follower
+    followers: "list[_Pending]" = field(default_factory=list)  # which may be derived from it
+    let_go: int | None = None  # the save by which it would have been ready but for followers
 
 
 class Tracer:
@@ -63,17 +71,17 @@ class Tracer:
         self._saves = saves
         self._occurrences: Counter[str] | None = None
         self._pending: dict[int, _Pending] = {}  # by the storage's key
+        self._homes: dict[int, _Pending] = {}  # by the number of each of its saves
         self._polls: dict[int, list[_Pending]] = defaultdict(list)  # by the save at which to look again
         self._firsts: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._retired: WeakSet[UntypedStorage] = WeakSet()  # dropped or encoded
         self._followed = followed
+        self._values = 0
         for number in sorted(saves.waiting):
             handle = saves.waiting[number]()
-            if handle is None or not isinstance(handle, StandIn):
-                self.trace[number] = self.trace[number]._replace(last_use=None, origin=None)
-            if handle is not None and (
-                isinstance(handle, StandIn) or kind_of(handle.held) in (Kind.ACTIVATION, Kind.SMALL)
-            ):
-                self._add(handle)
+            self.trace[number] = self.trace[number]._replace(last_use=None, formula=None, origins=())
+            if handle is not None and kind_of(handle.held) in (Kind.ACTIVATION, Kind.SMALL):
+                self._link(self._add(handle), handle)
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
         saves, number, kind = self._saves, len(self.trace), kind_of(tensor)
@@ -100,16 +108,21 @@ class Tracer:
         """What the pass made is encoded now even if it is still held, as a key-value cache in the model's
         output is, since the caller is likely to drop it.
         """
+        for pending in sorted(self._pending.values(), key=attrgetter("first"), reverse=True):
+            self._decide(pending, END)
         for pending in list(self._pending.values()):
-            self._derive(pending, END)
-        for pending in list(self._pending.values()):
-            if handles := list(self._alive(pending)):
+            if handles := self._alive(pending):
                 is_held = internals.storage_users(handles[0].held) > len(handles)
-                if not is_held or handles[0].made_here:
-                    before = len(sites := self._saves.executor.sites)
-                    self._encode(pending, handles, AFTER_END if is_held else END)
-                    for site in sites[before:]:
-                        site.held = is_held and site.form != "exact"
+                if not is_held or handles[0].made_here or any(handle.followers for handle in handles):
+                    with self._marking(is_held):
+                        self._encode(pending, handles, AFTER_END if is_held else END)
+
+    @contextmanager
+    def _marking(self, is_held: bool) -> Iterator[None]:
+        before = len(sites := self._saves.executor.sites)
+        yield
+        for site in sites[before:]:
+            site.held = is_held and site.form != "exact"
 
     def _first_save(self, tensor: Tensor, number: int) -> int:
         """The report counts a storage once."""
@@ -150,94 +163,126 @@ class Tracer:
         saves.waiting[number], handle.sought_by = ref(handle), saves.graph.token
         saves.graph.sought += 1
         saves.apply(stack, handle)
-        if self._add(handle).first == number and producer is not None and saves.runtime.derives:
-            derived.note_origin(handle, producer)
+        self._values += tensor.numel()
+        if (pending := self._add(handle)).first == number:
+            handle.origin = read_origin(base, None)
+            self._link(pending, handle)
         return handle
+
+    def _link(self, pending: _Pending, handle: Activation) -> None:
+        """The origins now wait for the decision on the handle's storage."""
+        for leaf in handle.origin.leaves if handle.origin else ():
+            if (home := self._homes.get(leaf.number)) is not None and home is not pending:
+                home.followers.append(pending)
+                home.touched = self._values
 
     def _add(self, handle: Activation) -> _Pending:
         key = internals.storage_key(handle.held.untyped_storage())
         pending = self._pending.get(key)
-        if pending is None or (other := next(self._alive(pending), None)) is None:
-            pending = self._pending[key] = _Pending(key, handle.number, [])
+        if pending is None or (other := next(iter(self._alive(pending)), None)) is None:
+            is_new = handle.held.untyped_storage() not in self._retired and self.trace[handle.number].is_new
+            pending = self._pending[key] = _Pending(key, handle.number, [], is_new)
             self._polls[max(handle.number, len(self.trace) - 1)].append(pending)
         elif handle.device is not other.device:
             handle.device.borrow(handle.held)
             handle.reason, handle.consumer, handle.sought_by = _TWO_STREAMS, None, self._saves.graph.token
         pending.numbers.append(handle.number)
+        self._homes[handle.number], pending.touched = pending, self._values
         return pending
 
-    def _alive(self, pending: _Pending) -> Iterator[Activation]:
+    def _alive(self, pending: _Pending) -> list[Activation]:
         waiting = self._saves.waiting
-        return (handle for number in pending.numbers if number in waiting and (handle := waiting[number]()))
+        return [handle for number in pending.numbers if number in waiting and (handle := waiting[number]())]
 
     def _poll(self, number: int) -> None:
-        due = [
+        due = {
             pending for when in [w for w in self._polls if w <= number] for pending in self._polls.pop(when)
-        ]
-        due.sort(key=attrgetter("first"))
-        for pending in due:
-            self._derive(pending, number)
-        for pending in due:
+        }
+        for pending in sorted(due, key=attrgetter("first"), reverse=True):
+            if self._is_undecided(pending) and self._is_due(pending, self._alive(pending), number, True):
+                origins = self._decide(pending, number)
+                due.update(self._homes[origin] for origin in origins if origin in self._saves.waiting)
+        for pending in sorted(due, key=attrgetter("first")):
             if self._pending.get(pending.key) is not pending:
                 continue
-            if not (handles := list(self._alive(pending))):
+            if not (handles := self._alive(pending)):
                 del self._pending[pending.key]
-            elif self._is_ready(pending, handles):
+            elif not self._is_undecided(pending) and self._is_due(pending, handles, number, False):
                 self._encode(pending, handles, number)
             else:  # the longer a storage has lived, the less often it is looked at
                 self._polls[number + 1 + (number - pending.first) // 32].append(pending)
 
-    def _is_ready(self, pending: _Pending, handles: Sequence[Activation]) -> bool:
-        """Whether the forward pass has let go of the storage, and its requirements are final."""
-        if internals.storage_users(handles[0].held) > len(handles):
-            return False
+    def _is_undecided(self, pending: _Pending) -> bool:
+        reference = self._saves.waiting.get(pending.first)
+        handle = None if reference is None else reference()
+        return handle is not None and handle.origin is not None
+
+    def _is_due(
+        self, pending: _Pending, handles: Sequence[Activation], number: int, may_be_held: bool
+    ) -> bool:
+        """Whether nothing more is to be expected of the storage: no save, and none that follows from it.
+
+        An origin is encoded even if it is held, so that no change in place can reach what is derived from it.
+        """
+        waits = False
         for handle in handles:
-            follower = handle.follower and handle.follower()
-            if handle.number in self._saves.graph.search.awaited:
-                return False
-            if handle.consumer is None or (
-                follower and follower.origin and follower.number in self._saves.waiting
-            ):
+            if handle.consumer is None or handle.number in self._saves.graph.search.awaited:
                 return False
             required, node = handle.consumer.requirement, self._saves.graph.next_node
             if type(required) is Values and required.if_safe:
                 pending.patient_until = pending.patient_until or node + _PATIENCE
                 if node < pending.patient_until:
                     return False
-        return True
+            may_be_held |= handle.followers != ()
+            waits |= handle.consumer.name in AWAITING and handle.gate is None
+        if internals.storage_users(handles[0].held) > len(handles):
+            if not may_be_held:
+                return False
+            waits = True
+        elif pending.let_go is None:
+            pending.let_go = number
+        is_quiet = not waits or self._values - pending.touched >= _QUIET * handles[0].held.numel()
+        return is_quiet and not any(map(self._is_undecided, pending.followers))
 
-    def _record(self, handle: Activation, storage: int, last_use: int | None) -> tuple[Consumer, View]:
-        """A stand-in has no entry of its own, since the plan's passes make it again."""
-        found, view = consumer_of(handle), View.of(handle.held)
-        if not isinstance(handle, StandIn):
-            entry = self.trace[handle.number]
-            self.trace[handle.number] = entry._replace(
-                consumer=found, view=view, storage=storage, last_use=last_use
+    @contextmanager
+    def _retiring(self, pending: _Pending, handles: Sequence[Activation], last_use: int) -> Iterator[None]:
+        """Adds the saves to the trace, if they are no longer waiting once the block has run."""
+        (consumers, views), storage = described(handles), handles[0].held.untyped_storage()
+        with nullcontext() if pending.is_new else self._saves.counted_before():
+            yield
+        if handles[0].number in self._saves.waiting:
+            return
+        del self._pending[pending.key]
+        self._retired.add(storage)
+        last_use = last_use if pending.let_go is None else pending.let_go
+        for handle, found, view in zip(handles, consumers, views, strict=True):
+            self.trace[handle.number] = self.trace[handle.number]._replace(
+                consumer=found, view=view, storage=pending.first, last_use=last_use, is_new=pending.is_new
             )
-        return found, view
 
     def _encode(self, pending: _Pending, handles: list[Activation], last_use: int) -> None:
-        """Adds a storage to the trace, and encodes it as the plan of that trace will."""
-        del self._pending[pending.key]
-        if nbytes := handles[0].held.untyped_storage().nbytes():  # it may have been freed in place
-            consumers, views = zip(*[self._record(h, pending.first, last_use) for h in handles], strict=True)
-            self._saves.encode(lay_out(consumers, views), handles, nbytes)
+        """As the plan of this trace will."""
+        if nbytes := handles[0].held.untyped_storage().nbytes():
+            with self._retiring(pending, handles, last_use):
+                self._saves.encode(lay_out(*described(handles)), handles, nbytes)
+        else:  # it has been freed in place
+            del self._pending[pending.key]
 
-    def _derive(self, pending: _Pending, last_use: int) -> None:
-        """The decision falls as soon as the consumer is known. A tensor with a second one is stored."""
-        reference = self._saves.waiting.get(pending.first)
-        handle = None if reference is None else reference()
-        if handle is None or handle.origin is None or handle.consumer is None:
-            return
-        origin = handle.origin.handle()
-        if len(pending.numbers) > 1 or origin is None or (save := self._saves.derive(handle)) is None:
-            handle.origin = None
-            return
-        earlier = self.trace[handle.number]
-        self.trace[handle.number] = save._replace(
-            storage=pending.first, last_use=last_use, caller=earlier.caller, routes=earlier.routes
-        )._replace(made_here=earlier.made_here)
-        home = self._pending[internals.storage_key(origin.held.untyped_storage())]
-        self._record(origin, home.first, None)
-        home.numbers = sorted([*home.numbers, handle.number])
-        del self._pending[pending.key]
+    def _decide(self, pending: _Pending, last_use: int) -> tuple[int, ...]:
+        """Derives the storage if that is possible, and then returns its origins."""
+        if not self._is_undecided(pending):
+            return ()
+        handles = self._alive(pending)
+        origin, nbytes = handles[0].origin, handles[0].held.untyped_storage().nbytes()
+        is_held = last_use == END and internals.storage_users(handles[0].held) > len(handles)
+        with self._marking(is_held), self._retiring(pending, handles, last_use):
+            is_derived = self._saves.derive(handles, *described(handles), nbytes)
+        if not is_derived or origin is None:
+            return ()
+        origins = tuple(leaf.number for leaf in origin.leaves)
+        for leaf in origin.leaves:  # one that stays exact may be in the trace already
+            self.trace[leaf.number] = self.trace[leaf.number]._replace(consumer=leaf.consumer)
+        self.trace[pending.first] = self.trace[pending.first]._replace(
+            formula=origin.formula, origins=origins
+        )
+        return origins

@@ -65,7 +65,9 @@ class Region:
                 self._on_backward()
         prober = None if steps.measured is None else steps.measured.prober
         if prober is None or (perturbation := prober.running.perturbation) is None:
-            return handle.stored.load(handle.restore, None) if handle.tensor is None else handle.unpack()
+            if (tensor := handle.tensor) is None:
+                return handle.stored.load(handle.restore, None)
+            return tensor if internals.version(tensor) == handle.version else handle.unpack()
         tensor = handle.unpack(perturbation)
         # A custom Function may overwrite what it reads, and the user's own pass is still to come.
         return tensor.clone() if prober.running.in_function else tensor

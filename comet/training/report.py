@@ -72,6 +72,7 @@ class Report:
                 "raw_bytes": site.raw_bytes,
                 "stored_bytes": site.stored_bytes,
                 "reason": site.reason,
+                "derived_from": list(site.origins),
             }
             for site in self._sites
         ]
@@ -112,7 +113,7 @@ class Report:
             add(
                 site.module,
                 ", ".join(site.consumers),
-                site.form,
+                f"{site.form}, from {' and '.join(site.origins)}" if site.origins else site.form,
                 _bound(site),
                 raw=site.raw_bytes,
                 stored=site.stored_bytes,

@@ -14,10 +14,12 @@ from comet.measure.watch import Watch
 from comet.planning.sites import Site
 from comet.policies.base import Policy
 from comet.runtime.consumers import Knowledge
+from comet.runtime.deriver import Derivations
 from comet.runtime.devices import Devices
 from comet.runtime.forward import ForwardPass
 from comet.runtime.hazards import Hazards
 from comet.runtime.modules import ModuleTracker
+from comet.runtime.plan_cache import PlanCache
 from comet.runtime.saves import Runtime
 from comet.runtime.site_cache import SiteCache
 from comet.runtime.tied import tied_weights
@@ -64,8 +66,10 @@ class Steps:
         self.warn_once = _Warnings()
         self.hazards = Hazards(self.warn_once)
         known = Knowledge(tied_weights(model), modules.excluded_parameters, rules, self.hazards)
+        plans = PlanCache()
+        derivations = Derivations(policy.derives, self.warn_once, plans)
         self.runtime = Runtime(
-            modules, Devices(offload), SiteCache(policy, verify), known, policy.may_recompute
+            modules, Devices(offload), SiteCache(policy, verify), known, plans, derivations
         )
         self.window = self.runtime.devices.window
         self.watch = Watch(self.runtime.devices)

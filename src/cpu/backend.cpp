@@ -146,13 +146,16 @@ void measure(const AttentionJob& job, Target target) {
   });
 }
 
-void measure(const AffineJob& job, Target target) {
-  const Stages& stages = *usable_stages().at(target.instruction_set);
+void measure(const LinesJob& job, Target) {
   visit_float(job.dtype, [&](auto element) {
-    for (uint64_t entry = 0; entry < job.axis.count; ++entry)
+    for (uint64_t entry = 0; entry < job.entries; ++entry)
       job.set_line<typename decltype(element)::Real>(entry);
   });
-  for_each_chunk(job.chunks(), target.threads, [&](uint64_t chunk) { stages.find_mismatches(job, chunk); });
+}
+
+void measure(const GapJob& job, Target target) {
+  const Stages& stages = *usable_stages().at(target.instruction_set);
+  for_each_chunk(job.chunks(), target.threads, [&](uint64_t chunk) { stages.map_gaps(job, chunk); });
 }
 
 }  // namespace comet::cpu

@@ -27,6 +27,7 @@ void decode(const DecodeJob& job, Target target);
 
 void measure(const DeviationJob& job, Target target);
 void measure(const AttentionJob& job, Target target);
-void measure(const AffineJob& job, Target target);
+void measure(const LinesJob& job, Target target);
+void measure(const GapJob& job, Target target);
 
 }  // namespace comet::cpu

@@ -1,6 +1,7 @@
 // Whole chunks, from the stages. The build defines COMET_STAGES as the table that this compilation provides.
 #include "stages.h"
 
+#include "gaps.h"
 #include "huffman.h"
 #include "predict.h"
 #include "quantize.h"
@@ -217,6 +218,6 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
 
 const Stages COMET_STAGES = {COMET_STAGES_NAME, survey,       quantize,         count_symbols,
                              write_steps,       encode_chunk, round_trip_chunk, decode_chunk,
-                             find_deviations,   find_moments, find_mismatches};
+                             find_deviations,   find_moments, map_gaps};
 
 }  // namespace comet::cpu

@@ -45,7 +45,7 @@ struct Stages {
 
   void (*find_deviations)(const DeviationJob&, uint64_t first_matrix, uint64_t end);
   void (*find_moments)(const AttentionJob&, uint64_t slice);
-  void (*find_mismatches)(const AffineJob&, uint64_t chunk);
+  void (*map_gaps)(const GapJob&, uint64_t chunk);
 };
 
 extern const Stages kBaseline, kAvx2, kAvx512;

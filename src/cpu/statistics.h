@@ -1,7 +1,7 @@
-// What is measured of saved tensors: the units of their bounds, and whether one follows from another.
+// What is measured of saved tensors: the units of their bounds.
 #pragma once
 
-#include "../affine.h"
+#include "../statistics.h"
 #include "lanes.h"
 
 namespace comet::cpu {
@@ -92,34 +92,6 @@ void find_moments(const AttentionJob& job, uint64_t number) {
   visit_float(job.dtype, [&](auto element) {
     using E = decltype(element);
     job.moments<typename E::Real>()[number] = slice_moments(x, Slice<E>(x, slice));
-  });
-}
-
-void find_mismatches(const AffineJob& job, uint64_t chunk) {
-  visit_float(job.dtype, [&](auto element) {
-    using E = decltype(element);
-    using Real = typename E::Real;
-    const auto same = [](Real entry) { return entry; };
-    const uint64_t end = lesser((chunk + 1) * kChunk, job.count);
-    int32_t mismatch = 0;
-    for (uint64_t start = chunk * kChunk; start < end; start += kTile) {
-      const int count = int(lesser<uint64_t>(end - start, kTile));
-      const auto* x = static_cast<const typename E::Stored*>(job.x) + start;
-      const auto* z = static_cast<const typename E::Stored*>(job.z) + start;
-      alignas(64) Real scaled[kTile];
-      for_each_span(job.section<Real>(0), job.axis, start, count, same,
-                    [&](int first, int length, auto scale) {
-                      for (int i = 0; i < length; ++i) scaled[first + i] = E::load(x[first + i]) * scale(i);
-                    });
-      for_each_span(job.section<Real>(1), job.axis, start, count, same,
-                    [&](int first, int length, auto shift) {
-                      int32_t found = 0;
-                      for (int i = 0; i < length; ++i)
-                        found |= is_mismatch(E::load(z[first + i]), scaled[first + i] + shift(i));
-                      mismatch |= found;
-                    });
-    }
-    job.section<Real>(3)[chunk] = Real(mismatch);
   });
 }
 

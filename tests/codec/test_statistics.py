@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from comet.codec.backend import engine_for
 from comet.codec.recipe import FLOATS
-from comet.codec.statistics import LEAST_UNIT, Known, Norm, Spread, attention_units, deviations, norm_lines
+from comet.codec.statistics import LEAST_UNIT, Known, attention_units, deviations
 
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -55,9 +54,9 @@ def test_units_are_never_zero_or_not_finite(device):
 def test_a_norm_s_statistics_serve_unless_epsilon_hides_the_spread(device):
     x = torch.randn(4, 64, device=device) * 1e-5
     inverse = torch.tensor([4 + 1e-4, 1e-4], device=device).rsqrt()
-    found = deviations(engine_for(device), x, [1], Spread(Known.INVERSE, inverse, 1e-4)).flatten()
+    found = deviations(engine_for(device), x, [1], (Known.INVERSE, inverse, 1e-4)).flatten()
     assert close(found, torch.cat([x.new_full((2,), 2), x[2:].std(1, correction=0)]).double())
-    found = deviations(engine_for(device), x, [1], Spread(Known.VARIANCE, x.new_full((1,), 9)))
+    found = deviations(engine_for(device), x, [1], (Known.VARIANCE, x.new_full((1,), 9), 0))
     assert found.flatten().tolist() == [3] * 4
 
 
@@ -86,38 +85,3 @@ def test_attention_units(device, dtype, tokens, scale, width):
     query, key = (size(x).minimum(1 / scale / other.norm(dim=-1).max()) for x, other in ((q, k), (k, q)))
     expected = query, key * varying(k), size(v) * varying(v) * varying(k)
     assert close(torch.stack(found), torch.stack(expected))
-
-
-def normed(device, dtype, per_sample):
-    x, weight, bias = (torch.randn(shape).to(device, dtype) for shape in ((3, 6, 31, 33), 6, 6))
-    groups = x.double().view(3, 2, -1) if per_sample else x.double().transpose(0, 1).flatten(1)
-    variances, means = torch.var_mean(groups, -1, correction=0)
-    z = (
-        F.group_norm(x, 2, weight, bias, 0.1)
-        if per_sample
-        else F.batch_norm(x, None, None, weight, bias, True, 0, 0.1)
-    )
-    return x, z, Norm(per_sample, means, Spread(Known.VARIANCE, variances, 0.1), weight, bias)
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(
-    ("per_sample", "layout"), [(True, "contiguous"), (False, "contiguous"), (False, "channels last")]
-)
-def test_lines_give_a_norm_s_output_and_notice_any_other(device, dtype, per_sample, layout):
-    x, z, norm = normed(device, dtype, per_sample)
-    x, z = map(LAYOUTS[layout], (x, z))
-    lines = norm_lines(engine_for(device), x, z, norm)
-    assert lines.mismatches.tolist() == [0, 0, 0]
-    assert torch.allclose(lines.scales * x + lines.shifts, z.to(lines.scales), rtol=2**-7, atol=2**-7)
-    assert (lines.scales.abs() * lines.units).max() < 1.0001
-    for wrong in (z[-1, -1, -1, -1].item() + 0.1, torch.nan, torch.inf):
-        z[-1, -1, -1, -1] = wrong
-        assert norm_lines(engine_for(device), x, z, norm).mismatches.tolist() == [0, 0, 1]
-
-
-def test_lines_need_one_dense_layout(device):
-    x, z, norm = normed(device, torch.float32, per_sample=True)
-    engine, last, gaps = engine_for(device), LAYOUTS["channels last"], LAYOUTS["gaps"]
-    for pair in ((x, last(z)), (last(x), last(z)), (gaps(x), gaps(z)), (x, z.double())):
-        assert norm_lines(engine, *pair, norm) is None

@@ -1,11 +1,17 @@
-"""Tensors that are computed again: an activation's input from a norm's, and its output from its input."""
+"""Tensors that are computed again from others: activations and their inputs, and the checks."""
+
+import copy
+import itertools
+import statistics
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import comet
-from tests.training.gradients import Apply, AtCap, errors, gradient
+from comet.policies.base import Policy
+from comet.runtime import deriver
+from tests.training.gradients import Apply, AtCap, errors, forms, gradient, noise_between
 
 NORMS = {
     "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
@@ -98,7 +104,7 @@ def test_a_change_that_the_graph_does_not_show_is_noticed(request, late):
         output = model()
         seen += [site for site in compressor.report().sites if "Silu.self" in site["readers"]]
         assert output.grad_fn._saved_self[3, 7, 5, 5].item() < -19
-    assert seen[0]["reason"] == "it is not what the op before it returned"
+    assert seen[0]["reason"] == "it is not what the ops before it returned"
     assert (seen[-1]["readers"], seen[-1]["form"]) == (["Silu.self"], "values")
 
 
@@ -125,8 +131,8 @@ def test_a_fixed_bound_holds_for_the_activation_s_input_too():
     assert 0 < (model().grad_fn._saved_self.double() - kept[0].double()).abs().max() <= 1e-3
 
 
-def test_a_second_reader_keeps_the_tensor_stored():
-    result = errors(block(activation=lambda z: F.silu(z) * z))
+def test_a_consumer_that_needs_exact_values_keeps_the_tensor_stored():
+    result = errors(block(activation=lambda z: F.silu(z) + z.atan()))
     assert "computed again" not in [site["form"] for site in result.report.sites]
     assert result.noise < 0.02
 
@@ -188,6 +194,90 @@ def test_a_layer_that_changes_its_input_s_data_gets_the_changed_values():
     assert result.noise < 0.3
 
 
-def test_a_policy_of_closed_forms_keeps_each_layer_s_own_input():
-    result = errors(layered(), policy=comet.policies.ACGC())
-    assert [site["form"] for site in result.report.sites] == ["values", "values"]
+@pytest.mark.parametrize("activation", [F.relu, F.relu6])
+def test_a_policy_of_closed_forms_holds_a_layer_whose_input_is_derived(activation):
+    model, weight = block(), torch.nn.Parameter(torch.randn(8, 8, 3, 3))
+    model.values.append(weight)
+    x, scale, bias = list(model.values)[:3]
+    model.forward = lambda: F.conv2d(activation(NORMS["batch"](x * 1, scale, bias)), weight)
+    gradient(model)
+    exact, compressor = weight.grad.clone(), comet.attach(model, comet.policies.ACGC(0.02))
+    noises = [gradient(model) is None or noise_between(weight.grad, exact) for _ in range(16)]
+    assert forms(compressor.report())["Convolution.input"] == "computed again"
+    assert 0.005 < statistics.mean(noises[10:]) < 0.025
+
+
+def edited_from(step, model):
+    """Makes the second of three layers flip its input through `.data`."""
+    calls = itertools.count()
+
+    def flip(module, inputs):
+        if next(calls) >= step:
+            inputs[0].data.neg_()
+
+    model[4].register_forward_pre_hook(flip)
+    return model
+
+
+def three_layers():
+    return torch.nn.Sequential(*[m for _ in range(4) for m in (torch.nn.Linear(64, 64), torch.nn.GELU())])
+
+
+def test_an_edit_that_begins_in_replayed_steps_is_found_in_its_turn_and_told():
+    model, x = three_layers(), torch.randn(128, 64)
+    exact = gradient(edited_from(0, copy.deepcopy(model)), x)
+    comet.attach(edited_from(3, model), Policy())
+    with pytest.warns(UserWarning, match="a tensor that 4 saves is not what the ops before it returned"):
+        noises = [noise_between(gradient(model, x), exact) for _ in range(9)]
+    assert max(noises[6:]) < 0.02
+
+
+def test_an_edit_under_no_grad_is_found_at_once():
+    model, x, flips = three_layers(), torch.randn(128, 64), []
+    model[4].register_forward_pre_hook(torch.no_grad()(lambda _, inputs: inputs[0].neg_() if flips else None))
+    twin = copy.deepcopy(model)
+    comet.attach(model, Policy())
+    for step in range(9):
+        flips[:] = [True] * (step % 3 == 2)
+        assert noise_between(gradient(model, x), gradient(twin, x)) < 0.02
+
+
+def test_a_replayed_step_checks_one_derivation_and_a_traced_one_all(monkeypatch):
+    checks, differs = [], deriver.differs
+    monkeypatch.setattr(
+        deriver, "differs", lambda *args: checks[-1].append(args[1].sum().item()) or differs(*args)
+    )
+    comet.attach(model := three_layers(), Policy())
+    x = torch.randn(128, 64)
+    for _ in range(4):
+        checks.append([])
+        gradient(model, x)
+    assert [len(each) for each in checks] == [3, 1, 1, 1]
+    assert {each[0] for each in checks[1:]} == set(checks[0])
+
+
+@pytest.mark.parametrize("when", ["in forward", "after forward"])
+@pytest.mark.parametrize("changed", ["input", "weight", "bias"])
+def test_a_partial_backward_pass_does_not_need_what_was_changed(changed, when):
+    model = Apply(None, torch.randn(128, 64), torch.rand(64) + 1, torch.randn(64), torch.randn(64, 64))
+    source, weight, bias, matrix = model.values
+
+    def forward():
+        x = source * 1
+        output = F.linear(F.layer_norm(x, (64,), weight, bias), matrix)
+        for _ in range(4):
+            output = F.gelu(output)
+        change = torch.no_grad()(lambda: {"input": x, "weight": weight, "bias": bias}[changed].add_(1))
+        return output, change if when == "after forward" else change() is None or (lambda: None)
+
+    def last_gradient(model):
+        output, change = model()
+        change()
+        return torch.autograd.grad(output.sum(), model.values[3])[0]
+
+    state, model.forward = copy.deepcopy(model.state_dict()), forward
+    exact, compressor = last_gradient(model), comet.attach(model, Policy())
+    for _ in range(2):
+        model.load_state_dict(state)
+        assert noise_between(last_gradient(model), exact) < 0.02
+        assert forms(compressor.report())["Mm.self"] == "computed again"

@@ -176,7 +176,7 @@ def test_tensors_go_in_forward_and_streams_in_backward():
     start, one = live_bytes(), 256 * 256 * 4
     loss = model()
     stored = compressor.report().stored_bytes
-    assert held["forward"] - start < stored + 3 * one
+    assert held["forward"] - start < stored + 4 * one  # the last two wait for a tensor that follows from them
     assert stored <= live_bytes() - start < stored + 1000
     loss.backward()
     assert held["late"] - start < one + 1000

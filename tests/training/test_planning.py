@@ -1,17 +1,19 @@
 """The rules and the passes, on traces that are written by hand."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 
 from comet.codec.recipe import Mode
+from comet.planning.derivation import Scope, derivation
 from comet.planning.geometry import View
-from comet.planning.passes import find_derivations, make_plan, schedule
+from comet.planning.passes import make_plan, schedule
 from comet.planning.plan import Derive, How
-from comet.planning.trace import END, Kind, Save, consumer
+from comet.planning.trace import END, Formula, Kind, Save, consumer
 from comet.rules.lookup import RuleContext, requirement_for
-from comet.rules.requirements import Exact, Gate, Values
+from comet.rules.requirements import Exact, Gate
 from comet.rules.table import OTHER_ROWS, ROWS
 
 MATRIX = View((64, 96), (96, 1), 0)
@@ -104,36 +106,67 @@ def test_a_norm_s_bound_depends_on_its_size(width, expected):
     assert buffer.values is None or buffer.table_shape == (512, 1)
 
 
-def derivable(**changes):
-    fields = {"producer": "GeluBackward0", "origin": 0, "last_use": 2} | changes
+def derivable(last_use=2):
     return [
-        save(0, GELU, last_use=2),
-        save(1, fields.pop("found", LAYER), **fields),
+        save(0, GELU, last_use=1),
+        save(1, LAYER, formula=Formula(("GeluBackward0",), 0), origins=(0,), last_use=last_use),
         save(2, LOG, last_use=None),
     ]
 
 
-def test_a_derived_save_becomes_a_consumer_of_its_origin():
-    derive, encode = schedule(derivable())[2]
-    assert derive == Derive(1, 0)
-    assert [number for number, _ in encode.guard] == [0, 1]
-    assert isinstance(values := encode.buffers[0].values, Values) and values.cap == 0.4
+@pytest.mark.parametrize(("last_use", "when"), [(2, 2), (END, 3)])
+def test_an_origin_is_encoded_only_after_what_is_derived_from_it(last_use, when):
+    ((found, (derive, encode)),) = schedule(derivable(last_use)).items()
+    assert (found, derive, encode.guard) == (when, Derive(((1, LAYER),), (0,), True), ((0, GELU),))
+
+
+FACTOR = read_by("Mul", "self")
+NORM = read_by("NativeBatchNorm", "input", rank=4, arguments=(1e-5, True))
+
+
+def decide(ops, consumers, origins, scope=Scope.ALL, version=0, clamp=()):
+    formula = Formula(tuple(f"{op}Backward0" for op in ops.split()), version, clamp)
+    return derivation(formula, tuple(consumers), tuple(origins), (True,) * len(origins), scope)
 
 
 @pytest.mark.parametrize(
-    "trace",
+    ("ops", "follower", "origin", "limits"),
     [
-        derivable(producer="SinBackward0"),
-        derivable(found=LOG),
-        derivable(last_use=END),
-        derivable(view=View((128, 96), (96, 1), 0)),
-        [*derivable(), save(3, LAYER, storage=1)],
+        ("Gelu", LAYER, GELU, (0.08, 0.4)),
+        ("Mul", LAYER, FACTOR, (0.07, 2)),
+        ("ToCopy Mul", FACTOR, FACTOR, (0.07, 0.5)),
+        ("NativeBatchNorm", LAYER, NORM, (0.25, 2.5)),
+        ("NativeBatchNorm", GELU, NORM, (0.1, 0.3)),
     ],
-    ids=["no formula", "an exact consumer", "the origin is gone", "a larger view", "a second consumer"],
 )
-def test_what_cannot_be_derived(trace):
-    assert find_derivations(derivable()).keys() == {1}
-    assert not find_derivations(trace)
+def test_an_origin_is_capped_behind_a_curve_or_where_its_error_is_read_twice(ops, follower, origin, limits):
+    (found,) = decide(ops, [follower], [origin]).origins
+    assert (found.requirement.start, found.requirement.cap) == limits
+
+
+def test_a_clamp_after_a_norm_asks_for_gaps():
+    found = decide("Relu NativeBatchNorm", [RELU, LAYER], [NORM], clamp=(0, math.inf))
+    assert found == ((NORM,), (0, math.inf))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("Gelu", [LOG], [GELU]),
+        ("Gelu", [LAYER, NORM], [GELU]),
+        ("Mul", [GELU], [FACTOR]),
+        ("Mul", [LAYER], [RELU]),
+        ("Relu Mul", [RELU], [FACTOR]),
+        ("NativeBatchNorm", [read_by("Abs", "self")], [NORM]),
+        ("Mul", [LAYER], [FACTOR], Scope.ALL, 1),
+        ("Mul", [LAYER], [FACTOR, FACTOR], Scope.ONE_ORIGIN),
+        ("Mul", [FACTOR], [FACTOR], Scope.ONE_ORIGIN),
+        ("Gelu", [LAYER], [GELU], Scope.REPEATS),
+    ],
+)
+def test_what_cannot_be_derived(arguments):
+    assert decide("Mul", [LAYER], [FACTOR], Scope.ONE_ORIGIN) and decide("Mul", [FACTOR], [FACTOR, FACTOR])
+    assert decide(*arguments) is None
 
 
 def test_a_plan_is_frozen_and_prints_as_a_table():
@@ -142,7 +175,7 @@ def test_a_plan_is_frozen_and_prints_as_a_table():
         plan.steps[0].actions = ()
     assert str(plan).splitlines() == [
         "save  module  consumer     stored as                    restore        at",
-        "0     m0      Gelu.self    values, start 0.08, cap 0.4  decode         2",
+        "0     m0      Gelu.self    values, start 0.08, cap 0.6  decode         2",
         "1     m1      Mm.self      nothing                      derive from 0  2",
         "2     m2      Log.self     exact: held elsewhere        keep",
         "3                          exact: a parameter           keep",

@@ -7,7 +7,7 @@ from torch import nn
 
 import comet
 from comet.policies.base import Policy
-from comet.runtime.stored import Compressed, SharedCopy
+from comet.runtime.stored import Compressed, SharedCopies
 from tests.training.gradients import gradient, live_bytes
 
 
@@ -78,5 +78,5 @@ def test_the_gradient_is_that_of_separate_copies(monkeypatch, between):
         return torch.cat([gradient(model, torch.randn(256, 64)) for _ in range(4)])
 
     shared = run()
-    monkeypatch.setattr(SharedCopy, "take", lambda *_: None)
+    monkeypatch.setattr(SharedCopies, "keep", lambda *_: None)
     assert torch.equal(shared, run())

@@ -1,0 +1,77 @@
+"""The ops whose output need not be stored, since it follows from what they have saved anyway."""
+
+from typing import Literal, NamedTuple
+
+from comet.rules.table import BATCH_NORMS, FUSED_ATTENTION, consumer_name, node_name
+
+EDGE = "-"
+"""An operand that the op does not save. It must be the output of another op in this table."""
+
+PARAMETER = "parameter"
+"""An operand that the op does not save, and that must be a trained parameter."""
+
+
+class Derivable(NamedTuple):
+    ops: str  # autograd's nodes, as in the table of rules
+    function: str  # in runtime/formulas.py, or else a method of Tensor or in torch.nn.functional
+    operands: str = EDGE  # their slots, in the order of the op's inputs; an empty slot counts as EDGE
+    arguments: str = ""  # keywords; shape, size and dtype are the output's, and the node has any other
+    kind: Literal["linear", "curved", "clamp", "row norm", "channel norm"] = "linear"
+    in_place: bool = False  # the op has such a form, which raises its output's version
+
+
+def _activation(ops: str, function: str, arguments: str = "", in_place: bool = True) -> Derivable:
+    return Derivable(ops, function, "self", arguments, "curved", in_place)
+
+
+_ROWS = (
+    Derivable("ToCopy0", "to", arguments="dtype"),
+    Derivable("Clone0", "detach"),
+    Derivable(
+        "View0 UnsafeView0 ReshapeAlias0 Unsqueeze0 Squeeze0 Squeeze1 Squeeze2", "reshape", arguments="shape"
+    ),
+    Derivable("Expand0", "expand", arguments="size"),
+    Derivable("Transpose0", "transpose", arguments="dim0 dim1"),
+    Derivable("Permute0", "permute", arguments="dims"),
+    Derivable("T0", "t"),
+    Derivable("Neg0", "neg"),
+    Derivable("Mul0", "mul", "self other"),
+    Derivable("Div0", "div", "self other"),
+    Derivable("Add0", "add", f"{EDGE} {PARAMETER}", "alpha"),
+    Derivable("NativeDropout0", "masked", f"{EDGE} result1", "p"),
+    _activation("Gelu0", "gelu", "approximate", in_place=False),
+    _activation("Silu0", "silu"),
+    _activation("Mish0", "mish"),
+    _activation("Hardswish0", "hardswish"),
+    _activation("Softplus0", "softplus", "beta threshold", in_place=False),
+    _activation("Elu0", "scaled_elu", "alpha scale input_scale", in_place=False),
+    _activation("Glu0", "glu", "dim", in_place=False),
+    _activation("Pow0", "pow", "exponent", in_place=False),
+    # A clamp saves only its gate, so its output follows only from a norm's input with gaps.
+    Derivable("Relu0", "relu", kind="clamp", in_place=True),
+    Derivable("Hardtanh0", "hardtanh", arguments="min_val max_val", kind="clamp", in_place=True),
+    Derivable("NativeLayerNorm0", "row_norm", "input result2 weight result1 bias", kind="row norm"),
+    Derivable("FusedRmsNorm0", "row_norm", "input result1 weight", kind="row norm"),
+    Derivable(f"{BATCH_NORMS} NativeGroupNorm0", "along_lines", "input", kind="channel norm"),
+)
+
+DERIVABLE = {node_name(op): row for row in _ROWS for op in row.ops.split()}
+
+OUTPUTS = {
+    **{node_name(op): "result" for op in ("Softmax0", "SafeSoftmax0", "Sigmoid0", "Tanh0")},
+    **{node_name(op): "output" for op in FUSED_ATTENTION.split()},
+}
+"""The slots in which ops save their own first output."""
+
+OPEN_GATES = frozenset(("Relu.result", "Hardtanh.self", "Hardswish.self", "LeakyRelu.self"))
+"""The consumers that treat a value on a threshold as they treat those outside the thresholds."""
+
+AWAITING = frozenset(
+    consumer_name(op, slot)
+    for op, row in DERIVABLE.items()
+    for slot in row.operands.split()
+    if row.kind != "channel norm"
+) | {consumer_name(op, slot) for op, slot in OUTPUTS.items()}
+"""The consumers whose tensor may be the origin of a save that is still to come. The output of a batch or
+group norm is saved at once, if at all.
+"""

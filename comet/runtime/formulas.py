@@ -1,0 +1,252 @@
+"""Reads from autograd's graph how a tensor was made, as a term that can be evaluated again in backward.
+
+A term's operands are only what its nodes keep: saves, parameters and scalars. Small ones are copied, so that
+nothing that happens to them later can change the result (invariant 9).
+"""
+
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from comet import internals
+from comet.codec.lines import SCALES, SHIFTS, norm_lines
+from comet.planning.trace import Formula
+from comet.rules.derivable import DERIVABLE, EDGE, OUTPUTS, PARAMETER, Derivable
+from comet.rules.lookup import RULES
+from comet.rules.requirements import Deviation, Values
+from comet.runtime.handle import Activation, Handle, Origin, Perturbation, Term
+
+_MOST_OPS = 8
+_SMALL_SHARE = 16  # an operand is copied only if the tensor has this many times its values
+
+
+def masked(x: Tensor, mask: Tensor, p: float) -> Tensor:
+    return x.mul(mask).mul_(0 if p == 1 else 1 / (1 - p))
+
+
+def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return torch.ops.aten.elu(x, alpha, scale, input_scale)  # type: ignore[no-any-return]
+
+
+def row_norm(
+    x: Tensor, inverse: Tensor, weight: Tensor | None, mean: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """With the saved statistics, since those of decoded values would shrink the result."""
+    normal = x * inverse if mean is None else (x - mean).mul_(inverse)
+    if weight is not None and bias is not None:
+        return torch.addcmul(bias, normal, weight, out=normal).to(x.dtype)
+    return (normal.mul_(weight) if weight is not None else normal if bias is None else normal.add_(bias)).to(
+        x.dtype
+    )
+
+
+def along_lines(x: Tensor, lines: Tensor) -> Tensor:
+    return torch.addcmul(lines[SHIFTS], x, lines[SCALES], out=torch.empty_like(x))
+
+
+def repeated(first: Tensor, size: tuple[int, ...]) -> Tensor:
+    return first.expand(size).contiguous()
+
+
+class _Reader(NamedTuple):
+    """A row, prepared for its type of node."""
+
+    op: str
+    kind: str
+    function: Callable[..., Tensor]
+    slots: tuple[tuple[str, Callable[[Any], Any] | None], ...]
+    arguments: tuple[tuple[str, Callable[[Any], Any]], ...]
+
+
+def _signed(value: Any) -> Any:
+    """torch gives a negative dimension as unsigned."""
+    return tuple(map(_signed, value)) if isinstance(value, tuple) else value - 2**64 * (value >= 2**63)
+
+
+def _argument_reader(kind: type, name: str) -> Callable[[Any], Any]:
+    if name in ("shape", "size", "dtype"):
+        field = attrgetter("dtype" if name == "dtype" else "shape")
+        return lambda node: field(internals.input_metadata(node)[0])
+    read = internals.argument_reader(kind, name)
+    assert read is not None, f"{kind.__name__} has no {name}"
+    return (lambda node: _signed(read(node))) if name.startswith("dim") else read
+
+
+def _reader(kind: type, row: Derivable) -> _Reader:
+    function = globals().get(row.function) or getattr(Tensor, row.function, None) or getattr(F, row.function)
+    slots = (
+        (name, None if name in (EDGE, PARAMETER) else internals.slot_reader(name))
+        for name in row.operands.split()
+    )
+    arguments = ((name, _argument_reader(kind, name)) for name in row.arguments.split())
+    return _Reader(kind.__name__, row.kind, function, tuple(slots), tuple(arguments))
+
+
+_READERS = {kind: _reader(kind, DERIVABLE[kind.__name__]) for kind in internals.node_types(DERIVABLE)}
+_OUTPUTS = {kind: internals.slot_reader(OUTPUTS[kind.__name__]) for kind in internals.node_types(OUTPUTS)}
+_CLONE, _EXPAND = (internals.node_types([name]) for name in ("CloneBackward0", "ExpandBackward0"))
+_RESHAPES = internals.node_types(["ViewBackward0", "UnsafeViewBackward0"])
+
+
+class _NotDerivable(Exception):
+    pass
+
+
+def _copy_of(tensor: Any, most: int, copies: list[Tensor]) -> Tensor:
+    is_plain = (type(tensor) is nn.Parameter or type(tensor) is Tensor) and tensor.layout is torch.strided
+    if not (
+        is_plain
+        and not tensor.is_nested
+        and tensor.nbytes <= most * tensor.itemsize
+        and tensor.untyped_storage().nbytes()
+    ):
+        raise _NotDerivable
+    copies += (tensor.data.clone(),)
+    return copies[-1]
+
+
+@cache
+def _statistics_of(
+    kind: type, training: bool
+) -> tuple[Deviation, Callable[[Any], Any] | None, tuple[Any, ...]]:
+    """How a norm knows its input's spread, and the readers of its epsilon, statistic, mean and weight."""
+    rule = next(rule for rule in RULES[kind.__name__, "input"] if not rule.when or training in rule.when[1:])
+    deviation = rule.requirement.scales[0] if isinstance(rule.requirement, Values) else None
+    assert isinstance(deviation, Deviation)
+    slots = map(internals.slot_reader, (*deviation.operands, "weight"))
+    return deviation, internals.argument_reader(kind, "eps|epsilon"), tuple(slots)
+
+
+def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
+    """The node saves no bias, so one that is not trained is out of reach. Its weight is then frozen too."""
+    if type(x) is not Activation or x.tensor is None:
+        raise _NotDerivable
+    if x.lines is None:
+        kind: type = type(node)
+        deviation, epsilon, slots = _statistics_of(
+            kind, internals.saved_argument(node, "training") is not False
+        )
+        tensors: tuple[Tensor | None, ...] = ()
+        for read in slots:
+            tensors += (saved.tensor if type(saved := read(node).data) in (Handle, Activation) else None,)
+        statistics, means, weight = tensors
+        bias = internals.leaf_of(edge := node.next_functions[-1][0])
+        is_known = edge is None if weight is None else type(bias) is type(weight) is nn.Parameter
+        if statistics is None or means is None or not is_known:
+            raise _NotDerivable
+        spread = deviation.known, statistics, epsilon(node) if epsilon else 0.0
+        x.lines = norm_lines(
+            x.device.engine, x.tensor, deviation.over == "plane", spread, means, weight, bias
+        )
+        if x.lines is None:
+            raise _NotDerivable
+        copies += (x.lines,)
+    return x.lines
+
+
+def _term(node: Any, ops: list[str], leaves: list[Activation], copies: list[Tensor], most: int) -> Term:
+    """Adds the nodes' names to `ops`, the saves that they read to `leaves`, and new tensors to `copies`."""
+    while type(node) in _CLONE:
+        node = node.next_functions[0][0]
+    if ops[_MOST_OPS - 1 :] or type(node) not in _READERS:
+        raise _NotDerivable
+    op, kind, function, slots, argument_readers = _READERS[type(node)]
+    ops += (op,)
+    operands: list[Any] = []
+    for index, (name, read) in enumerate(slots):
+        saved = None if read is None else read(node).data
+        if saved is None and name == PARAMETER:
+            saved = _copy_of(internals.leaf_of(node.next_functions[index][0]), most, copies)
+        elif saved is None and not (index and kind == "row norm"):
+            parent, output = node.next_functions[index]
+            if output:
+                raise _NotDerivable
+            saved = _OUTPUTS[type(parent)](parent).data if type(parent) in _OUTPUTS else None
+            if saved is None:
+                operands += (_term(parent, ops, leaves, copies, most),)
+                continue
+        elif type(saved) is Tensor and saved.is_cpu and not saved.ndim:  # a Python number, which no hook sees
+            operands += (saved.item(),)
+            continue
+        if type(saved) is Activation and saved.tensor is not None:
+            leaves += (saved,)
+        elif type(saved) is Handle and internals.version(saved.tensor) == saved.version:  # type: ignore[arg-type]
+            is_private = name in (
+                "result1",
+                "result2",
+            )  # a norm's statistic or a mask, which only the node has
+            saved = saved.tensor if is_private else _copy_of(saved.tensor, most, copies)
+        elif not (saved is None or name == PARAMETER):
+            raise _NotDerivable
+        operands += (saved,)
+    if kind == "channel norm":
+        operands += (_lines_of(node, operands[0], copies),)
+    arguments = {}
+    for name, read in argument_readers:
+        arguments[name] = read(node)
+    return function, operands, arguments
+
+
+def _repeats_in(base: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """If the tensor is a copy of an expanded one, that one's shape before and after."""
+    node: Any = base.grad_fn
+    while type(node) in _RESHAPES:
+        node = node.next_functions[0][0]
+    if type(node) not in _CLONE or type(node := node.next_functions[0][0]) not in _EXPAND:
+        return None
+    after, before = (
+        tuple(internals.input_metadata(node)[0].shape),
+        internals.saved_argument(node, "self_sym_sizes"),
+    )
+    before = (1,) * (len(after) - len(before)) + before
+    return (before, after) if before != after and base.is_contiguous() else None
+
+
+def read_origin(base: Tensor, checked: Formula | None) -> Origin | None:
+    """`base` is no view. `checked` is the formula that a traced pass has checked in this place."""
+    node, layout = base.grad_fn, (base.shape, base.stride(), base.dtype)
+    if node is None or base.output_nr:
+        return None
+    ops: list[str] = []
+    leaves: list[Activation] = []
+    copies: list[Tensor] = []
+    try:
+        term = _term(node, ops, leaves, copies, base.nbytes // base.itemsize // _SMALL_SHARE)
+    except (_NotDerivable, RuntimeError):  # the latter if backward has been through a node and freed it
+        if (repeats := _repeats_in(base)) is None:
+            return None
+        formula = Formula((), internals.version(base))
+        return Origin(
+            formula, formula == checked, (repeated, [], {"size": repeats[1]}), [], layout, 0, repeats[0]
+        )
+    clamp = (*term[2].values(),) or (0, torch.inf) if DERIVABLE[ops[0]].kind == "clamp" else ()
+    fields = (*ops,), internals.version(base), clamp
+    is_checked = fields == checked
+    formula = checked if is_checked and checked else Formula(*fields)
+    nbytes = 0
+    for copy in copies:
+        nbytes += copy.nbytes
+    return Origin(formula, is_checked, term, leaves, layout, nbytes)
+
+
+def evaluate(
+    term: Term, hand_over: Callable[[Tensor], Tensor] | None, perturbation: Perturbation | None
+) -> Tensor:
+    """From the origins as they are now, which is exact until they have been encoded."""
+    function, operands, arguments = term
+    values: list[Any] = []
+    for operand in operands:
+        if type(operand) is Activation:
+            is_stored = operand.tensor is None
+            operand = operand.stored.load(operand.restore, perturbation) if is_stored else operand.unpack()
+        elif type(operand) is tuple:
+            operand = evaluate(operand, hand_over, perturbation)
+        elif hand_over and type(operand) is Tensor:
+            operand = hand_over(operand)
+        values += (operand,)
+    return function(*values, **arguments)

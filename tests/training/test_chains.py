@@ -1,0 +1,206 @@
+"""Each value is stored once: which tensors of common blocks have a stream, and what the others cost."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import comet
+from comet.policies.base import Policy
+from comet.runtime.stored import Compressed
+from tests.training.gradients import AtCap, errors, gradient, live_bytes, noise_between
+
+WIDTH = 64
+
+
+def written_out(x, weight):
+    """Hugging Face's RMSNorm."""
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def norms_on_heads(m, x):
+    q, k = (written_out(f(x).unflatten(-1, (2, -1)), m.weight[:32]).transpose(1, 2) for f in (m.a, m.b))
+    return F.scaled_dot_product_attention(q + 0, k + 0, q + k)
+
+
+def adapted(m, x):
+    """Low-rank adapters with dropout beside frozen layers, which save nothing."""
+    x = written_out(x, m.weight.detach())
+
+    def layer(own):
+        low = F.linear(F.dropout(x, 0.1), own.weight[:8])
+        return x @ own.weight.detach() + low @ own.weight[8:16]
+
+    return layer(m.a) + layer(m.b) + layer(m.last)
+
+
+def grouped_attention(m, x):
+    k, v = (f(x).unflatten(-1, (2, -1)).transpose(1, 2) for f in (m.a, m.b))
+    k, v = (t[:, :, None].expand(-1, -1, 3, -1, -1).reshape(len(x), 6, -1, 32) for t in (k, v))
+    return F.scaled_dot_product_attention(k.detach().flip(2) * 0.5, k, v)
+
+
+# Each with the number of its lossy streams and of its derived tensors.
+CHAINS = {
+    "SwiGLU": (lambda m, x: m.last(F.silu(m.a(x)) * m.b(x)), 3, 2),
+    "GeGLU": (lambda m, x: m.last(F.gelu(m.a(x), approximate="tanh") * m.b(x)), 3, 2),
+    "squared ReLU": (lambda m, x: m.last(F.relu(x) ** 2), 1, 1),
+    "written-out norm": (lambda m, x: m.a(y := written_out(x, m.weight)) + m.b(y), 1, 2),
+    "Gemma's norm": (lambda m, x: m.a(written_out(x, 1 + m.weight)), 1, 2),
+    "layer norm": (lambda m, x: m.a(F.layer_norm(x, (WIDTH,), m.weight, m.a.bias)), 1, 1),
+    "bare layer norm": (lambda m, x: m.a(F.layer_norm(x, (WIDTH,))), 1, 1),
+    "cast": (lambda m, x: F.linear(F.gelu(x).double(), m.a.weight.double()), 1, 1),
+    "view and copy": (lambda m, x: m.a(F.mish(x).transpose(0, -2).contiguous()), 1, 1),
+    "scalar and bias": (lambda m, x: m.a(F.softplus(x) * 0.5 + m.weight), 1, 1),
+    "dropout": (lambda m, x: m.a(F.dropout(F.gelu(x), 0.25)), 1, 1),
+    "a GPU's dropout": (lambda m, x: m.a(torch.native_dropout(F.elu(x), 0.25, True)[0]), 1, 1),
+    "attention's dropout": (lambda m, x: F.dropout(x.softmax(-1), 0.1) @ (x + 1), 2, 1),
+    "norms on heads": (norms_on_heads, 7, 2),
+    "adapters": (adapted, 4, 3),
+    "repeated keys": (grouped_attention, 5, 0),
+}
+
+
+class Chain(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.x = function, nn.Parameter(torch.randn(4, 64, WIDTH))
+        self.weight = nn.Parameter(torch.rand(WIDTH) + 0.5)
+        self.a, self.b, self.last = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self):
+        return self.function(self, self.x * 1)
+
+
+def counts(report):
+    found = [site["form"] for site in report.sites]
+    return found.count("values"), found.count("computed again")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_is_stored_once_from_the_first_step_and_has_no_bias(device, name, dtype):
+    function, *expected = CHAINS[name]
+    model = Chain(function).to(device, dtype)
+    for draws in (1, 3):
+        result = errors(model, draws=draws, verify=True)
+        assert list(counts(result.report)) == expected
+        assert 0 < result.noise < 0.02
+    assert abs(errors(model, policy=AtCap(), draws=8).bias) < 0.02
+
+
+def test_the_report_names_the_origins_and_counts_each_storage_once():
+    model = Chain(CHAINS["SwiGLU"][0])
+    report, stored = (
+        errors(model, policy=p).report for p in (None, comet.policies.FixedBound(abs_error=0.1))
+    )
+    sites = {site["name"]: site for site in report.sites}
+    (product,) = (site for site in report.sites if site["module"] == "last")
+    assert sorted(sites[name]["readers"] for name in product["derived_from"]) == [["Mul.other"], ["Mul.self"]]
+    assert f"computed again, from {product['derived_from'][0]}" in str(report)
+    assert report.raw_bytes == stored.raw_bytes and counts(stored) == (5, 0)
+
+
+def test_a_tensor_that_is_saved_again_long_after_is_counted_once():
+    def twice(m, x):
+        hidden = m.a(F.layer_norm(x, (WIDTH,)))
+        for _ in range(6):
+            hidden = m.last(hidden)
+        return hidden + m.b(F.layer_norm(x, (WIDTH,)))
+
+    model, policies = Chain(twice), (Policy(), comet.policies.FixedBound(abs_error=0.1))
+    assert len({errors(model, policy=p, draws=n).report.raw_bytes for p in policies for n in (1, 2)}) == 1
+
+
+def test_repeats_take_the_bytes_of_one_under_any_policy():
+    report = errors(Chain(grouped_attention), policy=comet.policies.FixedBound(abs_error=0.01)).report
+    repeats = [site for site in report.sites if site["derived_from"] == ["its first repeat"]]
+    assert [(site["shape"], site["raw_bytes"]) for site in repeats] == [
+        ([4, 2, 1, 64, 32], 4 * 6 * 64 * 32 * 4)
+    ] * 2
+
+
+@pytest.mark.parametrize(("name", "streams"), [("SwiGLU", 3), ("written-out norm", 1)])
+def test_each_stream_is_decoded_once_and_no_copy_is_left(monkeypatch, name, streams):
+    decoded, decode = [], Compressed.decode
+    monkeypatch.setattr(Compressed, "decode", lambda *args: decoded.append(1) or decode(*args))
+    comet.attach(model := Chain(CHAINS[name][0]), Policy())
+    loss = model().sum()
+    before = live_bytes()
+    torch.autograd.grad(loss, [model.x, model.a.weight], retain_graph=True)
+    assert len(decoded) == streams and live_bytes() <= before
+
+
+def unit(inputs, outputs, activation, groups=1):
+    norm = nn.BatchNorm2d(outputs)
+    norm.weight.data, norm.bias.data = torch.linspace(-3, 3, outputs), torch.randn(outputs)
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 1, 1, groups=groups, bias=False), norm, activation)
+
+
+class Excite(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Conv2d(32, 32, 1)
+
+    def forward(self, x):
+        return x * self.mix(x.mean((2, 3), keepdim=True)).sigmoid()
+
+
+ACTIVATIONS = [nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU]
+
+
+def inverted_residual(activation, in_place, excite=False):
+    return nn.Sequential(
+        unit(8, 32, activation(inplace=in_place)),
+        unit(32, 32, activation(inplace=in_place), groups=32),
+        Excite() if excite else nn.Identity(),
+        unit(32, 8, nn.Identity()),
+    )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("excite", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_inverted_residual_stores_one_stream_for_each_norm(device, activation, excite, in_place, layout):
+    model = inverted_residual(activation, in_place, excite).to(device, memory_format=layout)
+    x = torch.randn(4, 8, 12, 12, device=device).contiguous(memory_format=layout)
+    result = errors(model, x, verify=True)
+    streams = [
+        site["readers"] for site in result.report.sites if site["form"] not in ("exact", "computed again")
+    ]
+    assert len(streams) == 3 and all("BatchNorm" in reader for (reader,) in streams)
+    assert 0 < result.noise < 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.LeakyReLU])
+def test_the_gate_is_exact_at_the_widest_bound(device, activation, dtype):
+    """The gradient of the norm's bias reads the gate, and nothing else."""
+    model, x = unit(8, 32, activation()).to(device, dtype), torch.randn(4, 8, 12, 12).to(device, dtype)
+    gradient(model, x)
+    exact, compressor = model[1].bias.grad.clone(), comet.attach(model, AtCap())
+    for _ in range(2):
+        gradient(model, x)
+        assert torch.equal(model[1].bias.grad, exact)
+        assert counts(compressor.report()) == (1, 1)
+
+
+def test_a_norm_s_input_with_another_consumer_still_gives_the_gate():
+    model = Chain(lambda m, x: F.relu(F.batch_norm(x, None, None, m.weight, m.a.bias, True)) + m.b(x))
+    result = errors(model)
+    assert counts(result.report) == (2, 1) and result.noise < 0.05
+    assert (
+        result.report.raw_bytes
+        == errors(model, policy=comet.policies.FixedBound(abs_error=1)).report.raw_bytes
+    )
+
+
+@pytest.mark.parametrize("name", ["SwiGLU", "written-out norm", "layer norm", "norms on heads"])
+def test_the_noise_of_derived_tensors_counts_towards_the_level(name):
+    model = Chain(CHAINS[name][0])
+    exact, compressor = gradient(model), comet.attach(model, comet.policies.GradientNoise(0.005))
+    noise = sum([noise_between(gradient(model), exact) for _ in range(16)][10:]) / 6
+    assert 0.001 < noise < 0.006
+    assert noise / 2 < compressor.report().noise < noise * 2
