@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -47,6 +48,17 @@ def _products(first: Sketches, second: Sketches, origin: Sketches) -> dict[Tenso
     return _on_host({p: (first[p] - origin[p]).double().dot((second[p] - origin[p]).double()) for p in both})
 
 
+@dataclass
+class _Account:
+    """Of one save: the site that stores it, or else the saves that it is derived from."""
+
+    site: str = ""
+    origins: "list[_Account]" = field(default_factory=list)
+
+    def sites(self) -> set[str]:
+        return {self.site} if self.site else {site for origin in self.origins for site in origin.sites()}
+
+
 class MeasuredStep:
     def __init__(self, request: Request, window: Window, seed: int, obstacle: str) -> None:
         """`obstacle` is what the model itself has against probes, if anything."""
@@ -57,8 +69,8 @@ class MeasuredStep:
         self._errors: dict[str, tuple[float, float]] = {}
         self._complete: dict[str, bool] = {}
         self._unstored: WeakKeyDictionary[Activation, Layer] = WeakKeyDictionary()
-        # For each origin, the consumers of what is derived from it; None for one without a closed form.
-        self._charged: WeakKeyDictionary[Activation, list[Layer | None]] = WeakKeyDictionary()
+        self._accounts: WeakKeyDictionary[Activation, _Account] = WeakKeyDictionary()
+        self._charges: list[tuple[Layer | None, _Account]] = []  # None for a consumer without a closed form
         self._layers: dict[int, Layer] = {}  # those that the user's backward has been through
         self._hooks = ExitStack()
         self._in_backward = False
@@ -86,22 +98,22 @@ class MeasuredStep:
             self._layers[id(layer)] = layer
         return self._in_backward
 
-    def _layers_of(self, handles: Iterable[Activation]) -> list[Layer | None]:
-        return [layer for h in handles for layer in (self._unstored.pop(h, None), *self._charged.pop(h, ()))]
+    def _account(self, handle: Activation) -> _Account:
+        return self._accounts.setdefault(handle, _Account())
 
     def derived(
         self, handles: list[Activation], origins: list[Activation], exact: Tensor
     ) -> Callable[[Tensor], None] | None:
         """Charges the consumers of a derived tensor to its lossy origins. The function that it returns must
-        see the tensor in backward. Only a probe can tell apart what each of several origins adds.
+        see the tensor in backward.
         """
-        reading = [h for h in handles if h.consumer and isinstance(h.consumer.requirement, Values)]
-        layers = self._layers_of(reading)
-        for origin in origins:
-            self._charged.setdefault(origin, []).extend(
-                layers if len(origins) == 1 else [None] * bool(layers)
-            )
-        own = [layer for layer in layers if layer and layer.derived_error is None]
+        accounts, layers = list(map(self._account, origins)), []
+        for handle in handles:
+            self._account(handle).origins = accounts
+            if handle.consumer and isinstance(handle.consumer.requirement, Values):
+                layers.append(self._unstored.pop(handle, None))
+                self._charges.append((layers[-1], self._account(handle)))
+        own = [layer for layer in layers if layer]
         if not (own and len(origins) == 1):
             return None
         error = closed_forms.DerivedError(exact)
@@ -120,9 +132,11 @@ class MeasuredStep:
     ) -> None:
         """Takes a site whose values may be lossy, with the table of its scales and the saves that read it."""
         assert buffer.values is not None
-        name, layers = site.name, self._layers_of(handles)
+        name, layers = site.name, [self._unstored.pop(handle, None) for handle in handles]
         self._findings.sites[name], self._complete[name] = site, None not in layers
         self._epsilon = max(self._epsilon, torch.finfo(span.dtype).eps)
+        for handle in handles:
+            self._account(handle).site = name
         for layer in filter(None, layers):
             layer.site = name
         wants_curve, wants_errors = self._request.wants_curve(site), any(layers) and site.multiple
@@ -203,7 +217,17 @@ class MeasuredStep:
         return findings
 
     def _add_closed_forms(self, gradient: Gradient, shards: Mapping[Tensor, Tensor]) -> None:
-        layers = [layer for layer in self._layers.values() if layer.site in self._errors]
+        for charged, account in self._charges:
+            names = account.sites()
+            if charged and charged.derived_error and len(names) == 1:
+                charged.site = names.pop()
+            self._complete |= dict.fromkeys(names, False)  # only a probe can tell what each origin adds
+        layers = [
+            layer
+            for layer in self._layers.values()
+            if layer.site in self._errors
+            or (layer.derived_error and layer.site and self._findings.sites[layer.site].multiple)
+        ]
         sizes = _on_host({(id(layer), i): size for layer in layers for i, size in enumerate(layer.lengths)})
         errors: dict[str, dict[Tensor, float]] = defaultdict(lambda: defaultdict(float))
         passed_on: dict[str, float] = defaultdict(float)
@@ -212,19 +236,16 @@ class MeasuredStep:
             {id(e): e.rms for layer in layers if (e := layer.derived_error) and e.rms is not None}
         )
         for layer in layers:
-            lengths, error = (
-                [sizes[id(layer), i] for i in range(len(layer.lengths))],
-                self._errors[layer.site],
-            )
-            if layer.derived_error is not None:
-                error = error[0], derived.get(id(layer.derived_error), 0.0) ** 2
+            lengths = [sizes[id(layer), i] for i in range(len(layer.lengths))]
+            own = layer.derived_error
+            error = self._errors[layer.site] if own is None else (0.0, derived.get(id(own), 0.0) ** 2)
             errors[layer.site][layer.parameter] += layer.weight_error(lengths, error)
             passed_on[layer.site] += layer.input_noise(lengths, error)
         for name, each in errors.items():
             if all(parameter in gradient.squares for parameter in each) and math.isfinite(sum(each.values())):
-                own = {shards.get(p, p): error for p, error in gradient.relative(each).items()}
+                relative = {shards.get(p, p): error for p, error in gradient.relative(each).items()}
                 self._findings.closed_forms[name] = ClosedForm(
-                    own, gradient.noise(each), passed_on[name], self._complete[name], name not in assumed
+                    relative, gradient.noise(each), passed_on[name], self._complete[name], name not in assumed
                 )
 
     def _is_faithful(self, prober: Prober, gradient: Gradient) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from comet.planning.buffers import lay_out
-from comet.planning.plan import Action, Derive, Encode, Plan, Step
+from comet.planning.plan import Action, Approve, Derive, Encode, Plan, Step
 from comet.planning.trace import Kind, Save, Trace
 
 
@@ -26,9 +26,14 @@ def schedule(trace: Trace) -> dict[int, list[Action]]:
     for members in reversed(group_aliases(trace)):
         first, guard = members[0], tuple([(save.number, save.consumer) for save in members if save.consumer])
         when = min(max([max(save.last_use or 0, needed_until[save.number]) for save in members]), len(trace))
-        if first.formula is not None:
+        if first.approved_at is not None:
+            derived[first.approved_at].append(Approve(first.number))
+        for origin in first.origins:
+            needed_until[origin] = max(
+                needed_until[origin], when if first.approved_at is None else first.approved_at
+            )
+        if first.is_derived:
             derived[when].append(Derive(guard, first.origins, first.is_new))
-            needed_until |= {origin: max(when, needed_until[origin]) for origin in first.origins}
             continue
         views = tuple([save.view for save in members])
         buffers = lay_out(tuple([found for _, found in guard]), views)
@@ -53,7 +58,7 @@ def make_plan(trace: Trace) -> Plan:
         steps.append(
             Step(save.kind, save.place, save.caller, module, *flags, save.routes, spent, own, prefix)
         )
-        guards = [(type(action), action.guard) for action in own]
+        guards = [(type(a), a.number if isinstance(a, Approve) else a.guard) for a in own]
         prefix = hash((prefix, save.kind.value, save.place, save.caller, save.routes, *guards))
     last = tuple(due.get(len(trace), ()))
     steps.append(Step(None, ("", 0), (), None, False, False, None, False, (), (), last, prefix))

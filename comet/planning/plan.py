@@ -99,7 +99,14 @@ class Derive:
     is_new: bool
 
 
-Action = Encode | Derive
+@dataclass(frozen=True, slots=True)
+class Approve:
+    """Lets go of the origins of a storage that will be derived, before all its consumers are known."""
+
+    number: int  # of its first save
+
+
+Action = Encode | Derive | Approve
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +141,8 @@ class Plan:
             if step.kind is Kind.CAST:
                 yield when, "nothing", "cast the parameter", at
             for action in step.actions:
+                if isinstance(action, Approve):
+                    continue
                 if isinstance(action, Derive):
                     origins = ", ".join(map(str, action.origins))
                     cells = ("nothing", f"derive from {origins}") if origins else ("one repeat", "repeat")

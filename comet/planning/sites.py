@@ -1,6 +1,7 @@
 """The record of one forward pass, which is all that policies and reports see of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Site:
     known: bool = True
     terminal: bool = False
 
-    origins: tuple[str, ...] = ()  # the sites that it is derived from
+    origins: Sequence[str] = ()  # the sites that it is derived from
     held: bool = False  # it was compressed at the end of the pass, while the caller still held it
 
     @classmethod

@@ -67,8 +67,10 @@ class Save(NamedTuple):
     view: View = View((), (), 0)
     storage: int = -1  # the number of the first save of the same storage
     last_use: int | None = None  # the save by which the pass had let go of it; None if the caller holds it
-    formula: Formula | None = None  # of a derived storage's first save
+    formula: Formula | None = None  # of the first save of a storage that is approved or derived
     origins: tuple[int, ...] = ()  # the saves that its formula reads
+    approved_at: int | None = None  # the save at which it let go of them, if that was before it was dropped
+    is_derived: bool = False
     is_new: bool = True  # the pass has not dropped or encoded this storage before
     made_here: bool = False
     caller: CodeType | tuple[object, ...] = ()  # the code that called the op, or else what the stack showed

@@ -47,9 +47,10 @@ _ROWS = (
     _activation("Elu0", "scaled_elu", "alpha scale input_scale", in_place=False),
     _activation("Glu0", "glu", "dim", in_place=False),
     _activation("Pow0", "pow", "exponent", in_place=False),
-    # A clamp saves only its gate, so its output follows only from a norm's input with gaps.
-    Derivable("Relu0", "relu", kind="clamp", in_place=True),
-    Derivable("Hardtanh0", "hardtanh", arguments="min_val max_val", kind="clamp", in_place=True),
+    # A clamp saves only its gate, so its output follows only from a norm's input with gaps. Its operand is
+    # therefore a new tensor, which it may overwrite.
+    Derivable("Relu0", "relu_", kind="clamp", in_place=True),
+    Derivable("Hardtanh0", "hardtanh_", arguments="min_val max_val", kind="clamp", in_place=True),
     Derivable("NativeLayerNorm0", "row_norm", "input result2 weight result1 bias", kind="row norm"),
     Derivable("FusedRmsNorm0", "row_norm", "input result1 weight", kind="row norm"),
     Derivable(f"{BATCH_NORMS} NativeGroupNorm0", "along_lines", "input", kind="channel norm"),

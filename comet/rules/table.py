@@ -217,6 +217,7 @@ ROWS: tuple[Rule, ...] = (
 DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact("`rules` says so")}
 """How a user can say that a custom Function's backward reads a tensor."""
 
+LAYER_INPUT = "ConvolutionBackward0", "input"
 CHECKPOINT_INPUT = "checkpoint", "input"
 NORM_IN_PARTS = "compiled", "norm"
 UNPROBED_NORM = 0.1

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from comet import internals
+from comet.codec.layout import memory_order
 from comet.codec.recipe import real_dtype
 from comet.runtime.devices import Host
 from comet.runtime.handle import Geometry, Perturbation, TensorLayout
@@ -30,14 +31,19 @@ def differs(computed: Tensor, original: Tensor, has_norm: bool) -> Tensor:
     size of all the values.
     """
     tolerance = 4 * max(torch.finfo(original.dtype).eps, 2**-15 if has_norm else 0)
-    errors = computed.reshape(original.shape).nan_to_num(*_NOT_FINITE)
-    del computed
-    values = original.nan_to_num(*_NOT_FINITE)
     floor: Tensor | float = torch.finfo(original.dtype).tiny
+    order = memory_order(original.stride())
+    pieces = 1 + min(original.nbytes >> 20, 7)  # so that the temporary tensors are small
+    parts = [x.reshape(original.shape).permute(order).flatten().chunk(pieces) for x in (computed, original)]
+    excesses, norms = [], []
+    for ours, theirs in zip(*parts, strict=True):
+        values = theirs.nan_to_num(*_NOT_FINITE)
+        errors = ours.nan_to_num(*_NOT_FINITE).sub_(values).abs_()
+        norms += [torch.linalg.vector_norm(values, dtype=real_dtype(values.dtype))] if has_norm else []
+        excesses.append(errors.sub_(values.abs_(), alpha=tolerance).amax())
     if has_norm:
-        norm = torch.linalg.vector_norm(values, dtype=real_dtype(values.dtype))
-        floor = norm * (tolerance / values.numel() ** 0.5)
-    return errors.sub_(values).abs_().sub_(values.abs_(), alpha=tolerance).amax() > floor
+        floor = torch.linalg.vector_norm(torch.stack(norms)) * (tolerance / original.numel() ** 0.5)
+    return torch.stack(excesses).amax() > floor
 
 
 class Derived:
@@ -67,7 +73,7 @@ class Derived:
             if (outer := shared.keeps_origins) is None:
                 shared.keeps_origins = keeps_origins
                 if shared.holders:
-                    shared.clear()
+                    shared.clear(spare_lasting=keeps_origins)
             try:
                 tensor = self._compute(perturbation)
             finally:
@@ -77,7 +83,7 @@ class Derived:
             if self.original or self.watcher or not (is_fresh and tensor.stride() == self._layout[1]):
                 tensor = self._finished(tensor, perturbation)
             if (is_shared if outer is None else outer) and not is_gate:
-                shared.keep(self, tensor, perturbation)
+                shared.keep(self, tensor, perturbation, keeps_origins)
         if is_gate:  # the ReLU made the tensor, so it is the last to read it
             self.copy = copy = None
             tensor = tensor.abs_() if internals.storage_users(tensor) == 1 else tensor.abs()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 from weakref import ref
@@ -22,11 +22,12 @@ from comet.rules.requirements import Gate, Values
 from comet.runtime.derived import Derived, Reading, differs
 from comet.runtime.executor import Executor
 from comet.runtime.formulas import evaluate
-from comet.runtime.handle import Activation, Geometry, Origin, Perturbation, TensorLayout
+from comet.runtime.handle import Activation, Approval, Geometry, Origin, Perturbation, TensorLayout
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.stored import read_through_gaps
 
 _BROADCAST = 16  # an origin with this many times fewer values is a scale, whose error counts for little
+_NO_ORIGINS = Derivation(())
 _EDITED = (
     "a tensor that {} saves is not what the ops before it returned, so it was edited in a way that autograd "
     "does not see, as through `.data`. comet had been computing it again without that edit, so the latest "
@@ -63,7 +64,7 @@ class _Prepared(NamedTuple):
     """What follows from a storage's layout and saves alone, and so is the same from step to step."""
 
     key: tuple[object, ...]
-    size: int  # 0 if it cannot be derived
+    fits: bool
     readings: tuple[Reading, ...]
     site: tuple[Any, ...]  # the first fields of its Site
 
@@ -78,7 +79,7 @@ def _prepare(
     (shape, strides, dtype), read = layout, tuple(views[0][0])
     size, readings = prod(shape), []
     # A small part of a tensor is cheaper to store than the whole is to compute.
-    fits = size * dtype.itemsize == nbytes and 2 * prod(read) >= size and is_dense(shape, strides)
+    fits = 2 * prod(read) >= size
     for found, view in zip(consumers, views, strict=True):
         fits &= found.dtype is dtype
         is_gate = type(found.requirement) is Gate and found.requirement.zero_or_positive
@@ -89,7 +90,7 @@ def _prepare(
         )
     site = Site.at(place, tuple(dict.fromkeys([found.name for found in consumers])), read, nbytes)
     fields = site.name, *place, site.consumers, read, site.values, nbytes
-    return _Prepared((layout, consumers, views, nbytes), size * fits, tuple(readings), fields)
+    return _Prepared((layout, consumers, views, nbytes), fits, tuple(readings), fields)
 
 
 class Deriver:
@@ -102,6 +103,58 @@ class Deriver:
     def finish(self) -> None:
         self._shared.turn = (self._shared.turn + 1) % max(self._count, 1)
 
+    def approve(self, lead: Activation, consumers: tuple[Consumer, ...], nbytes: int) -> bool:
+        """Does all that needs the origins' exact values, so that they can be encoded. `lead` is the first
+        save of a storage that these consumers are expected to read.
+        """
+        origin, x, shared, device = lead.origin, lead.tensor, self._shared, lead.device
+        if origin is None or x is None or origin.approval is not None or lead.place in shared.refused:
+            return False
+        if not _fills(origin.layout, nbytes):
+            return False
+        compute: Callable[[Perturbation | None], Tensor]
+        compute = exact = partial(evaluate, origin.term, device.hand_over if device.is_gpu else None)
+        origins: tuple[Consumer, ...] = ()
+        large: tuple[bool, ...] = ()
+        names: list[str] = []
+        decision: Derivation | None = _NO_ORIGINS
+        if origin.first_repeat is not None:
+            if origin.formula.version or not serves_repeats(consumers):
+                return False
+            origin.leaves = origin.term[1][:] = [_first_repeat(lead, origin)]
+        else:
+            for leaf in origin.leaves:
+                if (y := leaf.tensor) is None or leaf.consumer is None or leaf.device is not device:
+                    return False
+                if internals.version(y) != leaf.version or not y.untyped_storage().nbytes():
+                    return False
+                if not leaf.made_here and internals.storage_users(y) > 1:  # the caller may change it
+                    return False
+                origins += (leaf.consumer,)
+                large += (_BROADCAST * y.nbytes * x.itemsize > nbytes * y.itemsize,)
+            if (decision := derivation(origin.formula, consumers, origins, large, shared.scope)) is None:
+                return False
+            origins, gate = decision
+            if gate is not None:
+                if not _ask_for_gaps(origin.leaves[0], origins[0], gate, x, origin.layout):
+                    return False
+                gap_map = GapMap.CLAMPED if origin.formula.clamp else GapMap.OUTPUT
+                compute = partial(read_through_gaps, origin.leaves[0], gap_map)
+            for leaf, tightened in zip(origin.leaves, origins, strict=True):
+                leaf.consumer = tightened
+                leaf.followers += (names,)
+
+        is_wrong = None
+        if not origin.is_checked or self._count == shared.turn:
+            has_norm = any("norm" in DERIVABLE[op].kind for op in origin.formula.ops)
+            is_wrong = differs(exact(None), x.as_strided(*origin.layout[:2], 0), has_norm)
+        else:
+            shared.has_trusted = True
+        self._count += 1
+        assert decision is not None
+        origin.approval = Approval(consumers, decision, large, compute, is_wrong, names)
+        return True
+
     def derive(
         self,
         handles: list[Activation],
@@ -111,44 +164,30 @@ class Deriver:
     ) -> Site | None:
         """Replaces all the saves of a storage, if it can. Their device must be active."""
         lead, shared, executor = handles[0], self._shared, self._executor
-        origin, lead.origin, device, place, x = lead.origin, None, lead.device, lead.place, lead.tensor
-        if origin is None or x is None or place in shared.refused:
+        origin, device, place = lead.origin, lead.device, lead.place
+        if origin is None:
             return None
         prepared = shared.prepared[place] if place in shared.prepared else None  # noqa: SIM401
         if prepared is None or prepared.key != (origin.layout, consumers, views, nbytes):
             prepared = shared.prepared[place] = _prepare(place, origin.layout, consumers, views, nbytes)
-        if not prepared.size:
+        if prepared.fits and origin.approval is None:
+            self.approve(lead, consumers, nbytes)
+        lead.origin = None
+        if not prepared.fits or (approval := origin.approval) is None:
+            return None
+        decision, large, is_wrong = approval.decision, approval.large, approval.is_wrong
+        if consumers is not approval.consumers and (
+            derivation(origin.formula, consumers, decision.origins, large, shared.scope) != decision
+        ):
             return None
 
-        compute: Callable[[Perturbation | None], Tensor]
-        compute = exact = partial(evaluate, origin.term, device.hand_over if device.is_gpu else None)
-        if origin.first_repeat is not None:
-            if origin.formula.version or not serves_repeats(consumers):
-                return None
-            origin.leaves = origin.term[1][:] = [_first_repeat(lead, origin)]
-        elif (decision := _decide(lead, origin, consumers, prepared.size, shared.scope)) is None:
-            return None
-        else:
-            if decision.gate is not None:
-                sides = x if prepared.readings[0].view is None else x.as_strided(*origin.layout[:2], 0)
-                if not _ask_for_gaps(origin.leaves[0], decision.origins[0], decision.gate, sides):
-                    return None
-                gap_map = GapMap.CLAMPED if origin.formula.clamp else GapMap.OUTPUT
-                compute = partial(read_through_gaps, origin.leaves[0], gap_map)
-            for leaf, tightened in zip(origin.leaves, decision.origins, strict=True):
-                leaf.consumer = tightened
-
-        derived, is_wrong = Derived(compute, origin.layout, device, executor.shared), None
-        if not origin.is_checked or self._count == shared.turn:
-            is_wrong = self._check(derived, exact, origin, handles)
-        else:
-            shared.has_trusted = True
-        self._count += 1
+        derived = Derived(approval.compute, origin.layout, device, executor.shared)
+        if is_wrong is not None:
+            self._keep_until_checked(derived, origin, handles, is_wrong, large)
         if origin.first_repeat is None:
             site = Site(*prepared.site, origin.nbytes, "computed again")  # type: ignore[call-arg]
+            site.origins = approval.names
             executor.sites += (site,)
-            for leaf in origin.leaves:
-                leaf.followers += (site,)
         else:
             executor.store(lay_out(consumers[:1], (View.of(origin.leaves[0].held),)), origin.leaves, nbytes)
             (site := executor.sites[-1]).origins = ("its first repeat",)
@@ -158,36 +197,27 @@ class Deriver:
             device.when_known(is_wrong, nbytes, partial(shared.take_check, ref(derived), site))
         return site
 
-    def _check(
-        self, derived: Derived, exact: Callable[[None], Tensor], origin: Origin, handles: list[Activation]
-    ) -> Tensor:
-        """Returns whether the formula fails. A measured pass checks every derivation, and is told of each."""
+    def _keep_until_checked(
+        self,
+        derived: Derived,
+        origin: Origin,
+        handles: list[Activation],
+        is_wrong: Tensor,
+        large: tuple[bool, ...],
+    ) -> None:
+        """A measured pass checks every derivation, and so is told of each here."""
         whole = handles[0].held.as_strided(*origin.layout[:2], 0)
-        is_wrong = differs(exact(None), whole, any("norm" in DERIVABLE[op].kind for op in origin.formula.ops))
         derived.original = whole, handles[0].version, is_wrong
         if (observer := self._executor.observer) is not None:
-            lossy = [x for x in origin.leaves if x.consumer and isinstance(x.consumer.requirement, Values)]
-            large = [x for x in lossy if _BROADCAST * x.held.numel() > whole.numel()]
-            derived.watcher = observer.derived(handles, large or lossy, whole)
-        return is_wrong
+            leaves = [x for x, is_large in zip(origin.leaves, large or (True,), strict=True) if is_large]
+            lossy = [x for x in leaves if x.consumer and isinstance(x.consumer.requirement, Values)]
+            derived.watcher = observer.derived(handles, lossy, whole)
 
 
-def _decide(
-    lead: Activation, origin: Origin, consumers: tuple[Consumer, ...], size: int, scope: Scope
-) -> Derivation | None:
-    """The origins must still be exact, and none may be a tensor of the caller's."""
-    origins: tuple[Consumer, ...] = ()
-    large: tuple[bool, ...] = ()
-    for leaf in origin.leaves:
-        if (x := leaf.tensor) is None or leaf.consumer is None or leaf.device is not lead.device:
-            return None
-        if internals.version(x) != leaf.version or not x.untyped_storage().nbytes():
-            return None
-        if not leaf.made_here and internals.storage_users(x) > 1:
-            return None
-        origins += (leaf.consumer,)
-        large += (_BROADCAST * x.nbytes > size * x.itemsize,)
-    return derivation(origin.formula, consumers, origins, large, scope)
+@lru_cache(maxsize=1024)
+def _fills(layout: TensorLayout, nbytes: int, /) -> bool:
+    shape, strides, dtype = layout
+    return prod(shape) * dtype.itemsize == nbytes and is_dense(shape, strides)
 
 
 def _first_repeat(lead: Activation, origin: Origin) -> Activation:
@@ -198,18 +228,23 @@ def _first_repeat(lead: Activation, origin: Origin) -> Activation:
     return first
 
 
-def _ask_for_gaps(x: Activation, found: Consumer, gate: tuple[float, float], sides: Tensor) -> bool:
+def _ask_for_gaps(
+    x: Activation, found: Consumer, gate: tuple[float, float], sides: Tensor, theirs: TensorLayout
+) -> bool:
     """Whether the norm's input can give this gate too. It then keeps `sides` until it is encoded."""
     tensor, lines = x.tensor, x.lines
     assert tensor is not None and lines is not None
     shape, strides = tensor.shape, tensor.stride()
     layout = gap_layout(shape, strides, tensor.dtype, lines.shape, gate)
-    if layout is None or (shape, strides, tensor.dtype) != (sides.shape, sides.stride(), sides.dtype):
+    if layout is None or (shape, strides, tensor.dtype) != theirs:
         return False
     if x.gate is not None:
         return x.gate[0] == layout
     (buffer,) = lay_out((found,), ((shape, strides, 0),))
     if buffer.values is None or buffer.table_shape != lines.shape[1:]:
         return False
-    x.gate = layout, sides
+    x.gate = (
+        layout,
+        sides if sides.shape == shape and sides.stride() == strides else sides.as_strided(shape, strides, 0),
+    )
     return True

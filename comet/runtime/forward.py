@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.planning.buffers import SMALL, lay_out
 from comet.planning.passes import make_plan
-from comet.planning.plan import Action, Derive, Encode, Plan, Step
+from comet.planning.plan import Approve, Derive, Encode, Plan, Step
 from comet.planning.sites import Site
 from comet.planning.trace import AFTER_END, END, Consumer, Kind, Route
 from comet.runtime.executor import Observer
@@ -129,35 +129,46 @@ class ForwardPass:
             graph.roots.append((tensor.grad_fn, None))
         if graph.roots:  # those, or a compiled function's inputs
             graph.run()
-        for action in step.actions:
-            if not self._run(action):
-                self._followed = number, step.routes
-                return None
-        for root in step.spent_roots:
-            del self._roots[root]
-
         handle = Activation(tensor, number, step.place, device, caller)
         base = internals.viewed(tensor)
         if base is None:
             base = tensor
+        if step.kind is _ACTIVATION:
+            handle.made_here, handle.sought_by = step.made_here and not base.is_leaf, graph.token
+            saves.waiting[number] = ref(handle)
+            if step.formula is not None:
+                handle.origin = read_origin(base, step.formula)
+        for action in step.actions:
+            if not (self._approve(action) if type(action) is Approve else self._run(action)):  # type: ignore[arg-type]
+                self._followed = number, step.routes
+                saves.waiting.pop(number, None)
+                return None
+        for root in step.spent_roots:
+            del self._roots[root]
+
         if step.kind is _CAST:
             self._followed = number, step.routes
             is_cast = kind_of(tensor) is not Kind.FOREIGN and saves.take_cast(
                 handle, base, module, step.is_first, False
             )
             return handle if is_cast else None
-        handle.made_here, handle.sought_by = step.made_here and not base.is_leaf, graph.token
-        saves.waiting[number] = ref(handle)
         graph.sought += 1
-        if step.formula is not None:
-            handle.origin = read_origin(base, step.formula)
         if stack is not None:
             saves.apply(stack, handle)
         elif saves.exact:
             handle.reason = saves.exact.get(step.place, "")
         return handle
 
-    def _run(self, action: Action) -> bool:
+    def _approve(self, action: Approve) -> bool:
+        reference = self.saves.waiting.get(action.number)
+        lead = None if reference is None else reference()
+        return (
+            lead is not None
+            and lead.origin is not None
+            and bool(lead.origin.approval or self.saves.approve(lead))
+        )
+
+    def _run(self, action: Encode | Derive) -> bool:
         """Drops or encodes a storage, if it and all its consumers are as planned (invariant 2)."""
         waiting, awaited, storage = self.saves.waiting, self.saves.graph.search.awaited, None
         if action.guard[0][0] not in waiting:  # another plan has dealt with it

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from comet import internals
 from comet.codec.lines import GapLayout
-from comet.planning.sites import Place, Site
+from comet.planning.derivation import Derivation
+from comet.planning.sites import Place
 from comet.planning.trace import Consumer, Formula
 from comet.runtime.cross_entropy import Shortcut
 from comet.runtime.devices import Host
@@ -46,6 +47,18 @@ Term = tuple[Callable[..., Tensor], list[Any], dict[str, Any]]
 
 
 @dataclass(slots=True)
+class Approval:
+    """What is left of a derivation once its origins need wait no longer."""
+
+    consumers: tuple[Consumer, ...]  # that were expected
+    decision: Derivation
+    large: tuple[bool, ...]  # for each origin
+    compute: Callable[[Perturbation | None], Tensor]
+    is_wrong: Tensor | None  # the check's result, if there was one
+    names: list[str]  # of the origins' sites, once they have them
+
+
+@dataclass(slots=True)
 class Origin:
     """How derivable ops made a storage."""
 
@@ -56,6 +69,7 @@ class Origin:
     layout: TensorLayout  # of the tensor that the saves are views of
     nbytes: int  # of the term's copies
     first_repeat: tuple[int, ...] | None = None  # the shape of the part that the rest repeats
+    approval: Approval | None = None
 
 
 class Handle:
@@ -123,7 +137,7 @@ class Activation(Handle):
         self.unrelaxed: Consumer | None = None  # its consumer before that was marked safe
         self.operands: Mapping[tuple[str, ...], Operands] | None = None
         self.origin: Origin | None = None  # until it is decided whether to derive it
-        self.followers: tuple[Site, ...] = ()  # which are derived from this one
+        self.followers: tuple[list[str], ...] = ()  # for each that is derived from it, its origins' names
         self.lines: Tensor | None = None  # of the norm that it is the input of
         # Until it is encoded, the gate that its stream is to give too, and the values that show that gate.
         self.gate: tuple[GapLayout, Tensor] | None = None

@@ -16,7 +16,7 @@ from comet.planning.plan import Buffer
 from comet.planning.sites import Site
 from comet.planning.trace import CHANGED, Consumer, consumer
 from comet.rules.requirements import Exact
-from comet.rules.table import CHECKPOINT_INPUT
+from comet.rules.table import CHECKPOINT_INPUT, LAYER_INPUT
 from comet.runtime.casts import Casts
 from comet.runtime.consumers import GraphWalk, Knowledge, consumer_in
 from comet.runtime.deriver import Derivations, Deriver
@@ -127,6 +127,19 @@ class Saves:
             self.executor.sites.append(site)
         return site is not None
 
+    def approve(self, lead: Activation) -> bool:
+        """For a storage that a convolution is saving. That consumer can only be found once the op has run,
+        and by then the origins would have added to its peak.
+        """
+        if (x := lead.tensor) is None or internals.version(x) != lead.version:
+            return False
+        expected = (
+            *filter(None, [lead.consumer]),
+            consumer_in((*LAYER_INPUT, x.dtype, x.ndim, True, True, 0.0, ()), "", False).consumer,
+        )
+        with lead.device.active():
+            return self.deriver.approve(lead, expected, x.untyped_storage().nbytes())
+
     def derive(
         self,
         handles: list[Activation],
@@ -175,6 +188,5 @@ class Saves:
     def _retire(self, handles: list[Activation], site: Site) -> None:
         for handle in handles:
             del self.waiting[handle.number]
-            for follower in handle.followers:
-                if not follower.reason:
-                    follower.origins += (site.name,) * (site.name not in follower.origins)
+            for names in handle.followers:
+                names += [site.name] * (site.name not in names)

@@ -39,26 +39,31 @@ class SharedCopies:
     """
 
     def __init__(self) -> None:
-        self.holders: list[ref[_Holder]] = []
+        self.holders: list[tuple[ref[_Holder], bool]] = []  # each with whether it is still lasting
         self.keeps_origins: bool | None = None  # None unless a tensor is being derived
         self._watched = -1  # the backward pass whose end clears them
 
-    def keep(self, holder: _Holder, tensor: Tensor, perturbation: Perturbation | None) -> None:
+    def keep(self, holder: _Holder, tensor: Tensor, perturbation: Perturbation | None, lasting: bool) -> None:
+        """A `lasting` copy outlasts one unrelated tensor, since the two branches of a gated MLP take turns."""
         if (backward := internals.backward_id()) == -1:
             return
         try:
             holder.copy = tensor, internals.version(tensor), perturbation
         except RuntimeError:  # an inference tensor has no version
             return
-        self.holders += (ref(holder),)
+        self.holders += ((ref(holder), lasting),)
         if backward != self._watched:
             self._watched = backward
             internals.after_backward(self.clear)
 
-    def clear(self) -> None:
+    def clear(self, spare_lasting: bool = False) -> None:
         holders, self.holders = self.holders, []
-        for reference in holders:
-            if (holder := reference()) is not None:
+        for reference, lasting in holders:
+            if (holder := reference()) is None:
+                continue
+            if lasting and spare_lasting:
+                self.holders += ((reference, False),)
+            else:
                 holder.copy = None
 
 
@@ -85,7 +90,7 @@ class Compressed(Stream):
                 self._shared.keeps_origins,
             )
             if restore.shared and not magnitudes and (self.job.sharers > 1 if keeps is None else keeps):
-                self._shared.keep(self, tensor, perturbation)
+                self._shared.keep(self, tensor, perturbation, keeps is not None)
         elif magnitudes:  # the ReLU made the tensor, so it is the last to read it
             tensor, self.copy, copy = copy[0], None, None
             tensor = tensor.abs_() if internals.storage_users(tensor) == 1 else tensor.abs()
@@ -103,7 +108,7 @@ class Compressed(Stream):
     ) -> Tensor:
         """A new dense tensor. Without `invert`, it holds the transformed values."""
         if self._shared.holders and self._shared.keeps_origins is None:
-            self._shared.clear()
+            self._shared.clear(spare_lasting=True)
         job = self.job
         result = torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=self._device.where)
         if job.transform is None and perturbation is None:

@@ -4,12 +4,14 @@ A tensor is left as it is for as long as anything else holds its memory. Until t
 nothing, and more consumers may come. So parameters, buffers and the caller's inputs are never touched.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
 from types import FrameType
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import Tensor, UntypedStorage, nn
@@ -21,14 +23,15 @@ from comet.rules.derivable import AWAITING
 from comet.rules.requirements import Values
 from comet.runtime.devices import Host
 from comet.runtime.formulas import read_origin
-from comet.runtime.handle import Activation, Handle
+from comet.runtime.handle import Activation, Handle, Origin
 from comet.runtime.modules import EXCLUDED
-from comet.runtime.saves import Saves, described
+from comet.runtime.saves import Saves, Stack, described
 
 _PATIENCE = 25  # later nodes to wait for an op that makes a softmax safe
 # A storage waits for more saves of it, or for one that follows from it, until the pass has saved this many
 # times its values. An adapter's saves may come between a gate's activation and its product.
 _QUIET = 2
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
 # Compressing it on one would read values that the other has yet to write.
 _TWO_STREAMS = "it is saved on two CUDA streams"
@@ -59,7 +62,7 @@ class _Pending:
     numbers: list[int]
     is_new: bool
     patient_until: int = 0  # a node's number
-    touched: int = 0  # the values that the pass had saved by its latest save, or that of a follower
+    touched: float = 0  # the values that the pass had saved by its latest save, or that of a follower
     followers: "list[_Pending]" = field(default_factory=list)  # which may be derived from it
     let_go: int | None = None  # the save by which it would have been ready but for followers
 
@@ -79,7 +82,9 @@ class Tracer:
         self._values = 0
         for number in sorted(saves.waiting):
             handle = saves.waiting[number]()
-            self.trace[number] = self.trace[number]._replace(last_use=None, formula=None, origins=())
+            self.trace[number] = self.trace[number]._replace(last_use=None, is_derived=False)
+            if not (handle and handle.origin and handle.origin.approval):
+                self.trace[number] = self.trace[number]._replace(formula=None, origins=(), approved_at=None)
             if handle is not None and kind_of(handle.held) in (Kind.ACTIVATION, Kind.SMALL):
                 self._link(self._add(handle), handle)
 
@@ -89,10 +94,13 @@ class Tracer:
             self.trace.append(Save(number, kind))
             return Handle(tensor)
         if kind is Kind.ACTIVATION and (device := saves.runtime.devices.current(tensor)) is not None:
-            activation = self._save_activation(tensor, number, device, frame)
+            stack = saves.inspect(frame)
+            activation = self._save_activation(tensor, number, device, frame, stack)
             if routes := saves.graph.run(self._followed):
                 self.trace[number] = self.trace[number]._replace(routes=tuple(routes))
             self._followed = ()
+            if isinstance(stack.module, _CONVOLUTIONS) and number in self._homes:
+                self._approve(self._homes[number], number)
             self._poll(number)
             return activation
         handle = Handle(tensor.detach())
@@ -138,9 +146,9 @@ class Tracer:
         return name, min(self._occurrences[name] - 1, _LAST_OCCURRENCE)
 
     def _save_activation(
-        self, tensor: Tensor, number: int, device: Host, frame: FrameType | None
+        self, tensor: Tensor, number: int, device: Host, frame: FrameType | None, stack: Stack
     ) -> Activation:
-        saves, base, stack = self._saves, internals.viewed(tensor), self._saves.inspect(frame)
+        saves, base = self._saves, internals.viewed(tensor)
         base, code = tensor if base is None else base, None if frame is None else frame.f_code
         handle = Activation(tensor, number, self._place(stack.name), device, code)
         # A replay can spare itself the look at the stack only if the calling code tells all.
@@ -195,27 +203,50 @@ class Tracer:
         return [handle for number in pending.numbers if number in waiting and (handle := waiting[number]())]
 
     def _poll(self, number: int) -> None:
-        due = {
-            pending for when in [w for w in self._polls if w <= number] for pending in self._polls.pop(when)
-        }
-        for pending in sorted(due, key=attrgetter("first"), reverse=True):
-            if self._is_undecided(pending) and self._is_due(pending, self._alive(pending), number, True):
-                origins = self._decide(pending, number)
-                due.update(self._homes[origin] for origin in origins if origin in self._saves.waiting)
+        """Followers are decided before their origins, whose turn may then have come."""
+        due: set[_Pending] = set()
+        while new := {p for when in [w for w in self._polls if w <= number] for p in self._polls.pop(when)}:
+            due |= new
+            for pending in sorted(new, key=attrgetter("first"), reverse=True):
+                if self._origin_of(pending) and self._is_due(pending, self._alive(pending), number, True):
+                    self._decide(pending, number)
         for pending in sorted(due, key=attrgetter("first")):
             if self._pending.get(pending.key) is not pending:
                 continue
             if not (handles := self._alive(pending)):
                 del self._pending[pending.key]
-            elif not self._is_undecided(pending) and self._is_due(pending, handles, number, False):
+            elif not self._origin_of(pending) and self._is_due(pending, handles, number, False):
                 self._encode(pending, handles, number)
             else:  # the longer a storage has lived, the less often it is looked at
                 self._polls[number + 1 + (number - pending.first) // 32].append(pending)
 
-    def _is_undecided(self, pending: _Pending) -> bool:
+    def _origin_of(self, pending: _Pending) -> Origin | None:
+        """None once it has been decided whether the storage is derived."""
         reference = self._saves.waiting.get(pending.first)
         handle = None if reference is None else reference()
-        return handle is not None and handle.origin is not None
+        return None if handle is None else handle.origin
+
+    def _has_waiting_followers(self, pending: _Pending) -> bool:
+        return any(origin and origin.approval is None for origin in map(self._origin_of, pending.followers))
+
+    def _note_origins(self, pending: _Pending, origin: Origin, **fields: Any) -> None:
+        leaves = origin.leaves if origin.first_repeat is None else []
+        for leaf in leaves:  # one that stays exact may be in the trace already
+            self.trace[leaf.number] = self.trace[leaf.number]._replace(consumer=leaf.consumer)
+        origins = tuple([leaf.number for leaf in leaves])
+        self.trace[pending.first] = self.trace[pending.first]._replace(
+            formula=origin.formula, origins=origins, **fields
+        )
+        self._polls[0] += [self._homes[number] for number in origins if number in self._homes]
+
+    def _approve(self, pending: _Pending, number: int) -> None:
+        origin, handles = self._origin_of(pending), self._alive(pending)
+        if origin is None or origin.first_repeat or self._has_waiting_followers(pending):
+            return
+        if self._saves.approve(handles[0]):
+            self._note_origins(pending, origin, approved_at=number)
+            for leaf in origin.leaves:
+                self._homes[leaf.number].touched = -math.inf
 
     def _is_due(
         self, pending: _Pending, handles: Sequence[Activation], number: int, may_be_held: bool
@@ -242,7 +273,7 @@ class Tracer:
         elif pending.let_go is None:
             pending.let_go = number
         is_quiet = not waits or self._values - pending.touched >= _QUIET * handles[0].held.numel()
-        return is_quiet and not any(map(self._is_undecided, pending.followers))
+        return is_quiet and not self._has_waiting_followers(pending)
 
     @contextmanager
     def _retiring(self, pending: _Pending, handles: Sequence[Activation], last_use: int) -> Iterator[None]:
@@ -268,21 +299,15 @@ class Tracer:
         else:  # it has been freed in place
             del self._pending[pending.key]
 
-    def _decide(self, pending: _Pending, last_use: int) -> tuple[int, ...]:
-        """Derives the storage if that is possible, and then returns its origins."""
-        if not self._is_undecided(pending):
-            return ()
+    def _decide(self, pending: _Pending, last_use: int) -> None:
+        """Derives the storage, if that is possible."""
+        if (origin := self._origin_of(pending)) is None:
+            return
         handles = self._alive(pending)
-        origin, nbytes = handles[0].origin, handles[0].held.untyped_storage().nbytes()
         is_held = last_use == END and internals.storage_users(handles[0].held) > len(handles)
         with self._marking(is_held), self._retiring(pending, handles, last_use):
-            is_derived = self._saves.derive(handles, *described(handles), nbytes)
-        if not is_derived or origin is None:
-            return ()
-        origins = tuple(leaf.number for leaf in origin.leaves)
-        for leaf in origin.leaves:  # one that stays exact may be in the trace already
-            self.trace[leaf.number] = self.trace[leaf.number]._replace(consumer=leaf.consumer)
-        self.trace[pending.first] = self.trace[pending.first]._replace(
-            formula=origin.formula, origins=origins
-        )
-        return origins
+            is_derived = self._saves.derive(
+                handles, *described(handles), handles[0].held.untyped_storage().nbytes()
+            )
+        if is_derived:
+            self._note_origins(pending, origin, is_derived=True)

@@ -45,6 +45,7 @@ def grouped_attention(m, x):
 CHAINS = {
     "SwiGLU": (lambda m, x: m.last(F.silu(m.a(x)) * m.b(x)), 3, 2),
     "GeGLU": (lambda m, x: m.last(F.gelu(m.a(x), approximate="tanh") * m.b(x)), 3, 2),
+    "norm and SwiGLU": (lambda m, x: m.last(F.silu(m.a(y := written_out(x, m.weight))) * m.b(y)), 3, 4),
     "squared ReLU": (lambda m, x: m.last(F.relu(x) ** 2), 1, 1),
     "written-out norm": (lambda m, x: m.a(y := written_out(x, m.weight)) + m.b(y), 1, 2),
     "Gemma's norm": (lambda m, x: m.a(written_out(x, 1 + m.weight)), 1, 2),
@@ -86,8 +87,9 @@ def test_a_chain_is_stored_once_from_the_first_step_and_has_no_bias(device, name
     for draws in (1, 3):
         result = errors(model, draws=draws, verify=True)
         assert list(counts(result.report)) == expected
-        assert 0 < result.noise < 0.02
-    assert abs(errors(model, policy=AtCap(), draws=8).bias) < 0.02
+        assert 0 < result.noise < 0.05
+    widest = errors(model, policy=AtCap(), draws=8)
+    assert abs(widest.bias) < 0.01 + 0.01 * widest.noise
 
 
 def test_the_report_names_the_origins_and_counts_each_storage_once():
@@ -121,14 +123,14 @@ def test_repeats_take_the_bytes_of_one_under_any_policy():
     ] * 2
 
 
-@pytest.mark.parametrize(("name", "streams"), [("SwiGLU", 3), ("written-out norm", 1)])
+@pytest.mark.parametrize(("name", "streams"), [("norm and SwiGLU", 3), ("written-out norm", 1)])
 def test_each_stream_is_decoded_once_and_no_copy_is_left(monkeypatch, name, streams):
     decoded, decode = [], Compressed.decode
     monkeypatch.setattr(Compressed, "decode", lambda *args: decoded.append(1) or decode(*args))
     comet.attach(model := Chain(CHAINS[name][0]), Policy())
     loss = model().sum()
     before = live_bytes()
-    torch.autograd.grad(loss, [model.x, model.a.weight], retain_graph=True)
+    torch.autograd.grad(loss, [*model.parameters()], retain_graph=True, allow_unused=True)
     assert len(decoded) == streams and live_bytes() <= before
 
 

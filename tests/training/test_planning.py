@@ -109,7 +109,9 @@ def test_a_norm_s_bound_depends_on_its_size(width, expected):
 def derivable(last_use=2):
     return [
         save(0, GELU, last_use=1),
-        save(1, LAYER, formula=Formula(("GeluBackward0",), 0), origins=(0,), last_use=last_use),
+        save(
+            1, LAYER, formula=Formula(("GeluBackward0",), 0), origins=(0,), is_derived=True, last_use=last_use
+        ),
         save(2, LOG, last_use=None),
     ]
 

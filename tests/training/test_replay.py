@@ -250,21 +250,13 @@ def test_a_new_sequence_length_is_no_miss():
 
 
 def test_a_tensor_that_was_held_for_one_step_is_encoded_early_again():
-    twins, held = Twins(Deep()), []
-    with (
-        twins.models[0].blocks[0][0].register_forward_hook(lambda module, inputs, output: held.append(output))
-    ):
-        twins.step()
+    twins = Twins(nn.Sequential(*[m for _ in range(8) for m in (nn.Linear(64, 64), nn.ReLU())]))
+    x, held = torch.randn(64, 64), []
+    with twins.models[0][1].register_forward_hook(lambda module, inputs, output: held.append(output)):
+        twins.step(x)
     held.clear()
-    assert [twins.step() for _ in range(3)] == [True, False, True]
-    assert (
-        max(
-            save.last_use
-            for save in twins.plans.plans[0].trace
-            if save.place[0] == "blocks.0.1" and save.consumer
-        )
-        < 20
-    )
+    assert [twins.step(x) for _ in range(3)] == [True, False, True]
+    assert max(save.last_use for save in twins.plans.plans[0].trace if save.place[0] == "1") < 8
 
 
 def test_a_parameter_in_place_of_an_activation_stays_exact():
