@@ -44,7 +44,7 @@ class SharedCopies:
         self._watched = -1  # the backward pass whose end clears them
 
     def keep(self, holder: _Holder, tensor: Tensor, perturbation: Perturbation | None, lasting: bool) -> None:
-        """A `lasting` copy outlasts one unrelated tensor, since the two branches of a gated MLP take turns."""
+        """A `lasting` copy outlasts one unrelated tensor, since the branches of a gated MLP take turns."""
         if (backward := internals.backward_id()) == -1:
             return
         try:
