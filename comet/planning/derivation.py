@@ -2,28 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import IntEnum
 from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
 from comet.codec.recipe import Mode
 from comet.planning.merge import READ_TWICE_CAP
+from comet.planning.sites import Scope
 from comet.planning.trace import Consumer, Formula, consumer
 from comet.rules.derivable import DERIVABLE, OPEN_GATES
-from comet.rules.requirements import Attention, Gate, Requirement, Shape, Statistic, Values
+from comet.rules.requirements import Attention, Gate, Requirement, Shape, Statistic, Transform, Values
 
 # An activation's curvature gives its output a bias. A norm's weight gradient multiplies the error of the
 # norm's input by that of the activation's slope, which is the same error.
 _CURVED_CAP, _AFTER_NORM = 0.4, Values(0.1, 0.3, (Statistic("norm's slope"),))
-
-
-class Scope(IntEnum):
-    """What a policy's guarantee allows to be derived."""
-
-    REPEATS = 0  # which have the error of the one that is stored
-    ONE_ORIGIN = 1  # a layer's input with one lossy origin, so that the layer's closed form still holds
-    ALL = 2
 
 
 class Derivation(NamedTuple):
@@ -47,6 +39,16 @@ def serves_repeats(consumers: Sequence[Consumer]) -> bool:
     return (is_attention or _is_plain(required)) and not first.strided and set(consumers) == {first}
 
 
+def _gives_values(origin: Consumer) -> bool:
+    """A log-probability may be decoded as -inf, and a custom Function may write to an exact tensor."""
+    required = origin.requirement
+    if isinstance(required, Values) and not (
+        required.known and required.transform is not Transform.PROBABILITIES
+    ):
+        return False
+    return not (origin.strided or isinstance(required, Gate | Shape))
+
+
 def _thresholds(found: Consumer) -> tuple[float, ...]:
     required = found.requirement
     own = required.thresholds if isinstance(required, Gate) else getattr(required, "kinks", ())
@@ -64,6 +66,7 @@ def _tightened(origin: Consumer, demand: Values) -> Consumer:
         cap=cap,
         scales=tuple(dict.fromkeys(own.scales + demand.scales)),
         terminal=own.terminal and demand.terminal,
+        is_origin=True,
     )
     return consumer(origin.name, origin.dtype, required, origin.strided)
 
@@ -85,7 +88,7 @@ def derivation(
     if (
         formula.version > any(row.in_place for row in rows[:1])  # so it was edited under no_grad
         or ("clamp" in kinds and not is_clamped)
-        or any(isinstance(origin.requirement, Gate | Shape) for origin in origins)
+        or not all(map(_gives_values, origins))
         or any(found.strided for found in consumers)
         or not any(large)
     ):
@@ -117,7 +120,7 @@ def derivation(
     if len(gates) > 1 or (scope < Scope.ALL and not (scope and demand.terminal)):
         return None
     gate = gates.pop() if gates else None
-    if gate and not gate[0] < gate[1]:
+    if gate and not gate[1] - gate[0] >= 1:  # the error would drown a narrower range of a norm's output
         return None
     return Derivation(
         tuple(_tightened(origin, demand) for origin in origins), (gate[0], gate[1]) if gate else None

@@ -88,5 +88,6 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
         transform,
         terminal=terminal,
         linear=terminal and all(values.linear for values in required),
+        is_origin=any(values.is_origin for values in required),
         known=all(values.known for values in required),
     )

@@ -46,12 +46,15 @@ def make_plan(trace: Trace) -> Plan:
     actions = [action for actions in due.values() for action in actions]
     leads = {a.guard[buffer.lead][0] for a in actions if isinstance(a, Encode) for buffer in a.buffers}
     roots = {route.start: save.number for save in trace for route in save.routes}  # with the last use
+    offered = {
+        origin for save in trace if save.formula and save.formula.has_offers for origin in save.origins
+    }
     steps, prefix = [], 0
     for save in trace:
         number, own = save.number, tuple(due.get(save.number, ()))
         is_named = number in leads or save.formula is not None or save.kind is Kind.CAST
         module = save.place[0].rpartition(".>")[2] if is_named else None
-        flags = save.storage == number, number in roots, save.formula, save.made_here
+        flags = save.storage == number, number in roots, save.formula, number in offered, save.made_here
         spent = tuple(
             {route.start for route in save.routes if route.start >= 0 and roots[route.start] == number}
         )
@@ -61,5 +64,5 @@ def make_plan(trace: Trace) -> Plan:
         guards = [(type(a), a.number if isinstance(a, Approve) else a.guard) for a in own]
         prefix = hash((prefix, save.kind.value, save.place, save.caller, save.routes, *guards))
     last = tuple(due.get(len(trace), ()))
-    steps.append(Step(None, ("", 0), (), None, False, False, None, False, (), (), last, prefix))
+    steps.append(Step(None, ("", 0), (), None, False, False, None, False, False, (), (), last, prefix))
     return Plan(tuple(trace), tuple(steps))

@@ -120,6 +120,7 @@ class Step:
     is_first: bool  # of its storage's saves
     is_root: bool  # of a route
     formula: Formula | None  # if its storage is derived
+    is_offered: bool  # a formula reads it through an op that does not save it
     made_here: bool
     routes: tuple[Route, ...]
     spent_roots: tuple[int, ...]  # that no later route starts from
@@ -133,6 +134,10 @@ class Plan:
 
     trace: tuple[Save, ...]
     steps: tuple[Step, ...]  # one for each save, and one for the end
+
+    @cached_property
+    def derivations(self) -> int:
+        return sum(save.formula is not None for save in self.trace)
 
     def _cells(self) -> Iterator[tuple[int, str, str, str]]:
         """The number of each save that has an action, its stored form, its restore and the action's time."""

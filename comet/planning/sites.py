@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 Place = tuple[str, int]
@@ -32,6 +33,7 @@ class Site:
     multiple: float = 0.0  # in use; 0 while the values stay exact
     known: bool = True
     terminal: bool = False
+    is_origin: bool = False
 
     origins: Sequence[str] = ()  # the sites that it is derived from
     held: bool = False  # it was compressed at the end of the pass, while the caller still held it
@@ -52,6 +54,14 @@ class Site:
         path = ".".join("*" if part.isdigit() else part for part in self.module.split("."))
         width = self.shape[1] if len(self.shape) > 3 else ""
         return f"{path}:{self.consumers[0]}#{min(self.occurrence, 15)}/{width}"
+
+
+class Scope(IntEnum):
+    """What a policy's guarantee allows to be derived."""
+
+    REPEATS = 0  # which have the error of the one that is stored
+    ONE_ORIGIN = 1  # a layer's input with one lossy origin, so that the layer's closed form still holds
+    ALL = 2
 
 
 class Choice(NamedTuple):

@@ -48,6 +48,7 @@ class Formula(NamedTuple):
     ops: tuple[str, ...]  # autograd's nodes, the last one first, and without clones
     version: int  # of the storage
     clamp: tuple[float, ...] = ()  # the thresholds of the last op, if it has any
+    has_offers: bool = False  # an origin is the save of an op that is not among these
 
 
 class Route(NamedTuple):

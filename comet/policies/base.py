@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from comet.measure.findings import Findings, Request
-from comet.planning.derivation import Scope
-from comet.planning.sites import Choice, Site
+from comet.planning.sites import Choice, Scope, Site
 
 
 def positive(name: str, value: object) -> float:

@@ -40,6 +40,7 @@ class Estimate:
     own: Average = field(default_factory=Average)  # the worst of those parameters', on the policy's own scale
     modelled: bool = False  # the two together cover every consumer
     probed: bool = False
+    is_origin: bool = False  # the noise is that of derived tensors too
 
     @property
     def multiples(self) -> Array:

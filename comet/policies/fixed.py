@@ -3,8 +3,7 @@
 import math
 
 from comet.codec.bounds import checked_number
-from comet.planning.derivation import Scope
-from comet.planning.sites import Choice, Site
+from comet.planning.sites import Choice, Scope, Site
 from comet.policies.base import Policy
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from comet.measure.curves import BOUND_GRID
 from comet.measure.findings import Findings
-from comet.planning.derivation import Scope
-from comet.planning.sites import Site
+from comet.planning.sites import Scope, Site
 from comet.policies.allocator import allocate
 from comet.policies.estimates import Estimate
 from comet.policies.measuring import MeasuringPolicy

@@ -70,7 +70,8 @@ class MeasuringPolicy(Policy):
 
     def _estimate(self, site: Site) -> Estimate | None:
         estimate = self._estimates.get(site.name)
-        return estimate if estimate is not None and estimate.cap == site.cap else None
+        fits = estimate is not None and (estimate.cap, estimate.is_origin) == (site.cap, site.is_origin)
+        return estimate if fits else None
 
     def _tuned(self, sites: Mapping[str, Site]) -> list[tuple[Site, Estimate]]:
         return [(site, estimate) for site in sites.values() if (estimate := self._estimate(site))]
@@ -142,7 +143,11 @@ class MeasuringPolicy(Policy):
 
     def _has_new(self, sites: list[Site]) -> bool:
         known = self._estimates  # this runs in every step, so `_estimate` is written out
-        unseen = sum([s.values for s in sites if s.name not in known or known[s.name].cap != s.cap])
+        unseen = 0
+        for site in sites:
+            estimate = known[site.name] if site.name in known else None  # noqa: SIM401
+            if estimate is None or (estimate.cap, estimate.is_origin) != (site.cap, site.is_origin):
+                unseen += site.values
         return unseen > 0.02 * sum([site.values for site in sites])
 
     def _follow_cancellation(self) -> None:
@@ -164,7 +169,7 @@ class MeasuringPolicy(Policy):
             if not np.isfinite(curve).all():
                 continue
             if (estimate := self._estimate(site)) is None:
-                self._estimates[name] = Estimate(curve, site.cap, site.multiple)
+                self._estimates[name] = Estimate(curve, site.cap, site.multiple, is_origin=site.is_origin)
             else:
                 estimate.curve = curve
         tuned = self._tuned(findings.sites)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from comet.rules.table import BATCH_NORMS, FUSED_ATTENTION, consumer_name, node_name
 
 EDGE = "-"
-"""An operand that the op does not save. It must be the output of another op in this table."""
+"""An operand that the op does not save. It must be another op's save, or the output of a row here."""
 
 PARAMETER = "parameter"
 """An operand that the op does not save, and that must be a trained parameter."""
@@ -58,21 +58,21 @@ _ROWS = (
 
 DERIVABLE = {node_name(op): row for row in _ROWS for op in row.ops.split()}
 
-OUTPUTS = {
-    **{node_name(op): "result" for op in ("Softmax0", "SafeSoftmax0", "Sigmoid0", "Tanh0")},
-    **{node_name(op): "output" for op in FUSED_ATTENTION.split()},
-}
-"""The slots in which ops save their own first output."""
-
 OPEN_GATES = frozenset(("Relu.result", "Hardtanh.self", "Hardswish.self", "LeakyRelu.self"))
 """The consumers that treat a value on a threshold as they treat those outside the thresholds."""
 
-AWAITING = frozenset(
-    consumer_name(op, slot)
-    for op, row in DERIVABLE.items()
-    for slot in row.operands.split()
-    if row.kind != "channel norm"
-) | {consumer_name(op, slot) for op, slot in OUTPUTS.items()}
+_OUTPUTS = {f"{op}.result" for op in ("Softmax", "SafeSoftmax", "Sigmoid", "Tanh")} | {
+    consumer_name(node_name(op), "output") for op in FUSED_ATTENTION.split()
+}
+AWAITING = (
+    frozenset(
+        consumer_name(op, slot)
+        for op, row in DERIVABLE.items()
+        for slot in row.operands.split()
+        if row.kind != "channel norm"
+    )
+    | _OUTPUTS
+)
 """The consumers whose tensor may be the origin of a save that is still to come. The output of a batch or
 group norm is saved at once, if at all.
 """

@@ -107,6 +107,7 @@ class Values:
     terminal: bool = False  # the error reaches that gradient and goes no further
     linear: bool = False  # no bound, however wide, makes a bias
     known: bool = True  # if there is no rule, only a probe may admit the tensor
+    is_origin: bool = False  # other tensors are derived from it
     dim: int = 0  # of a softmax
     renormalise: bool = False  # the decoded values must sum to 1 along `dim`
     if_safe: "Values | None" = None  # applies instead if the op that follows is in SAFE_BEFORE

@@ -24,7 +24,7 @@ _CHANGED = (
 )
 
 
-def _checksum(cast: Tensor) -> Tensor:
+def checksum(cast: Tensor) -> Tensor:
     """A sum of integers does not depend on the order in which a device adds them."""
     bits = torch.int16 if cast.itemsize == 2 else torch.int32 if cast.itemsize == 4 else torch.int64
     return cast.detach().view(bits).sum(dtype=bits)
@@ -54,7 +54,7 @@ class CastAgain:
             cast = self.parameter.detach().to(self._dtype)
         if self.checksum is not None:
             with self._device.active():
-                differs = _checksum(self._device.hand_over(cast)) != self.checksum
+                differs = checksum(self._device.hand_over(cast)) != self.checksum
                 self._device.when_known(differs, 0, lambda known: self._casts.fail() if known else None)
         return self._view.onto(cast)
 
@@ -123,7 +123,7 @@ class Casts:
             hook = register_optimizer_step_pre_hook(lambda optimizer, *_: _before_step(reference, optimizer))
             finalize(self, hook.remove)
         restorer = CastAgain(self, parameter, handle)
-        restorer.checksum = None if checked is None else _checksum(checked)
+        restorer.checksum = None if checked is None else checksum(checked)
         self._live.add(restorer)
         return restorer
 

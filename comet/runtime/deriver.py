@@ -13,12 +13,13 @@ from comet import internals
 from comet.codec.layout import contiguous_strides, is_dense
 from comet.codec.lines import GapMap, gap_layout
 from comet.planning.buffers import lay_out
-from comet.planning.derivation import Derivation, Scope, derivation, serves_repeats
+from comet.planning.derivation import Derivation, derivation, serves_repeats
 from comet.planning.geometry import View
-from comet.planning.sites import Place, Site
+from comet.planning.sites import Place, Scope, Site
 from comet.planning.trace import Consumer
 from comet.rules.derivable import DERIVABLE
 from comet.rules.requirements import Gate, Values
+from comet.runtime.casts import checksum
 from comet.runtime.derived import Derived, Reading, differs
 from comet.runtime.executor import Executor
 from comet.runtime.formulas import evaluate
@@ -29,9 +30,9 @@ from comet.runtime.stored import read_through_gaps
 _BROADCAST = 16  # an origin with this many times fewer values is a scale, whose error counts for little
 _NO_ORIGINS = Derivation(())
 _EDITED = (
-    "a tensor that {} saves is not what the ops before it returned, so it was edited in a way that autograd "
-    "does not see, as through `.data`. comet had been computing it again without that edit, so the latest "
-    "steps' gradients may have lacked it. From now on the tensor is stored."
+    "a tensor that {} saves is not what the ops before it give: it was edited in a way that autograd does "
+    "not see, as through `.data`, or rounding has spoilt it. comet had been computing it again from those "
+    "ops, so the latest steps' gradients may have been off. From now on the tensor is stored."
 )
 
 
@@ -45,7 +46,6 @@ class Derivations:
     refused: set[Place] = field(default_factory=set)  # where a check has failed
     prepared: "dict[Place, _Prepared]" = field(default_factory=dict)
     has_trusted: bool = False  # a pass has left out a check
-    turn: int = 0  # the derivation that the next replayed pass checks
 
     def take_check(self, derived: "ref[Derived]", site: Site, is_wrong: Tensor) -> None:
         if not is_wrong.item():
@@ -98,12 +98,10 @@ class Deriver:
 
     def __init__(self, shared: Derivations, executor: Executor) -> None:
         self._shared, self._executor = shared, executor
+        self.turn = -1  # the derivation to check although a traced pass has checked it
         self._count = 0
 
-    def finish(self) -> None:
-        self._shared.turn = (self._shared.turn + 1) % max(self._count, 1)
-
-    def approve(self, lead: Activation, consumers: tuple[Consumer, ...], nbytes: int) -> bool:
+    def approve(self, lead: Activation, consumers: tuple[Consumer, ...], nbytes: int, is_early: bool) -> bool:
         """Does all that needs the origins' exact values, so that they can be encoded. `lead` is the first
         save of a storage that these consumers are expected to read.
         """
@@ -144,15 +142,16 @@ class Deriver:
                 leaf.consumer = tightened
                 leaf.followers += (names,)
 
-        is_wrong = None
-        if not origin.is_checked or self._count == shared.turn:
+        is_wrong = total = None
+        if not origin.is_checked or self._count == self.turn:
             has_norm = any("norm" in DERIVABLE[op].kind for op in origin.formula.ops)
             is_wrong = differs(exact(None), x.as_strided(*origin.layout[:2], 0), has_norm)
+            total = checksum(x) if is_early else None
         else:
             shared.has_trusted = True
         self._count += 1
         assert decision is not None
-        origin.approval = Approval(consumers, decision, large, compute, is_wrong, names)
+        origin.approval = Approval(consumers, decision, large, compute, is_wrong, total, names)
         return True
 
     def derive(
@@ -171,7 +170,7 @@ class Deriver:
         if prepared is None or prepared.key != (origin.layout, consumers, views, nbytes):
             prepared = shared.prepared[place] = _prepare(place, origin.layout, consumers, views, nbytes)
         if prepared.fits and origin.approval is None:
-            self.approve(lead, consumers, nbytes)
+            self.approve(lead, consumers, nbytes, False)
         lead.origin = None
         if not prepared.fits or (approval := origin.approval) is None:
             return None
@@ -183,6 +182,8 @@ class Deriver:
 
         derived = Derived(approval.compute, origin.layout, device, executor.shared)
         if is_wrong is not None:
+            if approval.checksum is not None:
+                is_wrong = is_wrong | (checksum(lead.held) != approval.checksum)
             self._keep_until_checked(derived, origin, handles, is_wrong, large)
         if origin.first_repeat is None:
             site = Site(*prepared.site, origin.nbytes, "computed again")  # type: ignore[call-arg]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from comet import internals
 from comet.codec.lines import SCALES, SHIFTS, norm_lines
 from comet.planning.trace import Formula
-from comet.rules.derivable import DERIVABLE, EDGE, OUTPUTS, PARAMETER, Derivable
+from comet.rules.derivable import DERIVABLE, EDGE, PARAMETER, Derivable
 from comet.rules.lookup import RULES
 from comet.rules.requirements import Deviation, Values
 from comet.runtime.handle import Activation, Handle, Origin, Perturbation, Term
@@ -88,9 +89,13 @@ def _reader(kind: type, row: Derivable) -> _Reader:
 
 
 _READERS = {kind: _reader(kind, DERIVABLE[kind.__name__]) for kind in internals.node_types(DERIVABLE)}
-_OUTPUTS = {kind: internals.slot_reader(OUTPUTS[kind.__name__]) for kind in internals.node_types(OUTPUTS)}
 _CLONE, _EXPAND = (internals.node_types([name]) for name in ("CloneBackward0", "ExpandBackward0"))
 _RESHAPES = internals.node_types(["ViewBackward0", "UnsafeViewBackward0"])
+_COPYING, _CAST = _CLONE | _RESHAPES, internals.node_types(["ToCopyBackward0"])
+_PRIVATE = "result1", "result2"  # a norm's statistics and dropout's mask, which only the node has
+
+_Edge = tuple[int, int]
+"""A node's sequence number, and the number of its op's output."""
 
 
 class _NotDerivable(Exception):
@@ -149,49 +154,6 @@ def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
     return x.lines
 
 
-def _term(node: Any, ops: list[str], leaves: list[Activation], copies: list[Tensor], most: int) -> Term:
-    """Adds the nodes' names to `ops`, the saves that they read to `leaves`, and new tensors to `copies`."""
-    while type(node) in _CLONE:
-        node = node.next_functions[0][0]
-    if ops[_MOST_OPS - 1 :] or type(node) not in _READERS:
-        raise _NotDerivable
-    op, kind, function, slots, argument_readers = _READERS[type(node)]
-    ops += (op,)
-    operands: list[Any] = []
-    for index, (name, read) in enumerate(slots):
-        saved = None if read is None else read(node).data
-        if saved is None and name == PARAMETER:
-            saved = _copy_of(internals.leaf_of(node.next_functions[index][0]), most, copies)
-        elif saved is None and not (index and kind == "row norm"):
-            parent, output = node.next_functions[index]
-            if output:
-                raise _NotDerivable
-            saved = _OUTPUTS[type(parent)](parent).data if type(parent) in _OUTPUTS else None
-            if saved is None:
-                operands += (_term(parent, ops, leaves, copies, most),)
-                continue
-        elif type(saved) is Tensor and saved.is_cpu and not saved.ndim:  # a Python number, which no hook sees
-            operands += (saved.item(),)
-            continue
-        if type(saved) is Activation and saved.tensor is not None:
-            leaves += (saved,)
-        elif type(saved) is Handle and internals.version(saved.tensor) == saved.version:  # type: ignore[arg-type]
-            is_private = name in (
-                "result1",
-                "result2",
-            )  # a norm's statistic or a mask, which only the node has
-            saved = saved.tensor if is_private else _copy_of(saved.tensor, most, copies)
-        elif not (saved is None or name == PARAMETER):
-            raise _NotDerivable
-        operands += (saved,)
-    if kind == "channel norm":
-        operands += (_lines_of(node, operands[0], copies),)
-    arguments = {}
-    for name, read in argument_readers:
-        arguments[name] = read(node)
-    return function, operands, arguments
-
-
 def _repeats_in(base: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """If the tensor is a copy of an expanded one, that one's shape before and after."""
     node: Any = base.grad_fn
@@ -207,31 +169,110 @@ def _repeats_in(base: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     return (before, after) if before != after and base.is_contiguous() else None
 
 
-def read_origin(base: Tensor, checked: Formula | None) -> Origin | None:
-    """`base` is no view. `checked` is the formula that a traced pass has checked in this place."""
-    node, layout = base.grad_fn, (base.shape, base.stride(), base.dtype)
-    if node is None or base.output_nr:
-        return None
-    ops: list[str] = []
-    leaves: list[Activation] = []
-    copies: list[Tensor] = []
-    try:
-        term = _term(node, ops, leaves, copies, base.nbytes // base.itemsize // _SMALL_SHARE)
-    except (_NotDerivable, RuntimeError):  # the latter if backward has been through a node and freed it
-        if (repeats := _repeats_in(base)) is None:
+class FormulaReader:
+    """Serves one forward pass, whose saves alone may be origins."""
+
+    def __init__(self, token: object) -> None:
+        self._token = token
+        self._saved: dict[_Edge, ref[Activation]] = {}  # by the edge of their tensor
+        self._widened: dict[
+            _Edge, ref[Activation]
+        ] = {}  # by that of the tensor that they are a wider cast of
+        # Of the term that is being read: its nodes' names, its saves and its copies, and the size of a copy.
+        self._ops: list[str] = []
+        self._leaves: list[Activation] = []
+        self._copies: list[Tensor] = []
+        self._most, self._has_offers = 0, False
+
+    def offer(self, handle: Activation, tensor: Tensor) -> None:
+        """Makes a save known as an operand of ops that do not save it themselves."""
+        if (node := tensor.grad_fn) is None:
+            return
+        self._saved[internals.sequence_number(node), tensor.output_nr] = ref(handle)
+        if type(node) in _CAST and tensor.dtype is torch.float32:
+            parent, output = node.next_functions[0]
+            if parent is not None and internals.input_metadata(parent)[output].dtype.itemsize == 2:
+                self._widened[internals.sequence_number(parent), output] = ref(handle)
+
+    def read(self, base: Tensor, checked: Formula | None) -> Origin | None:
+        """`base` is no view. `checked` is the formula that a traced pass has checked in this place."""
+        node, layout = base.grad_fn, (base.shape, base.stride(), base.dtype)
+        if node is None:
             return None
-        formula = Formula((), internals.version(base))
+        if type(node) in _COPYING and (repeats := _repeats_in(base)) is not None:
+            formula, repeating = Formula((), internals.version(base)), (repeated, [], {"size": repeats[1]})  # type: ignore[var-annotated]
+            return Origin(formula, formula == checked, repeating, [], layout, 0, repeats[0])
+        self._ops, self._leaves, self._copies = [], [], []
+        ops, leaves, copies = self._ops, self._leaves, self._copies
+        self._most, self._has_offers = base.nbytes // base.itemsize // _SMALL_SHARE, False
+        try:
+            term = self._narrowed(node, base) if self._widened else None
+            if term is None and base.output_nr:
+                return None
+            term = term or self._term(node)
+        except (_NotDerivable, RuntimeError):  # the latter if backward has been through a node and freed it
+            return None
+        finally:
+            self._leaves, self._copies = [], []
+        clamp = (*term[2].values(),) or (0, torch.inf) if DERIVABLE[ops[0]].kind == "clamp" else ()
+        fields = (*ops,), internals.version(base), clamp, self._has_offers
+        is_checked, nbytes = fields == checked, 0
+        for copy in copies:
+            nbytes += copy.nbytes
         return Origin(
-            formula, formula == checked, (repeated, [], {"size": repeats[1]}), [], layout, 0, repeats[0]
+            checked if is_checked and checked else Formula(*fields), is_checked, term, leaves, layout, nbytes
         )
-    clamp = (*term[2].values(),) or (0, torch.inf) if DERIVABLE[ops[0]].kind == "clamp" else ()
-    fields = (*ops,), internals.version(base), clamp
-    is_checked = fields == checked
-    formula = checked if is_checked and checked else Formula(*fields)
-    nbytes = 0
-    for copy in copies:
-        nbytes += copy.nbytes
-    return Origin(formula, is_checked, term, leaves, layout, nbytes)
+
+    def _narrowed(self, node: Any, base: Tensor) -> Term | None:
+        """The tensor as the cast back of its own wider cast, if that has been saved."""
+        edge = internals.sequence_number(node), base.output_nr
+        if edge not in self._widened or (wide := self._widened[edge]()) is None or wide.tensor is None:
+            return None
+        self._ops += ("ToCopyBackward0",)
+        self._leaves += (wide,)
+        self._has_offers = True
+        return Tensor.to, [wide], {"dtype": base.dtype}
+
+    def _behind(self, node: Any, index: int, may_be_saved: bool) -> Activation | Term:
+        parent, output = node.next_functions[index]
+        edge = parent is not None and may_be_saved and (internals.sequence_number(parent), output)
+        if edge in self._saved and (saved := self._saved[edge]()) and saved.tensor is not None:  # type: ignore[index]
+            self._leaves += (saved,)
+            self._has_offers = True
+            return saved
+        if output:
+            raise _NotDerivable
+        return self._term(parent)
+
+    def _term(self, node: Any) -> Term:
+        while type(node) in _CLONE:
+            node = node.next_functions[0][0]
+        if self._ops[_MOST_OPS - 1 :] or type(node) not in _READERS:
+            raise _NotDerivable
+        op, kind, function, slots, argument_readers = _READERS[type(node)]
+        self._ops += (op,)
+        operands: list[Any] = []
+        for index, (name, read) in enumerate(slots):
+            saved = None if read is None else read(node).data
+            if type(saved) is Activation and saved.tensor is not None and saved.token is self._token:
+                self._leaves += (saved,)
+            elif type(saved) is Handle and internals.version(saved.tensor) == saved.version:  # type: ignore[arg-type]
+                saved = saved.tensor if name in _PRIVATE else _copy_of(saved.tensor, self._most, self._copies)
+            elif type(saved) is Tensor and saved.is_cpu and not saved.ndim:
+                saved = saved.item()  # a Python number, which no hook sees
+            elif saved is not None:
+                raise _NotDerivable
+            elif name == PARAMETER:
+                saved = _copy_of(internals.leaf_of(node.next_functions[index][0]), self._most, self._copies)
+            elif not (index and kind == "row norm"):  # which may lack a weight or a bias
+                saved = self._behind(node, index, kind != "clamp")
+            operands += (saved,)
+        if kind == "channel norm":
+            operands += (_lines_of(node, operands[0], self._copies),)
+        arguments = {}
+        for name, read in argument_readers:
+            arguments[name] = read(node)
+        return function, operands, arguments
 
 
 def evaluate(

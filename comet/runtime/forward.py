@@ -20,7 +20,6 @@ from comet.planning.plan import Approve, Derive, Encode, Plan, Step
 from comet.planning.sites import Site
 from comet.planning.trace import AFTER_END, END, Consumer, Kind, Route
 from comet.runtime.executor import Observer
-from comet.runtime.formulas import read_origin
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.modules import in_exact_region
 from comet.runtime.saves import Runtime, Saves, consumer_of
@@ -35,6 +34,7 @@ class ForwardPass:
         self.saves = Saves(runtime, first_node, seed, observer)
         self._plans, self._devices, self._modules = runtime.plans, runtime.devices, runtime.modules
         self._plan = None if observer else runtime.plans.find()
+        self.saves.deriver.turn = -1 if self._plan is None else runtime.plans.turn_of(self._plan)
         self._tracer = Tracer(self.saves)  # which has nothing to do while there is a plan
         self._tried: list[Plan] = []
         self._number = 0  # of the next save
@@ -94,7 +94,6 @@ class ForwardPass:
                 for number in left
             )
             plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
-        saves.deriver.finish()
         if saves.small_bytes:
             site = Site.at(("", 0), ("small tensors",), (), saves.small_bytes)
             site.stored_bytes, site.reason = site.raw_bytes, "it is small"
@@ -134,10 +133,13 @@ class ForwardPass:
         if base is None:
             base = tensor
         if step.kind is _ACTIVATION:
-            handle.made_here, handle.sought_by = step.made_here and not base.is_leaf, graph.token
+            handle.made_here = step.made_here and not base.is_leaf
+            handle.token = handle.sought_by = graph.token
             saves.waiting[number] = ref(handle)
             if step.formula is not None:
-                handle.origin = read_origin(base, step.formula)
+                handle.origin = saves.formulas.read(base, step.formula)
+            if step.is_offered:
+                saves.formulas.offer(handle, tensor)
         for action in step.actions:
             if not (self._approve(action) if type(action) is Approve else self._run(action)):  # type: ignore[arg-type]
                 self._followed = number, step.routes

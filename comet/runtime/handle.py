@@ -55,6 +55,7 @@ class Approval:
     large: tuple[bool, ...]  # for each origin
     compute: Callable[[Perturbation | None], Tensor]
     is_wrong: Tensor | None  # the check's result, if there was one
+    checksum: Tensor | None  # of the values that were checked, if they are dropped only later
     names: list[str]  # of the origins' sites, once they have them
 
 
@@ -119,7 +120,7 @@ class Activation(Handle):
             "made_here",
             "needs_grad",
         ),
-        *("number", "operands", "origin", "place", "reason", "sought_by", "unrelaxed"),
+        *("number", "operands", "origin", "place", "reason", "sought_by", "token", "unrelaxed"),
     )
 
     def __init__(
@@ -133,6 +134,7 @@ class Activation(Handle):
         self.made_here = False
         self.reason = ""  # why it must stay exact, whoever reads it
         self.sought_by: object = None  # the token of the graph walk that has yet to find its consumer
+        self.token: object = None  # that of its own pass's walk, for good
         self.consumer: Consumer | None = None
         self.unrelaxed: Consumer | None = None  # its consumer before that was marked safe
         self.operands: Mapping[tuple[str, ...], Operands] | None = None

@@ -39,6 +39,13 @@ class PlanCache:
             ]
             self._replays = dict([*others, (plan, 0)][-MOST_PLANS:])
 
+    def turn_of(self, plan: Plan) -> int:
+        """The derivation that its next replay checks. Each round begins one later, so that the turns cannot
+        keep in step with an edit that comes and goes.
+        """
+        replays, count = self._replays.get(plan, 0), max(plan.derivations, 1)
+        return (replays + replays // count) % count
+
     def clear(self) -> None:
         with self._lock:
             self._replays = {}

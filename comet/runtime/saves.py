@@ -22,6 +22,7 @@ from comet.runtime.consumers import GraphWalk, Knowledge, consumer_in
 from comet.runtime.deriver import Derivations, Deriver
 from comet.runtime.devices import Devices
 from comet.runtime.executor import Executor, Observer
+from comet.runtime.formulas import FormulaReader
 from comet.runtime.handle import Activation, Geometry
 from comet.runtime.modules import EXCLUDED, ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
@@ -77,7 +78,10 @@ class Saves:
         self.graph = GraphWalk(first_node, runtime.known, observer)
         # The activations that the executor has yet to get, held weakly since a graph may be dropped.
         self.waiting: dict[int, ref[Activation]] = {}
-        self.deriver = Deriver(runtime.derivations, self.executor)
+        self.formulas, self.deriver = (
+            FormulaReader(self.graph.token),
+            Deriver(runtime.derivations, self.executor),
+        )
         self.small_bytes = 0
         self.compiled_whole = False
         self.exact = runtime.known.hazards.exact
@@ -138,7 +142,7 @@ class Saves:
             consumer_in((*LAYER_INPUT, x.dtype, x.ndim, True, True, 0.0, ()), "", False).consumer,
         )
         with lead.device.active():
-            return self.deriver.approve(lead, expected, x.untyped_storage().nbytes())
+            return self.deriver.approve(lead, expected, x.untyped_storage().nbytes(), True)
 
     def derive(
         self,

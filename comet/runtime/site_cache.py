@@ -68,7 +68,7 @@ class SiteCache:
         choice, bound = Choice(0), LOSSLESS
         if (values := buffer.values) is not None:
             site.start, site.cap = values.start, values.cap
-            site.known, site.terminal = values.known, values.terminal
+            site.known, site.terminal, site.is_origin = values.known, values.terminal, values.is_origin
             choice = self.policy.choose(site)
             site.multiple = min(choice.multiple, site.cap)
             if site.multiple:

@@ -22,7 +22,6 @@ from comet.planning.trace import AFTER_END, END, Kind, Route, Save
 from comet.rules.derivable import AWAITING
 from comet.rules.requirements import Values
 from comet.runtime.devices import Host
-from comet.runtime.formulas import read_origin
 from comet.runtime.handle import Activation, Handle, Origin
 from comet.runtime.modules import EXCLUDED
 from comet.runtime.saves import Saves, Stack, described
@@ -168,13 +167,15 @@ class Tracer:
         self.trace.append(
             Save(number, Kind.ACTIVATION, handle.place, made_here=handle.made_here, caller=caller)
         )
-        saves.waiting[number], handle.sought_by = ref(handle), saves.graph.token
+        saves.waiting[number] = ref(handle)
+        handle.token = handle.sought_by = saves.graph.token
         saves.graph.sought += 1
         saves.apply(stack, handle)
         self._values += tensor.numel()
         if (pending := self._add(handle)).first == number:
-            handle.origin = read_origin(base, None)
+            handle.origin = saves.formulas.read(base, None)
             self._link(pending, handle)
+        saves.formulas.offer(handle, tensor)
         return handle
 
     def _link(self, pending: _Pending, handle: Activation) -> None:

@@ -95,7 +95,7 @@ def test_a_resumed_run_goes_on_from_the_policys_state(tmp_path, restore):
     trainer_of(tmp_path, second, start := AtTheStart(), **options).train(str(tmp_path / "checkpoint-2"))
     assert json.loads(json.dumps(start.found)) == saved
     assert second.compressor.report().to_dict()["steps"] == 4
-    assert not second.compressor.report().to_dict()["notes"]  # the policy found the optimizer's steps
+    assert "has not stepped" not in str(second.compressor.report())
 
 
 def test_a_checkpoint_without_state_and_a_run_that_raised(tmp_path):

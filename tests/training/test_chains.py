@@ -46,6 +46,7 @@ CHAINS = {
     "SwiGLU": (lambda m, x: m.last(F.silu(m.a(x)) * m.b(x)), 3, 2),
     "GeGLU": (lambda m, x: m.last(F.gelu(m.a(x), approximate="tanh") * m.b(x)), 3, 2),
     "norm and SwiGLU": (lambda m, x: m.last(F.silu(m.a(y := written_out(x, m.weight))) * m.b(y)), 3, 4),
+    "written-out GELU": (lambda m, x: m.last(0.5 * x * (1 + (0.8 * (x + 0.04 * x**3)).tanh())), 2, 2),
     "squared ReLU": (lambda m, x: m.last(F.relu(x) ** 2), 1, 1),
     "written-out norm": (lambda m, x: m.a(y := written_out(x, m.weight)) + m.b(y), 1, 2),
     "Gemma's norm": (lambda m, x: m.a(written_out(x, 1 + m.weight)), 1, 2),
@@ -90,6 +91,14 @@ def test_a_chain_is_stored_once_from_the_first_step_and_has_no_bias(device, name
         assert 0 < result.noise < 0.05
     widest = errors(model, policy=AtCap(), draws=8)
     assert abs(widest.bias) < 0.01 + 0.01 * widest.noise
+
+
+def test_t5_s_norm_stores_its_input_once_although_it_saves_two_dtypes(device):
+    def norm(m, x):
+        return m.a(m.weight * (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True))).to(x.dtype))
+
+    result = errors(Chain(norm).to(device, torch.bfloat16))
+    assert counts(result.report) == (1, 3) and result.noise < 0.02
 
 
 def test_the_report_names_the_origins_and_counts_each_storage_once():

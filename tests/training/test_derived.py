@@ -227,9 +227,45 @@ def test_an_edit_that_begins_in_replayed_steps_is_found_in_its_turn_and_told():
     model, x = three_layers(), torch.randn(128, 64)
     exact = gradient(edited_from(0, copy.deepcopy(model)), x)
     comet.attach(edited_from(3, model), Policy())
-    with pytest.warns(UserWarning, match="a tensor that 4 saves is not what the ops before it returned"):
+    with pytest.warns(UserWarning, match="a tensor that 4 saves is not what the ops before it give"):
         noises = [noise_between(gradient(model, x), exact) for _ in range(9)]
     assert max(noises[6:]) < 0.02
+
+
+def test_passes_of_two_kinds_each_take_their_own_turns():
+    model, x = edited_from(2, three_layers()), torch.randn(128, 64)
+    model.forward = lambda x, layers: torch.nn.Sequential(*list(model)[:layers])(x)
+    comet.attach(model, Policy())
+    with pytest.warns(UserWarning, match="is not what the ops before it give"):
+        for _ in range(8):
+            (model(x, 8).sum() + model(x, 3).sum()).backward()
+
+
+def test_an_edit_after_a_convolution_has_read_the_tensor_is_noticed():
+    model = block()
+    model.layer = torch.nn.Conv2d(8, 8, 1)
+
+    def forward():
+        y = F.relu(NORMS["batch"](model.values[0] * 1, *list(model.values)[1:]))
+        output = model.layer(y)
+        y.data.mul_(4)
+        return output
+
+    model.forward = forward
+    assert errors(model).noise < 0.05
+
+
+def test_an_exact_save_of_an_earlier_pass_is_no_origin():
+    class Normalised(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(super().forward(x).sin())
+            return y / y.norm(dim=1, keepdim=True)
+
+    model, x = Normalised(64, 64), torch.randn(128, 64)
+    twin, _ = copy.deepcopy(model), comet.attach(model)
+    for each in (model, twin):
+        each(each(x))[:, 0].sum().backward()
+    assert noise_between(model.weight.grad, twin.weight.grad) < 0.1
 
 
 def test_an_edit_under_no_grad_is_found_at_once():

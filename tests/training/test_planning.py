@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from comet.codec.recipe import Mode
-from comet.planning.derivation import Scope, derivation
+from comet.planning.derivation import derivation
 from comet.planning.geometry import View
 from comet.planning.passes import make_plan, schedule
 from comet.planning.plan import Derive, How
+from comet.planning.sites import Scope
 from comet.planning.trace import END, Formula, Kind, Save, consumer
 from comet.rules.lookup import RuleContext, requirement_for
 from comet.rules.requirements import Exact, Gate
@@ -148,7 +149,8 @@ def test_an_origin_is_capped_behind_a_curve_or_where_its_error_is_read_twice(ops
 
 def test_a_clamp_after_a_norm_asks_for_gaps():
     found = decide("Relu NativeBatchNorm", [RELU, LAYER], [NORM], clamp=(0, math.inf))
-    assert found == ((NORM,), (0, math.inf))
+    assert found.gate == (0, math.inf)
+    assert decide("Hardtanh NativeBatchNorm", [LAYER], [NORM], clamp=(0, 2**-6)) is None
 
 
 @pytest.mark.parametrize(

@@ -313,10 +313,15 @@ RELEASED = json.loads((Path(__file__).parent / "golden" / "states-v1.json").read
 
 @pytest.mark.parametrize("case", RELEASED)
 def test_a_state_of_version_1_gives_every_site_the_bound_that_it_had(measured_steps, case):
+    """But for one that others are now derived from, which starts again from its rule's bound."""
     policy, model = case.split()
     run = Run(getattr(models, model)(), COMET if policy == "COMET" else getattr(comet.policies, policy)())
     run.compressor.load_state_dict(RELEASED[case]["state"])
     run.step = 14
     run.train(1)
-    assert run.bounds() == RELEASED[case]["multiples"]
-    assert measured_steps == []
+    sites = [site for site in run.compressor._steps.sites if site.start]
+    released = RELEASED[case]["multiples"]
+    assert run.bounds() == {s.name: s.start if s.is_origin else released[s.name] for s in sites}
+    assert measured_steps == [] and not all(site.is_origin for site in sites)
+    run.train(1)
+    assert len(measured_steps) == 1
