@@ -50,7 +50,7 @@ def _convolution_gain(node: Node, x: torch.Size) -> Callable[[torch.Size], float
 class DerivedError:
     """The error that a derived tensor has from its origin, from a sample that is kept exact."""
 
-    _SAMPLE = 4096
+    _SAMPLE = 2048
 
     def __init__(self, exact: Tensor) -> None:
         """`exact` is dense."""

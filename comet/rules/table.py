@@ -46,6 +46,7 @@ UNKNOWN = Values(0.1, 0.1, mode=Mode.STOCHASTIC_SIGN, known=False)
 # activation is paid by every layer before it, and those of all layers add up.
 _INPUT = Values(0.35, 4.0, mode=Mode.DITHER_ZEROS, terminal=True, linear=True)
 _FACTOR = Values(0.07, 2.0, mode=Mode.DITHER_ZEROS, linear=True)
+_ELEMENTWISE = replace(_FACTOR, start=0.1)  # no sum follows in which the values could cancel
 _CONSTANT = ("needs_grad", False)
 
 # Unless they are attention's weights, even the smallest probabilities keep their relative precision.
@@ -61,8 +62,9 @@ _LOG_SOFTMAX = replace(_LABELLED, start=2**-13, scales=(Statistic("soft targets"
 
 def _operand(ops: str, slot: str, feed: Feed, partner: int, otherwise: Rule | None = None) -> list[Rule]:
     """The rows for an operand of a product, whose other operand may be a parameter."""
+    factor = _ELEMENTWISE if feed == "mul" else _FACTOR
     first = Rule(ops, slot, replace(_INPUT, feed=feed), when=("feeds_parameter", True), partner=partner)
-    return [first, *([otherwise] if otherwise else []), Rule(ops, slot, _FACTOR)]
+    return [first, *([otherwise] if otherwise else []), Rule(ops, slot, factor)]
 
 
 def _factor(slot: str, partner: int) -> list[Rule]:

@@ -219,7 +219,9 @@ class ForwardPass:
         number, saves = self._number, self.saves
         self._tried.append(plan)
         self._plan = self._plans.find(number, plan.steps[number].prefix, self._tried)
-        if self._plan is None:
+        if self._plan is not None:
+            saves.deriver.turn = self._plans.turn_of(self._plan)
+        else:
             self._tracer = Tracer(
                 saves, plan.trace[:number], self._followed[1] if self._followed[0] == number else ()
             )

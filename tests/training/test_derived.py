@@ -234,7 +234,7 @@ def test_an_edit_that_begins_in_replayed_steps_is_found_in_its_turn_and_told():
 
 def test_passes_of_two_kinds_each_take_their_own_turns():
     model, x = edited_from(2, three_layers()), torch.randn(128, 64)
-    model.forward = lambda x, layers: torch.nn.Sequential(*list(model)[:layers])(x)
+    model.forward = lambda x, layers: torch.nn.Sequential(*list(model)[:layers])(x).sin()
     comet.attach(model, Policy())
     with pytest.warns(UserWarning, match="is not what the ops before it give"):
         for _ in range(8):

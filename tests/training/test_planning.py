@@ -136,8 +136,8 @@ def decide(ops, consumers, origins, scope=Scope.ALL, version=0, clamp=()):
     ("ops", "follower", "origin", "limits"),
     [
         ("Gelu", LAYER, GELU, (0.08, 0.4)),
-        ("Mul", LAYER, FACTOR, (0.07, 2)),
-        ("ToCopy Mul", FACTOR, FACTOR, (0.07, 0.5)),
+        ("Mul", LAYER, FACTOR, (0.1, 2)),
+        ("ToCopy Mul", FACTOR, FACTOR, (0.1, 0.5)),
         ("NativeBatchNorm", LAYER, NORM, (0.25, 2.5)),
         ("NativeBatchNorm", GELU, NORM, (0.1, 0.3)),
     ],

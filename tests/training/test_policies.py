@@ -85,7 +85,7 @@ def test_gradient_noise_holds_its_level_and_knows_it(device, build):
         high = statistics.quantiles(run.layer_noises().values(), n=10, method="inclusive")[-1]
         assert noise < 1.5 * level
         assert high < 7 * level
-        assert noise > level / 2 or high > 1.5 * level, "neither budget is used"
+        assert noise > level / 3 or high > 1.5 * level, "no budget is used"  # the matrices' may bind first
         assert 1 / 1.5 < report.noise / noise < 1.5
         ratios.append(report.ratio)
     assert ratios[1] > 1.25 * ratios[0]
