@@ -17,7 +17,8 @@ from rich.table import Table
 from torch import Tensor, nn
 
 from comet.training.compressor import attach
-from comet.training.report import Report, readable_bytes
+from comet.training.report import Report
+from comet.training.sizes import readable_bytes
 
 HELP = "train a small CNN with and without compression, and compare"
 

@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 
 from comet.policies.base import Policy
 from comet.runtime.functions import FunctionRules
-from comet.runtime.modules import Exclusions
+from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor
+from comet.training.recompute import NEEDS_BUDGET
+from comet.training.sizes import Size
 
 PolicySource = Policy | Callable[[Optimizer], Policy] | None
 
@@ -22,10 +24,12 @@ class Settings:
         self,
         policy: PolicySource,
         seed: int | None,
-        exclude: Exclusions,
+        exclude: Modules,
         offload: bool,
         verify: bool,
         rules: FunctionRules | None,
+        budget: Size | None,
+        recompute: Modules,
     ) -> None:
         takes_none = isinstance(policy, type) and "optimizer" not in inspect.signature(policy).parameters
         if takes_none or not (policy is None or isinstance(policy, Policy) or callable(policy)):
@@ -34,15 +38,22 @@ class Settings:
                 f"optimizer, not {policy!r}"
             )
         # This makes wrong arguments fail early.
-        ActivationCompressor(nn.Identity(), seed=seed, offload=offload, verify=verify, rules=rules)
+        ActivationCompressor(
+            nn.Identity(), seed=seed, offload=offload, verify=verify, rules=rules, budget=budget
+        )
         self._policy = policy
         exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # each run reads it
+        recompute = list(recompute) if isinstance(recompute, Iterator) else recompute
+        if budget is None and recompute:
+            raise ValueError(NEEDS_BUDGET)
         self.keywords: dict[str, Any] = {
             "seed": seed,
             "exclude": exclude,
             "offload": offload,
             "verify": verify,
             "rules": rules,
+            "budget": budget,
+            "recompute": recompute,
         }
 
     def policy(self, optimizers: Sequence[Optimizer]) -> Policy | None:

@@ -5,8 +5,9 @@ from typing import Any
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
 from comet.runtime.functions import FunctionRules
-from comet.runtime.modules import Exclusions
+from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor
+from comet.training.sizes import Size
 
 require("lightning", "lightning")
 
@@ -51,12 +52,14 @@ class CompressionCallback(Callback):  # type: ignore[misc]
         policy: PolicySource = None,
         *,
         seed: int | None = None,
-        exclude: Exclusions = (),
+        exclude: Modules = (),
         offload: bool = False,
         verify: bool = False,
         rules: FunctionRules | None = None,
+        budget: Size | None = None,
+        recompute: Modules = (),
     ) -> None:
-        self._settings = Settings(policy, seed, exclude, offload, verify, rules)
+        self._settings = Settings(policy, seed, exclude, offload, verify, rules, budget, recompute)
         self._loaded: dict[str, Any] = {}  # a checkpoint is read before the optimizer exists
         self._step: _Step | None = None
         self.compressor: ActivationCompressor | None = None

@@ -7,8 +7,9 @@ from typing import Any
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
 from comet.runtime.functions import FunctionRules
-from comet.runtime.modules import Exclusions
+from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor, attach
+from comet.training.sizes import Size
 
 require("transformers", "transformers")
 
@@ -59,12 +60,14 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
         policy: PolicySource = None,
         *,
         seed: int | None = None,
-        exclude: Exclusions = (),
+        exclude: Modules = (),
         offload: bool = False,
         verify: bool = False,
         rules: FunctionRules | None = None,
+        budget: Size | None = None,
+        recompute: Modules = (),
     ) -> None:
-        self._settings = Settings(policy, seed, exclude, offload, verify, rules)
+        self._settings = Settings(policy, seed, exclude, offload, verify, rules, budget, recompute)
         self._state = CometState()
         self.compressor: ActivationCompressor | None = None
 

@@ -9,6 +9,15 @@ from typing import NamedTuple
 Place = tuple[str, int]
 """A module's name, and how many saves that are not small it had made before in the same pass."""
 
+DERIVED, CAST, RECOMPUTED = "computed again", "cast again", "checkpointed"
+"""The forms of sites whose values are not stored."""
+
+FITS = "it fits the budget"
+"""The reason of a site that is exact only because there is room for it."""
+
+SMALL_TENSORS, CAST_WEIGHT = UNCHARGED = "small tensors", "autocast.weight"
+"""These stand for the consumers of the sites that no storer sees."""
+
 
 @dataclass(slots=True)
 class Site:
@@ -44,6 +53,15 @@ class Site:
         return cls(name, *place, consumers, shape, math.prod(shape), raw_bytes)
 
     @property
+    def is_stream(self) -> bool:
+        return self.form not in ("exact", "nothing", DERIVED, CAST, RECOMPUTED) and not self.reason
+
+    @property
+    def layer(self) -> str:
+        """The module's name, with a star for each index, which repeated layers share."""
+        return ".".join("*" if part.isdigit() else part for part in self.module.split("."))
+
+    @property
     def is_region_input(self) -> bool:
         """Whether a checkpointed region is computed again from it."""
         return "checkpoint.input" in self.consumers
@@ -51,9 +69,8 @@ class Site:
     @property
     def role(self) -> str:
         """Shared by the sites that have the same place in repeated blocks."""
-        path = ".".join("*" if part.isdigit() else part for part in self.module.split("."))
         width = self.shape[1] if len(self.shape) > 3 else ""
-        return f"{path}:{self.consumers[0]}#{min(self.occurrence, 15)}/{width}"
+        return f"{self.layer}:{self.consumers[0]}#{min(self.occurrence, 15)}/{width}"
 
 
 class Scope(IntEnum):

@@ -43,6 +43,9 @@ class Policy:
         """Whether the next step will be measured."""
         return False
 
+    def put_off(self) -> None:
+        """The step that is ending was not measured, since a budget left it no need to be."""
+
     def calibration(self) -> range:
         """Starts over, and numbers the steps that it takes to settle."""
         return range(0)

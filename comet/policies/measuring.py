@@ -88,6 +88,9 @@ class MeasuringPolicy(Policy):
     def is_due(self) -> bool:
         return self._schedule.step >= self._schedule.due
 
+    def put_off(self) -> None:
+        self._schedule.due = max(self._schedule.due, self._schedule.step + 1)
+
     def calibration(self) -> range:
         self._start_over()
         return range(SETTLING + 2)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from comet import internals
 from comet.planning.geometry import View
-from comet.planning.sites import Site
+from comet.planning.sites import CAST, CAST_WEIGHT, Site
 from comet.runtime.handle import Activation
 
 _MOST_CANDIDATES = 8
@@ -105,8 +105,8 @@ class Casts:
         if not candidates:
             return None
 
-        site = Site.at(handle.place, ("autocast.weight",), tuple(cast.shape), cast.nbytes)
-        site.form = "cast again"
+        site = Site.at(handle.place, (CAST_WEIGHT,), tuple(cast.shape), cast.nbytes)
+        site.form = CAST
         if self._has_failed:
             _stay_exact(site, "parameters change between the forward and the backward pass")
             return site

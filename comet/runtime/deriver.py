@@ -1,7 +1,7 @@
 """Drops a storage that backward can compute again from other saves, in traced and replayed passes alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from comet.codec.lines import GapMap, gap_layout
 from comet.planning.buffers import lay_out
 from comet.planning.derivation import Derivation, derivation, serves_repeats
 from comet.planning.geometry import View
-from comet.planning.sites import Place, Scope, Site
+from comet.planning.sites import DERIVED, Place, Scope, Site
 from comet.planning.trace import Consumer
 from comet.rules.derivable import DERIVABLE
 from comet.rules.requirements import Gate, Values
@@ -47,9 +47,9 @@ class Derivations:
     prepared: "dict[Place, _Prepared]" = field(default_factory=dict)
     has_trusted: bool = False  # a pass has left out a check
 
-    def take_check(self, derived: "ref[Derived]", site: Site, is_wrong: Tensor) -> None:
+    def take_check(self, derived: "ref[Derived] | None", site: Site, is_wrong: Tensor) -> None:
         if not is_wrong.item():
-            if (alive := derived()) is not None:
+            if derived is not None and (alive := derived()) is not None:
                 alive.original = None
             return
         self.refused.add((site.module, site.occurrence))
@@ -160,8 +160,12 @@ class Deriver:
         consumers: tuple[Consumer, ...],
         views: tuple[Geometry, ...],
         nbytes: int,
+        only_decide: bool = False,
     ) -> Site | None:
-        """Replaces all the saves of a storage, if it can. Their device must be active."""
+        """Replaces all the saves of a storage, if it can. Their device must be active.
+
+        With `only_decide` they keep their tensors. The check still counts, since the plan will rely on it.
+        """
         lead, shared, executor = handles[0], self._shared, self._executor
         origin, device, place = lead.origin, lead.device, lead.place
         if origin is None:
@@ -180,13 +184,19 @@ class Deriver:
         ):
             return None
 
+        if only_decide:
+            site = Site(*prepared.site)
+            if is_wrong is not None:
+                device.when_known(is_wrong, 0, partial(shared.take_check, None, replace(site)))
+            return site
+
         derived = Derived(approval.compute, origin.layout, device, executor.shared)
         if is_wrong is not None:
             if approval.checksum is not None:
                 is_wrong = is_wrong | (checksum(lead.held) != approval.checksum)
             self._keep_until_checked(derived, origin, handles, is_wrong, large)
         if origin.first_repeat is None:
-            site = Site(*prepared.site, origin.nbytes, "computed again")  # type: ignore[call-arg]
+            site = Site(*prepared.site, origin.nbytes, DERIVED)  # type: ignore[call-arg]
             site.origins = approval.names
             executor.sites += (site,)
         else:

@@ -62,7 +62,8 @@ class Host:
     """The CPU, whose work is done when a call returns."""
 
     def __init__(self, window: Window) -> None:
-        self.window, self.where, self.is_gpu = window, torch.device("cpu"), False
+        self.window, self.where = window, torch.device("cpu")
+        self.is_gpu = self.offloads = False
         self.engine: Engine = CpuEngine()
 
     def encode(
@@ -77,7 +78,7 @@ class Host:
         table: _native.CachedTable,
         site: Site,
     ) -> None:
-        """`values` are dense. The stream's size and its bound are added to `site` once they are known."""
+        """`values` are dense. The stream's size and bound are added to `site`. A GPU corrects them later."""
         inputs = (
             values.data_ptr(),
             0 if bounds is None else bounds.data_ptr(),
@@ -128,7 +129,7 @@ class Gpu(Host):
     def __init__(self, window: Window, device: torch.device, offload: bool) -> None:
         super().__init__(window)
         self.engine = engine_for(device)  # runs the self-check
-        self.where, self.is_gpu, self._offload = device, True, offload
+        self.where, self.is_gpu, self.offloads = device, True, offload
         self._cuda = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._target = self._current_target()
         self._workspace = empty_bytes(0, device)
@@ -173,12 +174,15 @@ class Gpu(Host):
         if self._workspace.nbytes < (needed := _native.cuda_workspace_bytes(launch.job)):
             self._workspace = empty_bytes(needed, self.where)
         stream.data = empty_bytes(room, self.where)
+        site.stored_bytes += room
         receipt = self._receipts.data_ptr() + self._launches % self._slots * _native.RECEIPT_BYTES
         self._launches += 1
         buffers = stream.data.data_ptr(), room, receipt, self._workspace.data_ptr()
         used_table = _native.cuda_store(launch.job, launch.inputs(), table, *buffers, *self._target)
         # The flight holds the stream weakly, so that backward frees the values as it would without comet.
-        finish = partial(self._settle, weakref.ref(stream), receipt, table, used_table, site, launch.bound)
+        finish = partial(
+            self._settle, weakref.ref(stream), receipt, room, table, used_table, site, launch.bound
+        )
         wait = partial(self._wait, receipt)
         self.window.add(Flight(partial(self._size_in, receipt), wait, finish, launch.values.nbytes))
 
@@ -193,16 +197,18 @@ class Gpu(Host):
         self,
         reference: "weakref.ref[Stream]",
         receipt: int,
+        room: int,
         table: _native.CachedTable,
         used_table: bool,
         site: Site,
         bound: Bound,
     ) -> None:
         size, unit, stream = self._size_in(receipt), table.observe(receipt, used_table), reference()
+        site.stored_bytes -= room
         if stream is None or (launch := stream.launch) is None:
             _record(site, size, unit, bound)
             return
-        stream.unit, room = unit, stream.data.nbytes
+        stream.unit = unit
         exact = max(-(-size // 16) * 16, launch.job.front_bytes)
         if not size <= room <= _MOST_SLACK * exact + 1024 and launch.is_intact():
             same = _native.CachedTable()  # with this stream's own code, the size will be the same
@@ -211,7 +217,7 @@ class Gpu(Host):
             with self.active():
                 self._launch(stream, launch, same, exact, site)
         elif size <= room:
-            if self._offload:
+            if self.offloads:
                 with self.active():
                     stream.data = self._to_host(stream.data[:size])
             stream.launch = None

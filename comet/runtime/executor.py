@@ -25,7 +25,7 @@ from comet.runtime import scales
 from comet.runtime.cross_entropy import Shortcut
 from comet.runtime.devices import LOSSLESS, Bound, Host, Stream
 from comet.runtime.handle import Activation
-from comet.runtime.jobs import Job, job_for
+from comet.runtime.jobs import Job, direct_job, job_for
 from comet.runtime.site_cache import Prepared, SiteCache
 from comet.runtime.stored import Blank, Compressed, Gapped, Kept, Kinked, Probabilities
 from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows, transformed
@@ -58,6 +58,7 @@ class Executor:
     def __init__(self, cache: SiteCache, seed: int, observer: Observer | None) -> None:
         self.sites: list[Site] = []
         self.observer, self.shared = observer, cache.shared
+        self.bitpacks = False  # which is quicker than Huffman coding, and takes more bytes
         self._cache, self._seed = cache, seed
 
     def store(self, buffers: Sequence[Buffer], handles: list[Activation], nbytes: int) -> None:
@@ -69,7 +70,8 @@ class Executor:
         if lead.gate is not None and site.multiple:
             self._store_with_gaps(buffer, prepared, site, lead, nbytes)
             return
-        if (job := prepared.direct) is None or buffer is not buffers[-1]:
+        job = direct_job(buffer, True) if self.bitpacks and prepared.direct else prepared.direct
+        if job is None or buffer is not buffers[-1]:
             self._store_parts(buffers, prepared, site, handles, nbytes)
             return
 
@@ -92,7 +94,7 @@ class Executor:
     def _store_with_gaps(
         self, buffer: Buffer, prepared: Prepared, site: Site, lead: Activation, nbytes: int
     ) -> None:
-        x, device, job = lead.held, lead.device, job_for(buffer, buffer.dtype, ())
+        x, device, job = lead.held, lead.device, job_for(buffer, buffer.dtype, (), self.bitpacks)
         assert lead.gate is not None and lead.lines is not None
         table = scales.table_of(buffer, [lead])
         assert table is not None
@@ -139,7 +141,7 @@ class Executor:
         span = lead.held if buffer.as_saved else buffer.span.onto(lead.held)
         encode = partial(self._encode, lead, prepared, site)
         if buffer.values is not None:
-            job, table = job_for(buffer, buffer.dtype, ()), scales.table_of(buffer, handles)
+            job, table = job_for(buffer, buffer.dtype, (), self.bitpacks), scales.table_of(buffer, handles)
             bounds = _coded(job, scales.limited(table, buffer.values, prepared.choice, prepared.bound, span))
             stored = encode(job, span, prepared.bound, bounds)
             if self.observer is not None:
@@ -148,11 +150,11 @@ class Executor:
         elif buffer.lossless is not None:
             windows = _windows(buffer, lead, span)
             values = span if windows is None else windows.places(span)
-            stored = encode(job_for(buffer, values.dtype, ()), values, prepared.bound)
+            stored = encode(job_for(buffer, values.dtype, (), False), values, prepared.bound)
             stored.windows = windows
 
         gates = {
-            thresholds: encode(job_for(buffer, buffer.dtype, thresholds), span, LOSSLESS)
+            thresholds: encode(job_for(buffer, buffer.dtype, thresholds, False), span, LOSSLESS)
             for thresholds in {restore.thresholds for restore in buffer.restores} - {()}
         }
         for restore in buffer.restores:
@@ -246,7 +248,7 @@ def _trial(
 ) -> Tensor:
     """A dense copy of kept values, as they would come back from a stream with this multiple."""
     assert buffer.values is not None
-    job, choice = job_for(buffer, buffer.dtype, ()), Choice(multiple)
+    job, choice = job_for(buffer, buffer.dtype, (), False), Choice(multiple)
     bound, _ = scales.bound_for(buffer, buffer.values, choice)
     bounds = _coded(job, scales.limited(table, buffer.values, choice, bound, kept))
     recipe = replace(

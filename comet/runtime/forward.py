@@ -4,8 +4,7 @@ The pass replays a plan for as long as the plan's guards hold, and goes on by tr
 docs/architecture.md numbers the invariants that this package cites.
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -17,24 +16,26 @@ from comet import internals
 from comet.planning.buffers import SMALL, lay_out
 from comet.planning.passes import make_plan
 from comet.planning.plan import Approve, Derive, Encode, Plan, Step
-from comet.planning.sites import Site
+from comet.planning.sites import SMALL_TENSORS, Site
 from comet.planning.trace import AFTER_END, END, Consumer, Kind, Route
-from comet.runtime.executor import Observer
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.modules import in_exact_region
-from comet.runtime.saves import Runtime, Saves, consumer_of
+from comet.runtime.saves import Runtime, Saves
+from comet.runtime.storer import Storer, consumer_of
 from comet.runtime.tracer import Tracer, kind_of
 
 _PARAMETER, _SMALL, _CAST, _ACTIVATION = Kind.PARAMETER, Kind.SMALL, Kind.CAST, Kind.ACTIVATION
 
+WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."
+
 
 class ForwardPass:
-    def __init__(self, runtime: Runtime, first_node: int, seed: int, observer: Observer | None) -> None:
+    def __init__(self, runtime: Runtime, first_node: int, storer: Storer) -> None:
         """`first_node` is the sequence number of the pass's first autograd node. A measured step traces."""
-        self.saves = Saves(runtime, first_node, seed, observer)
+        self.saves = Saves(runtime, first_node, storer)
         self._plans, self._devices, self._modules = runtime.plans, runtime.devices, runtime.modules
-        self._plan = None if observer else runtime.plans.find()
-        self.saves.deriver.turn = -1 if self._plan is None else runtime.plans.turn_of(self._plan)
+        self._plan = None if storer.executor.observer else runtime.plans.find()
+        storer.deriver.turn = -1 if self._plan is None else runtime.plans.turn_of(self._plan)
         self._tracer = Tracer(self.saves)  # which has nothing to do while there is a plan
         self._tried: list[Plan] = []
         self._number = 0  # of the next save
@@ -71,8 +72,19 @@ class ForwardPass:
         self._number += 1
         return handle
 
-    def reach(self, nodes: Iterable[Node]) -> None:
-        """Takes the nodes of finished ops, which may be the only way to some consumers."""
+    @property
+    def next_node(self) -> int:
+        """The sequence number from which nodes belong to a later pass."""
+        return self.saves.graph.next_node
+
+    def take_results(self, nodes: Sequence[Node]) -> None:
+        """Takes the nodes of what an op or the model has returned to the caller."""
+        for node in nodes:
+            self.saves.graph.search.see_result(node)
+        self._reach(nodes)
+
+    def _reach(self, nodes: Iterable[Node]) -> None:
+        """The nodes of finished ops may be the only way to some consumers."""
         graph = self.saves.graph
         graph.roots += [(node, None) for node in nodes]
         graph.run(finished=True, exhaustive=self._plan is None or graph.search.has_regions)
@@ -80,7 +92,7 @@ class ForwardPass:
     def finish(self) -> list[Site]:
         """What a replay has left is decided afresh, since only now can it be seen what the caller holds."""
         saves, plan, plans = self.saves, self._plan, self._plans
-        self.reach(node for node in self._roots.values() if node is not None)
+        self._reach(node for node in self._roots.values() if node is not None)
         if plan is None:
             self._tracer.finish()
             plans.add(make_plan(self._tracer.trace))
@@ -95,9 +107,11 @@ class ForwardPass:
             )
             plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
         if saves.small_bytes:
-            site = Site.at(("", 0), ("small tensors",), (), saves.small_bytes)
+            site = Site.at(("", 0), (SMALL_TENSORS,), (), saves.small_bytes)
             site.stored_bytes, site.reason = site.raw_bytes, "it is small"
             saves.executor.sites.append(site)
+        if saves.compiled_whole:
+            saves.runtime.known.hazards.warn(WHOLE_MODEL)
         return saves.executor.sites
 
     def _save_activation(self, step: Step, tensor: Tensor, frame: FrameType | None) -> Activation | None:
@@ -167,7 +181,7 @@ class ForwardPass:
         return (
             lead is not None
             and lead.origin is not None
-            and bool(lead.origin.approval or self.saves.approve(lead))
+            and bool(lead.origin.approval or self.saves.storer.approve(lead))
         )
 
     def _run(self, action: Encode | Derive) -> bool:
@@ -203,15 +217,11 @@ class ForwardPass:
             return False
         if not (storage.resizable() and (nbytes := storage.nbytes())) or internals.is_zero_tensor(x):
             return False
-        if not action.is_new:
-            with self.saves.counted_before():
-                return self._run(replace(action, is_new=True))
         if type(action) is Derive:
-            return self.saves.derive(handles, consumers, views, nbytes)
+            return self.saves.storer.derive(handles, consumers, views, nbytes, action.is_new, False)
         assert type(action) is Encode
-        self.saves.encode(
-            action.buffers if views == action.views else lay_out(consumers, views), handles, nbytes
-        )
+        buffers = action.buffers if views == action.views else lay_out(consumers, views)
+        self.saves.storer.encode(buffers, handles, nbytes, action.is_new, False)
         return True
 
     def _miss(self, plan: Plan) -> None:
@@ -220,7 +230,7 @@ class ForwardPass:
         self._tried.append(plan)
         self._plan = self._plans.find(number, plan.steps[number].prefix, self._tried)
         if self._plan is not None:
-            saves.deriver.turn = self._plans.turn_of(self._plan)
+            saves.storer.deriver.turn = self._plans.turn_of(self._plan)
         else:
             self._tracer = Tracer(
                 saves, plan.trace[:number], self._followed[1] if self._followed[0] == number else ()

@@ -29,6 +29,17 @@ class Restorer(Protocol):
     def load(self, restore: Any, perturbation: Perturbation | None, /) -> Tensor: ...
 
 
+class _Spared:
+    """Stands for a tensor that the budget still has room for. Its `restore` is the tensor and its version."""
+
+    def load(self, restore: tuple[Tensor, int], perturbation: Perturbation | None) -> Tensor:
+        internals.check_version(*restore)
+        return restore[0]
+
+
+SPARED = _Spared()
+
+
 @dataclass(slots=True)
 class Operands:
     """The other tensors of a node that a scale is measured from. Saves that need the same ones share this."""
@@ -92,6 +103,10 @@ class Handle:
     def is_stale(self) -> bool:
         return self.tensor is not None and internals.version(self.tensor) != self.version
 
+    @property
+    def is_exact(self) -> bool:
+        return self.tensor is not None or self.stored is SPARED
+
     def replace(self, stored: Restorer, restore: Any = None) -> None:
         self.stored, self.restore, self.tensor = stored, restore, None
 
@@ -111,6 +126,7 @@ class Activation(Handle):
         *(
             "__weakref__",
             "caller",
+            "charge",
             "consumer",
             "device",
             "extra",
@@ -122,6 +138,7 @@ class Activation(Handle):
         ),
         *("number", "operands", "origin", "place", "reason", "sought_by", "token", "unrelaxed"),
     )
+    charge: object  # under a budget, the storage's bytes count for as long as any handle has this
 
     def __init__(
         self, tensor: Tensor, number: int, place: Place, device: Host, caller: CodeType | None

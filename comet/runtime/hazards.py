@@ -51,15 +51,17 @@ class Hazards:
 
     def keep_exact(self, handle: Activation, reason: str) -> None:
         self.exact[handle.place] = reason
-        if handle.tensor is not None and (found := handle.consumer) is not None:
+        if handle.is_exact and (found := handle.consumer) is not None:
             handle.consumer = consumer(found.name, found.dtype, Exact(reason), found.strided)
 
     def differentiated(self, handle: Activation) -> None:
         """A backward pass that builds a graph reads the save, so its error would enter the loss itself."""
         if handle.consumer is None or not isinstance(handle.consumer.requirement, Values):
             return
-        self.exact.setdefault(handle.place, "a backward pass with create_graph=True reads it")
-        if handle.tensor is None:
+        reason = self.exact.setdefault(handle.place, "a backward pass with create_graph=True reads it")
+        if handle.tensor is None and handle.is_exact:  # so that the budget does not encode it later
+            self.keep_exact(handle, reason)
+        elif handle.tensor is None:
             self.warn(
                 "a backward pass with create_graph=True has read compressed tensors, so this step's higher "
                 "derivatives are biased. From the next step on, all that such a pass reads stays exact. To "
@@ -182,7 +184,7 @@ class HazardSearch:
             if type(handle) is not Activation:
                 continue
             self.hazards.never_safe.add(handle.place)
-            if handle.unrelaxed is not None and handle.tensor is not None:
+            if handle.unrelaxed is not None and handle.is_exact:
                 handle.consumer, handle.unrelaxed = handle.unrelaxed, None
             elif handle.unrelaxed is not None and node is not None:
                 warn, module = self.hazards.warn, handle.place[0] or "the model"

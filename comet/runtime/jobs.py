@@ -61,11 +61,12 @@ def _own_deviation(buffer: Buffer, values_reach: float) -> Deviation | None:
 
 
 @lru_cache(maxsize=256)
-def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], /) -> Job:
+def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], bitpacks: bool, /) -> Job:
     """For the buffer's gate at these thresholds, or without any for its values."""
     span, values = buffer.span, None if thresholds else buffer.values
     layout, recipe = Layout.dense(span.shape, span.closed_up().strides), _recipe(buffer, thresholds)
     recipe.channels, recipe.lag = layout.channels(), layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
+    recipe.huffman = not (bitpacks and values)
     has_gaps, transform = not is_dense(span.shape, span.strides), values.transform if values else None
     deviation = native = None
     if values is not None:
@@ -103,7 +104,7 @@ def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], /
 
 
 @lru_cache(maxsize=256)
-def direct_job(buffer: Buffer, /) -> Job | None:
+def direct_job(buffer: Buffer, bitpacks: bool, /) -> Job | None:
     """The job of the one stream that serves all the buffer's consumers, if torch has nothing to do first."""
     streams, lossless = {restore.thresholds for restore in buffer.restores}, buffer.lossless
     if (
@@ -113,7 +114,7 @@ def direct_job(buffer: Buffer, /) -> Job | None:
         or (buffer.values is not None and any(streams))
     ):
         return None
-    job = job_for(buffer, buffer.dtype, *streams)
+    job = job_for(buffer, buffer.dtype, next(iter(streams)), bitpacks)
     if job.has_gaps or job.transform or (isinstance(lossless, Integers) and lossless.window):
         return None
     if not buffer.measures or (job.deviation and buffer.measures[0].member == buffer.lead):

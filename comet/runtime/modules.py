@@ -12,7 +12,7 @@ from torch import nn
 from comet import internals
 from comet.runtime.suspend import hooks_suspended
 
-Exclusions = nn.Module | str | Iterable[nn.Module | str]
+Modules = nn.Module | str | Iterable[nn.Module | str]
 
 EXCLUDED = "it is excluded"
 
@@ -33,31 +33,34 @@ def exact() -> Iterator[None]:
         in_exact_region.reset(token)
 
 
+def matching(keyword: str, wanted: Modules, model: nn.Module, names_from: nn.Module) -> list[nn.Module]:
+    """Patterns may match the names within `model` or within `names_from`, which wraps it or is it."""
+    if not isinstance(wanted, nn.Module | Iterable):
+        raise TypeError(f"{keyword} takes modules or patterns of their names, not {type(wanted).__name__}")
+    named = [*model.named_modules(remove_duplicate=False), *names_from.named_modules(remove_duplicate=False)]
+    matches: list[nn.Module] = []
+    for item in [wanted] if isinstance(wanted, nn.Module | str) else wanted:
+        if isinstance(item, nn.Module):
+            matches.append(item)
+        elif not isinstance(item, str):
+            raise TypeError(f"{keyword} takes modules or patterns of their names, not {item!r}")
+        elif found := [module for name, module in named if fnmatchcase(name, item)]:
+            matches += found
+        else:
+            raise ValueError(f"{keyword}: no module of the model has a name that matches {item!r}")
+    return matches
+
+
 class ModuleTracker:
-    def __init__(self, model: nn.Module, exclude: Exclusions, names_from: nn.Module) -> None:
-        """Patterns may match the names within `model` or within `names_from`, which wraps it or is it."""
+    def __init__(self, model: nn.Module, exclude: Modules, names_from: nn.Module) -> None:
         self._names = {ref(module): name for name, module in model.named_modules()}
-        self._excluded: WeakSet[nn.Module] = WeakSet()
+        self._excluded = WeakSet(
+            inner for module in matching("exclude", exclude, model, names_from) for inner in module.modules()
+        )
         self._parameters = sum(1 for _ in model.parameters())
-        named = [
-            *model.named_modules(remove_duplicate=False),
-            *names_from.named_modules(remove_duplicate=False),
-        ]
-        if not isinstance(exclude, nn.Module | Iterable):
-            raise TypeError(f"exclude takes modules or patterns of their names, not {type(exclude).__name__}")
-        for item in [exclude] if isinstance(exclude, nn.Module | str) else exclude:
-            if isinstance(item, str):
-                found = [module for name, module in named if fnmatchcase(name, item)]
-            elif isinstance(item, nn.Module):
-                found = [item]
-            else:
-                raise TypeError(f"exclude takes modules or patterns of their names, not {item!r}")
-            if not found:
-                raise ValueError(f"exclude: no module of the model has a name that matches {item!r}")
-            self._excluded.update(inner for module in found for inner in module.modules())
         self.excludes_any = bool(self._excluded)
         self.excluded_parameters = frozenset(id(p) for m in self._excluded for p in m.parameters(False)) - {
-            id(p) for _, m in named if m not in self._excluded for p in m.parameters(False)
+            id(p) for m in names_from.modules() if m not in self._excluded for p in m.parameters(False)
         }
 
     def own_name(self, module: nn.Module | None) -> str:
@@ -74,6 +77,9 @@ class ModuleTracker:
         """A module that is called from outside its parent has its caller's name in front."""
         name, outer = self.own_name(module), self.own_name(caller)
         return name if not name or name.startswith(outer) else f"{outer}.>{name}"
+
+    def excludes_part_of(self, module: nn.Module) -> bool:
+        return not self._excluded.isdisjoint(module.modules())
 
     def excludes(self, frame: FrameType | None, compiled: bool) -> bool:
         """Compiled code does not show which of its modules saves, so excluding one excludes them all."""

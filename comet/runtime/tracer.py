@@ -7,7 +7,7 @@ nothing, and more consumers may come. So parameters, buffers and the caller's in
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 from types import FrameType
@@ -24,7 +24,8 @@ from comet.rules.requirements import Values
 from comet.runtime.devices import Host
 from comet.runtime.handle import Activation, Handle, Origin
 from comet.runtime.modules import EXCLUDED
-from comet.runtime.saves import Saves, Stack, described
+from comet.runtime.saves import Saves, Stack
+from comet.runtime.storer import described
 
 _PATIENCE = 25  # later nodes to wait for an op that makes a softmax safe
 # A storage waits for more saves of it, or for one that follows from it, until the pass has saved this many
@@ -121,15 +122,7 @@ class Tracer:
             if handles := self._alive(pending):
                 is_held = internals.storage_users(handles[0].held) > len(handles)
                 if not is_held or handles[0].made_here or any(handle.followers for handle in handles):
-                    with self._marking(is_held):
-                        self._encode(pending, handles, AFTER_END if is_held else END)
-
-    @contextmanager
-    def _marking(self, is_held: bool) -> Iterator[None]:
-        before = len(sites := self._saves.executor.sites)
-        yield
-        for site in sites[before:]:
-            site.held = is_held and site.form != "exact"
+                    self._encode(pending, handles, AFTER_END if is_held else END)
 
     def _first_save(self, tensor: Tensor, number: int) -> int:
         """The report counts a storage once."""
@@ -244,7 +237,7 @@ class Tracer:
         origin, handles = self._origin_of(pending), self._alive(pending)
         if origin is None or origin.first_repeat or self._has_waiting_followers(pending):
             return
-        if self._saves.approve(handles[0]):
+        if self._saves.storer.approve(handles[0]):
             self._note_origins(pending, origin, approved_at=number)
             for leaf in origin.leaves:
                 self._homes[leaf.number].touched = -math.inf
@@ -280,8 +273,7 @@ class Tracer:
     def _retiring(self, pending: _Pending, handles: Sequence[Activation], last_use: int) -> Iterator[None]:
         """Adds the saves to the trace, if they are no longer waiting once the block has run."""
         (consumers, views), storage = described(handles), handles[0].held.untyped_storage()
-        with nullcontext() if pending.is_new else self._saves.counted_before():
-            yield
+        yield
         if handles[0].number in self._saves.waiting:
             return
         del self._pending[pending.key]
@@ -296,7 +288,8 @@ class Tracer:
         """As the plan of this trace will."""
         if nbytes := handles[0].held.untyped_storage().nbytes():
             with self._retiring(pending, handles, last_use):
-                self._saves.encode(lay_out(*described(handles)), handles, nbytes)
+                buffers = lay_out(*described(handles))
+                self._saves.storer.encode(buffers, handles, nbytes, pending.is_new, last_use == AFTER_END)
         else:  # it has been freed in place
             del self._pending[pending.key]
 
@@ -306,9 +299,10 @@ class Tracer:
             return
         handles = self._alive(pending)
         is_held = last_use == END and internals.storage_users(handles[0].held) > len(handles)
-        with self._marking(is_held), self._retiring(pending, handles, last_use):
-            is_derived = self._saves.derive(
-                handles, *described(handles), handles[0].held.untyped_storage().nbytes()
+        nbytes = handles[0].held.untyped_storage().nbytes()
+        with self._retiring(pending, handles, last_use):
+            is_derived = self._saves.storer.derive(
+                handles, *described(handles), nbytes, pending.is_new, is_held
             )
         if is_derived:
             self._note_origins(pending, origin, is_derived=True)

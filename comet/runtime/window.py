@@ -45,6 +45,12 @@ class Window:
                 self.nbytes -= oldest.nbytes
                 oldest.finish()
 
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that waits for the flights so far, and for no later one."""
+        passed: list[bool] = []
+        self.add(Flight(lambda: True, lambda: None, lambda: passed.append(True), 0))
+        return lambda: self.advance(until=lambda: bool(passed))
+
     def drain(self) -> None:
         self.advance(until=lambda: False)
 

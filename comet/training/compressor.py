@@ -14,12 +14,18 @@ from comet.codec.backend import is_capturing
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
 from comet.rules.lookup import RULES, argument_names
+from comet.runtime.forward import WHOLE_MODEL
 from comet.runtime.functions import FunctionRules, checked_rules
-from comet.runtime.modules import Exclusions, ModuleTracker
+from comet.runtime.modules import Modules, ModuleTracker
+from comet.training.arguments import tensors_in
+from comet.training.budget import Budget
 from comet.training.calibration import calibrate
+from comet.training.card import NO_GPU
+from comet.training.recompute import NEEDS_BUDGET, outermost_blocks
 from comet.training.region import Region, Results
 from comet.training.report import Report, held_notes
-from comet.training.steps import WHOLE_MODEL, Steps
+from comet.training.sizes import Size, budget_bytes
+from comet.training.steps import Steps
 from comet.training.tripwire import Tripwire
 
 _NOT_WATCHED = (
@@ -78,6 +84,9 @@ class ActivationCompressor:
         verify: Check the bound on every saved tensor, which is slow.
         rules: For each custom Function, how its backward reads each tensor that it saves, in order: "linear",
             "smooth" or "exact".
+        budget: The most that saved tensors may hold at once: bytes, a text such as "6GiB", or on a GPU
+            "auto". comet then does the least that fits. By default it stores the fewest bytes.
+        recompute: Modules, or shell patterns of their names, that comet may checkpoint to meet the budget.
     """
 
     __module__ = "comet"
@@ -88,10 +97,12 @@ class ActivationCompressor:
         policy: Policy | None = None,
         *,
         seed: int | None = None,
-        exclude: Exclusions = (),
+        exclude: Modules = (),
         offload: bool = False,
         verify: bool = False,
         rules: FunctionRules | None = None,
+        budget: Size | None = None,
+        recompute: Modules = (),
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -109,6 +120,13 @@ class ActivationCompressor:
         self._steps = Steps(
             self._model, policy or GradientNoise(), modules, seed, offload, verify, checked_rules(rules)
         )
+        blocks = outermost_blocks(self._model, () if recompute is None else recompute, model)
+        if budget is not None:
+            if (limit := budget_bytes(budget)) is None and not torch.cuda.is_available():
+                raise ValueError(NO_GPU)
+            self._steps.budget = Budget(limit, self._model, blocks, self._steps.runtime)
+        elif blocks:
+            raise ValueError(NEEDS_BUDGET)
         self._thread = _ThreadState()
         self._lock = threading.Lock()
         self._call: _Call | None = None
@@ -117,18 +135,22 @@ class ActivationCompressor:
         self._tripwire = Tripwire(self._steps)
 
     def report(self) -> Report:
-        """What the latest forward pass saved, and how. It prints as a table."""
-        steps = self._steps
+        """What the latest forward pass saved, and how. Under a budget it covers all the step's passes."""
+        steps, budget = self._steps, self._steps.budget
         steps.window.drain()
-        notes = steps.policy.notes() + held_notes(steps.sites)
-        noise = steps.policy.noise(steps.sites) if steps.sites else None
+        sites = steps.sites if budget is None else budget.sites()
+        notes = steps.policy.notes() + held_notes(sites)
+        noise = steps.policy.noise(steps.sites) if sites else None
         if noise and steps.watch.is_blind and any(site.terminal for site in steps.sites):
             notes.append(_NOT_WATCHED)
         if noise and steps.policy.is_rough(steps.sites):
             notes.append("The noise is a rough estimate, since much of it has not been measured.")
-        if not steps.sites:
+        if not sites:
             notes.append(self._tripwire.note or "No forward pass has saved anything yet.")
-        return Report(steps.sites, repr(steps.policy), steps.count, noise, notes)
+        if budget is not None and (shortfall := budget.shortfall()):
+            notes.insert(0, shortfall[0].upper() + shortfall[1:])
+        limit = None if budget is None else budget.ledger.limit
+        return Report(sites, repr(steps.policy), steps.count, noise, notes, limit)
 
     def calibrate(self, closure: Callable[[], torch.Tensor]) -> None:
         """Settles the bounds before training, by running `closure` and the backward pass of its loss.
@@ -258,6 +280,8 @@ class ActivationCompressor:
             if not torch.is_grad_enabled() or not (self._attached or self._thread.blocks):
                 return call(*args, **kwargs)
             with self._region() as region:
+                if region is not None and (budget := self._steps.budget) is not None:
+                    budget.see_call(tensors_in((args, kwargs)))
                 output = call(*args, **kwargs)
                 if region is not None:
                     region.results(output)
@@ -269,17 +293,27 @@ def attach(
     policy: Policy | None = None,
     *,
     seed: int | None = None,
-    exclude: Exclusions = (),
+    exclude: Modules = (),
     offload: bool = False,
     verify: bool = False,
     rules: FunctionRules | None = None,
+    budget: Size | None = None,
+    recompute: Modules = (),
 ) -> ActivationCompressor:
     """Compresses what every forward pass of `model` saves, until `detach()` is called on the result.
 
     The training loop stays as it is. The arguments are those of `ActivationCompressor`.
     """
     compressor = ActivationCompressor(
-        model, policy, seed=seed, exclude=exclude, offload=offload, verify=verify, rules=rules
+        model,
+        policy,
+        seed=seed,
+        exclude=exclude,
+        offload=offload,
+        verify=verify,
+        rules=rules,
+        budget=budget,
+        recompute=recompute,
     )
     compressor._attach()
     return compressor

@@ -14,10 +14,14 @@ _UNITS = {"": ("absolute", "o"), "σ": ("in units of σ", "s"), "rel_error": ("s
 
 
 def _layers(sites: list[Site]) -> dict[str, list[Site]]:
+    """Repeated layers share a row."""
     layers: dict[str, list[Site]] = defaultdict(list)
     for site in sites:
-        layers[(site.module or "(top level)") if site.shape else "(small tensors)"].append(site)
-    return layers
+        layers[(site.layer or "(top level)") if site.shape else f"({site.consumers[0]})"].append(site)
+    return {
+        group[0].module if group[0].module and len({site.module for site in group}) == 1 else name: group
+        for name, group in layers.items()
+    }
 
 
 def figure_of(sites: list[Site], title: str) -> "Figure":

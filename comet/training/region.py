@@ -1,8 +1,7 @@
 """A stretch of one thread's work within which saved tensors are compressed."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,19 +11,9 @@ from torch.overrides import TorchFunctionMode, has_torch_function_unary
 from comet import internals
 from comet.runtime.forward import ForwardPass
 from comet.runtime.handle import Activation, Handle
+from comet.runtime.idle import IdlePass
+from comet.training.arguments import tensors_in
 from comet.training.steps import Steps
-
-
-def _tensors_in(value: object, depth: int = 6) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item, depth - 1)
-    elif depth and is_dataclass(value):
-        yield from _tensors_in([getattr(value, field.name, None) for field in fields(value)], depth)
-    elif depth and isinstance(value, torch.distributions.Distribution):
-        yield from _tensors_in(vars(value), depth)
 
 
 class _SavedInBackward(Handle):
@@ -34,7 +23,7 @@ class _SavedInBackward(Handle):
 class Region:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._forward: ForwardPass | None = None
+        self._forward: ForwardPass | IdlePass | None = None
         self._first_node = internals.next_sequence_number()
 
     @internals.never_compiled
@@ -91,10 +80,8 @@ class Region:
         if self._forward is None or internals.backward_id() != -1:
             return
         with internals.without_overrides():
-            nodes = [node for tensor in _tensors_in(value) if (node := tensor.grad_fn) is not None]
-            for node in nodes:
-                self._forward.saves.graph.search.see_result(node)
-            self._forward.reach(nodes)
+            nodes = [node for tensor in tensors_in(value) if (node := tensor.grad_fn) is not None]
+            self._forward.take_results(nodes)
         if (measured := self._steps.measured) is not None and measured.wants_probes:
             measured.add_results(nodes)
             for node in nodes:
@@ -104,14 +91,18 @@ class Region:
     def end(self) -> None:
         forward, self._forward = self._forward, None
         if forward is not None:
-            self._first_node = forward.saves.graph.next_node
+            self._first_node = forward.next_node
             with internals.without_overrides():
                 self._steps.end_forward(forward)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
         try:
-            with self._steps.watching(), torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
+            hooks, budget = (
+                torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack),
+                self._steps.budget,
+            )
+            with self._steps.watching(), hooks, budget.recomputing(self.pack) if budget else nullcontext():
                 yield
             self.end()
         except RuntimeError as error:

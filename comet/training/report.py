@@ -1,32 +1,23 @@
 """What a forward pass saved, for people and for programs."""
 
-import io
-from collections import Counter
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from comet.planning.sites import Site
+from comet.planning.sites import CAST, DERIVED, RECOMPUTED, Site
 from comet.training.plot import figure_of
+from comet.training.sizes import readable_bytes
+from comet.training.tables import exact_table, full_table, grouped_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-
-def readable_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:.3g} GiB"
-
-
-def _bound(site: Site) -> str:
-    return "" if site.bound is None else f"{site.bound:.3g} {site.unit}".strip()
+_TREATMENTS = {
+    "exact": "kept",
+    DERIVED: "derived",
+    CAST: "derived",
+    "nothing": "derived",
+    RECOMPUTED: "recomputed",
+}
 
 
 def held_notes(sites: list[Site]) -> list[str]:
@@ -48,14 +39,26 @@ class Report:
     """
 
     def __init__(
-        self, sites: list[Site], policy: str, steps: int, noise: float | None, notes: list[str]
+        self,
+        sites: list[Site],
+        policy: str,
+        steps: int,
+        noise: float | None,
+        notes: list[str],
+        budget: int | None,
     ) -> None:
         self._sites = sites
         self._policy, self._steps, self._notes = policy, steps, notes
         self.raw_bytes = sum(site.raw_bytes for site in sites)
         self.stored_bytes = sum(site.stored_bytes for site in sites)
         self.ratio = max(self.raw_bytes, 1) / max(self.stored_bytes, 1)
-        self.noise = noise
+        self.noise, self.budget = noise, budget
+
+    def _raw_by_treatment(self) -> dict[str, int]:
+        totals = dict.fromkeys(["kept", "derived", "compressed", "recomputed"], 0)
+        for site in self._sites:
+            totals[_TREATMENTS.get(site.form, "compressed")] += site.raw_bytes
+        return totals
 
     @property
     def sites(self) -> list[dict[str, Any]]:
@@ -86,6 +89,8 @@ class Report:
             "stored_bytes": self.stored_bytes,
             "ratio": self.ratio,
             "noise": self.noise,
+            "budget": self.budget,
+            **{f"{name}_bytes": nbytes for name, nbytes in self._raw_by_treatment().items()},
             "notes": list(self._notes),
             "sites": self.sites,
         }
@@ -100,50 +105,22 @@ class Report:
             figure.savefig(path)
         return figure
 
-    def _site_table(self) -> Table:
-        table = Table("module", "read by", "stored as", box=box.SIMPLE_HEAD, pad_edge=False)
-        for title in ("bound", "raw", "stored", "ratio"):
-            table.add_column(title, justify="right")
+    def table(self) -> str:
+        """The report with a row for every site."""
+        return self._text(full_table(self._sites), exact_table(self._sites, is_whole=True))
 
-        def add(*texts: str, raw: int, stored: int) -> None:
-            ratio = f"{raw / stored:.1f}" if stored else ""
-            table.add_row(*map(Text, (*texts, readable_bytes(raw), readable_bytes(stored), ratio)))
-
-        for site in self._sites:
-            add(
-                site.module,
-                ", ".join(site.consumers),
-                f"{site.form}, from {' and '.join(site.origins)}" if site.origins else site.form,
-                _bound(site),
-                raw=site.raw_bytes,
-                stored=site.stored_bytes,
-            )
-        table.add_section()
-        add("total", "", "", "", raw=self.raw_bytes, stored=self.stored_bytes)
-        return table
-
-    def _exact_table(self) -> Table | None:
-        costs: Counter[tuple[str, str]] = Counter()
-        for site in self._sites:
-            if site.reason:
-                costs[", ".join(site.consumers), site.reason] += site.stored_bytes
-        table = Table(
-            "stayed exact", "because", "stored", "of all stored", box=box.SIMPLE_HEAD, pad_edge=False
+    def _text(self, *tables: str) -> str:
+        noise = "" if self.noise is None else f", gradient noise about {self.noise:.2g}"
+        budget = "" if self.budget is None else f" of a budget of {readable_bytes(self.budget)}"
+        parts = ", ".join(f"{name} {readable_bytes(size)}" for name, size in self._raw_by_treatment().items())
+        lead = (
+            f"{self._policy} after {self._steps} steps: held {readable_bytes(self.stored_bytes)}{budget}, "
+            f"{self.ratio:.1f}× smaller{noise}\n"
+            f"Of {readable_bytes(self.raw_bytes)} saved for backward: {parts}"
         )
-        for names, cost in costs.most_common():
-            table.add_row(
-                *map(Text, (*names, readable_bytes(cost), f"{cost / max(self.stored_bytes, 1):.1%}"))
-            )
-        return table if costs else None
+        return "\n\n".join(filter(None, [lead, *tables * bool(self._sites), "\n".join(self._notes)]))
 
     def __str__(self) -> str:
-        console = Console(file=(text := io.StringIO()), width=400, color_system=None, force_jupyter=False)
-        for table in filter(None, (self._site_table(), self._exact_table())):
-            console.print(table)
-        noise = "" if self.noise is None else f", gradient noise about {self.noise:.2g}"
-        summary = f"{self._policy} after {self._steps} steps: {self.ratio:.1f}× smaller{noise}"
-        return "\n".join(
-            [*(line.rstrip() for line in text.getvalue().splitlines()), summary, *self._notes]
-        ).lstrip("\n")
+        return self._text(exact_table(self._sites, is_whole=False), grouped_table(self._sites))
 
     __repr__ = __str__

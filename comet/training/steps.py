@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from dataclasses import replace
 from functools import partial
 from threading import RLock
 
@@ -14,17 +15,21 @@ from comet.measure.watch import Watch
 from comet.planning.sites import Site
 from comet.policies.base import Policy
 from comet.runtime.consumers import Knowledge
+from comet.runtime.deferral import DeferringStorer
 from comet.runtime.deriver import Derivations
 from comet.runtime.devices import Devices
-from comet.runtime.forward import ForwardPass
+from comet.runtime.executor import Executor
+from comet.runtime.forward import WHOLE_MODEL, ForwardPass
 from comet.runtime.hazards import Hazards
+from comet.runtime.idle import IdlePass
 from comet.runtime.modules import ModuleTracker
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.saves import Runtime
 from comet.runtime.site_cache import SiteCache
+from comet.runtime.storer import Storer
 from comet.runtime.tied import tied_weights
+from comet.training.budget import Budget
 
-WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."
 _FAILED_IN_CHECKPOINT = (
     "a backward pass raised while the inputs of checkpointed regions were compressed. If that was a "
     "CheckpointError, a region selects by value in a way that its graph does not show: list the module that "
@@ -73,8 +78,9 @@ class Steps:
         )
         self.window = self.runtime.devices.window
         self.watch = Watch(self.runtime.devices)
-        self.is_calibrating = self._has_alarmed = False
-        self.sites: list[Site] = []  # of the latest forward pass
+        self.budget: Budget | None = None
+        self.is_calibrating = self._has_alarmed = self._is_put_off = False
+        self.sites: list[Site] = []  # of the latest forward pass, or the first that a budget has compressed
         self.count = 0  # of steps
         self.seeds = 0  # drawn so far
         self.backward = -1  # the id of the user's running backward pass
@@ -96,21 +102,43 @@ class Steps:
                 self.watch.choose_layers(model, self.sites)
         return self.watch
 
-    def begin_forward(self, first_node: int) -> ForwardPass:
+    def begin_forward(self, first_node: int) -> ForwardPass | IdlePass:
         with self._lock:
             self._drop_failed_backward()
-            if self.measured is None and (request := self.policy.request()) is not None:
+            if (budget := self.budget) is not None:
+                budget.prepare()
+            # A measured step compresses everything, which a budget with room enough has no need of.
+            may_measure = budget is None or (not budget.accounts and (budget.is_tight or self.is_calibrating))
+            if self.measured is None and may_measure and (request := self.policy.request()) is not None:
                 model = self._model()
                 obstacle = _obstacle_in(model) if request.probes and model is not None else ""
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
+            self._is_put_off = not may_measure and self.measured is None
             if self.measured is not None:
                 self.measured.passes += 1
-            return ForwardPass(self.runtime, first_node, self._next_seed(), self.measured)
+            elif budget is not None and budget.is_roomy:
+                # The trace of a pass's remainder is no plan for any other pass.
+                rest = lambda: self._new_pass(replace(self.runtime, plans=PlanCache()), first_node)  # noqa: E731
+                idle = IdlePass(budget.ledger, budget.input_keys, rest)
+                budget.accounts.append(idle.account)
+                return idle
+            return self._new_pass(self.runtime, first_node)
 
-    def end_forward(self, forward: ForwardPass) -> None:
+    def _new_pass(self, runtime: Runtime, first_node: int) -> ForwardPass:
+        executor = Executor(runtime.sites, self._next_seed(), self.measured)
+        if (budget := self.budget) is None:
+            return ForwardPass(runtime, first_node, Storer(executor, runtime.derivations))
+        storer = DeferringStorer(executor, runtime.derivations, budget.ledger)
+        budget.accounts.append(storer.account)
+        budget.is_roomy = False
+        return ForwardPass(runtime, first_node, storer)
+
+    def end_forward(self, forward: ForwardPass | IdlePass) -> None:
         self.sites = forward.finish()
-        if forward.saves.compiled_whole:
-            self.warn_once(WHOLE_MODEL)
+        if (budget := self.budget) is not None:
+            budget.end_pass(self.sites)
+            if self.measured is None:
+                self.sites = next((a.sites for a in budget.accounts if a.coded or a.bitpacked), self.sites)
 
     def _drop_failed_backward(self, which: int | None = None) -> None:
         """If backward raised, its end callback never ran, so clear the stale state."""
@@ -142,6 +170,8 @@ class Steps:
         internals.after_backward(callback := partial(self._end_backward, current))
         weakref.finalize(callback, self._drop_failed_backward, current).atexit = False
         self.watch.begin_backward()
+        if self.budget is not None and not self.is_calibrating:
+            self.budget.warn_if_unmet(self.warn_once)
         if measured is not None:
             model = self._model()
             measured.begin_backward(() if model is None else model.parameters())
@@ -163,12 +193,16 @@ class Steps:
                 findings = measured.finish(
                     kappa, {} if model is None else internals.sharded_parameters(model)
                 )
+            if self._is_put_off:
+                self.policy.put_off()
             self.policy.learn(self.sites, findings)
+            if self.budget is not None:
+                self.budget.end_step()
             alarm, self.policy.alarm = self.policy.alarm, ""
         if alarm and not (self.is_calibrating or self._has_alarmed):
             self._has_alarmed = True
             self.warn_once(alarm)
-        if self.count == 16 and WHOLE_MODEL not in self.warn_once:
+        if self.count == 16 and self.budget is None and WHOLE_MODEL not in self.warn_once:
             self._warn_of_no_saving()
 
     def _warn_of_no_saving(self) -> None:

@@ -42,4 +42,6 @@ class Tripwire:
         self.was_called, self._count, self._unseen = False, steps.count, 0 if is_seen else self._unseen + 1
         if self._unseen >= _PATIENCE:
             steps.sites, self.note = [], "In the latest steps, " + _NOT_CALLED
+            if steps.budget is not None:
+                steps.budget.accounts = []
             steps.warn_once(_NOT_CALLED)

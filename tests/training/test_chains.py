@@ -109,7 +109,7 @@ def test_the_report_names_the_origins_and_counts_each_storage_once():
     sites = {site["name"]: site for site in report.sites}
     (product,) = (site for site in report.sites if site["module"] == "last")
     assert sorted(sites[name]["readers"] for name in product["derived_from"]) == [["Mul.other"], ["Mul.self"]]
-    assert f"computed again, from {product['derived_from'][0]}" in str(report)
+    assert f"computed again, from {product['derived_from'][0]}" in report.table()
     assert report.raw_bytes == stored.raw_bytes and counts(stored) == (5, 0)
 
 

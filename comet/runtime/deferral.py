@@ -1,0 +1,168 @@
+"""Under a budget, a storage that a forward pass is done with stays exact until the ledger needs its bytes.
+
+The tracer and the replay see no difference, so the same plans serve whatever the budget is.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import ref
+
+from comet import internals
+from comet.codec.statistics import is_freed
+from comet.planning.buffers import lay_out
+from comet.planning.plan import Buffer
+from comet.planning.sites import FITS, Site
+from comet.planning.trace import Consumer
+from comet.runtime.deriver import Derivations
+from comet.runtime.executor import Executor
+from comet.runtime.handle import SPARED, Activation, Geometry, Origin
+from comet.runtime.ledger import Charge, Ledger, Pool
+from comet.runtime.storer import Storer, described
+
+
+class _Deferred(Charge):
+    """Its handles own it. It drops the storer once it has shrunk, since a measured step's leads to nodes."""
+
+    __slots__ = ("flags", "handles", "number", "origin", "storer")
+    storer: "DeferringStorer | None"
+    handles: list[ref[Activation]]
+    number: int  # of its first save
+    origin: Origin | None  # if it can be derived
+    flags: tuple[bool, bool]  # whether it is new, and whether it is held
+
+    def shrink(self) -> None:
+        if (storer := self.storer) is not None:
+            self.storer = None
+            storer.commit(self)
+
+
+class DeferringStorer(Storer):
+    def __init__(self, executor: Executor, derivations: Derivations, ledger: Ledger) -> None:
+        """A measured step defers nothing, since the policy must see every site compressed."""
+        super().__init__(executor, derivations)
+        self._ledger = ledger
+        self._tab, self.account = ledger.open(executor.sites)
+        # Dropping a tensor that is read through a norm's input frees nothing until that has been encoded.
+        self._riders: dict[int, list[ref[_Deferred]]] = {}  # by the number of that input's save
+
+    def derive(
+        self,
+        handles: list[Activation],
+        consumers: tuple[Consumer, ...],
+        views: tuple[Geometry, ...],
+        nbytes: int,
+        is_new: bool,
+        is_held: bool,
+    ) -> bool:
+        origin = handles[0].origin
+        with handles[0].device.active():
+            site = self.deriver.derive(handles, consumers, views, nbytes, only_decide=True)
+        if site is None:
+            return False
+        assert origin is not None and origin.approval is not None
+        rides = origin.approval.decision.gate is not None
+        pool = Pool.LOSSY if rides or origin.first_repeat else Pool.LOSSLESS
+        charge = self._defer(handles, site, pool, origin, (is_new, is_held))
+        if self.executor.observer is not None or (rides and origin.leaves[0].gate is None):
+            charge.shrink()
+        elif rides:
+            self._riders.setdefault(origin.leaves[0].number, []).append(ref(charge))
+        else:
+            self._ledger.offer(charge)
+        self._ledger.make_room()
+        return True
+
+    def encode(
+        self, buffers: Sequence[Buffer], handles: list[Activation], nbytes: int, is_new: bool, is_held: bool
+    ) -> None:
+        last = buffers[-1]
+        site = Site.at(handles[last.lead].place, last.consumers, last.span.shape, nbytes)
+        is_lossy = any(buffer.values is not None and not buffer.reason for buffer in buffers)
+        charge = self._defer(
+            handles, site, Pool.LOSSY if is_lossy else Pool.LOSSLESS, None, (is_new, is_held)
+        )
+        if self.executor.observer is not None or all(buffer.reason for buffer in buffers):
+            charge.shrink()
+        else:
+            self._ledger.offer(charge)
+        self._ledger.make_room()
+
+    def _defer(
+        self,
+        handles: list[Activation],
+        site: Site,
+        pool: Pool,
+        origin: Origin | None,
+        flags: tuple[bool, bool],
+    ) -> _Deferred:
+        charge = _Deferred(self._tab, pool, site.raw_bytes)
+        charge.storer, charge.handles, charge.number = self, list(map(ref, handles)), handles[0].number
+        charge.origin, charge.flags = origin, flags
+        site.stored_bytes, site.raw_bytes, site.reason = site.raw_bytes, site.raw_bytes * flags[0], FITS
+        self.account.spared[charge.number] = site, pool
+        for handle in handles:
+            handle.charge = charge
+            handle.replace(SPARED, (handle.tensor, handle.version))
+        self._retire(handles, site.name)
+        return charge
+
+    def commit(self, charge: _Deferred) -> None:
+        """Gives the handles their tensors back, and stores them as their consumers require by now."""
+        handles = [handle for reference in charge.handles if (handle := reference()) is not None]
+        origin, charge.origin = charge.origin, None
+        if not (handles and handles[0].restore[0].untyped_storage().nbytes()):  # it has been freed in place
+            charge.move(Pool.FINAL, 0)
+            return
+        for handle in handles:
+            for reference in self._riders.pop(handle.number, ()):
+                if (rider := reference()) is not None:
+                    rider.shrink()
+        for handle in handles:
+            handle.tensor, handle.restore = handle.restore[0], None
+            self.waiting[handle.number] = ref(handle)
+        executor, ledger, account, device = self.executor, self._ledger, self.account, handles[0].device
+        before, (consumers, views) = len(executor.sites), described(handles)
+        bitpacks = executor.bitpacks = ledger.bitpack_room > 0 and executor.observer is None
+
+        # After a change in place to an origin, the tensor is stored itself.
+        if origin is not None and not any(map(_has_changed, origin.leaves)):
+            handles[0].origin = origin
+            super().derive(handles, consumers, views, charge.nbytes, *charge.flags)
+        if handles[0].number in self.waiting:
+            super().encode(lay_out(consumers, views), handles, charge.nbytes, *charge.flags)
+
+        sites = executor.sites[before:]
+        del account.spared[charge.number]
+        if charge.pool is Pool.LOSSY:
+            (account.bitpacked if bitpacks else account.coded).extend(sites)
+        # A norm's input that the policy keeps exact also keeps the activation that shows its gate.
+        kept = sum([handle.gate[1].nbytes for handle in handles if handle.gate is not None])
+        recount = partial(_recount, ledger, ref(charge), sites, kept, device.offloads, bitpacks)
+        if device.is_gpu and device.window.flights:
+            charge.move(Pool.IN_FLIGHT, 2 * charge.nbytes)
+            ledger.expect(partial(recount, device.window.mark()))
+        else:
+            recount(None)
+
+
+def _has_changed(leaf: Activation) -> bool:
+    if leaf.tensor is None and leaf.stored is SPARED:
+        return internals.version(leaf.restore[0]) != leaf.version or is_freed(leaf.restore[0])
+    return leaf.is_stale()
+
+
+def _recount(
+    ledger: Ledger,
+    reference: ref[_Deferred],
+    sites: list[Site],
+    nbytes: int,
+    offloads: bool,
+    bitpacks: bool,
+    wait: Callable[[], None] | None,
+) -> None:
+    if wait is not None:
+        wait()
+    nbytes += sum([site.stored_bytes for site in sites if not (offloads and site.is_stream)])
+    ledger.bitpack_room -= nbytes * bitpacks
+    if (charge := reference()) is not None:
+        charge.move(Pool.FINAL, nbytes)

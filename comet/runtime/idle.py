@@ -1,0 +1,92 @@
+"""A forward pass for which the budget has ample room. It keeps every tensor, and only counts their bytes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from comet import internals
+from comet.planning.sites import FITS, Site
+from comet.runtime.forward import ForwardPass
+from comet.runtime.functions import holds_parameter, return_parameters
+from comet.runtime.handle import Handle
+from comet.runtime.hazards import all_saved, nodes_behind
+from comet.runtime.ledger import Ledger, Pool, Tab
+
+IDLE_SHARE = 0.5
+"""Of the budget. What an idle pass keeps can never shrink, so it leaves the rest to what may follow."""
+
+_FINAL = Pool.FINAL
+
+
+class _Counted(Handle):
+    """The first save of a storage, which backward is the last to drop."""
+
+    __slots__ = ("key", "nbytes", "tab")
+
+    def __init__(self, tensor: Tensor, tab: Tab, key: int, nbytes: int) -> None:
+        self.tensor, self.version = tensor, internals.version(tensor)
+        self.tab, self.key, self.nbytes = tab, key, nbytes
+        tab.totals[_FINAL] += nbytes
+        tab.keys.add(key)
+
+    def __del__(self) -> None:
+        self.tab.totals[_FINAL] -= self.nbytes
+        self.tab.keys.discard(self.key)
+
+
+class IdlePass:
+    def __init__(self, ledger: Ledger, inputs: Iterable[int], trace: Callable[[], ForwardPass]) -> None:
+        """`inputs` are the keys of storages that the caller holds anyway.
+
+        If the pass outgrows its room, `trace` makes one for the rest.
+        """
+        self._site = Site.at(("", 0), ("all tensors",), (), 0)
+        self._site.reason = FITS
+        self._tab, self.account = ledger.open([self._site])
+        self._room = IDLE_SHARE * ledger.limit - ledger.held
+        self._trace, self._next_node = trace, internals.next_sequence_number()
+        self._rest: ForwardPass | None = None
+        self._function_saves_parameter = False
+        self._tab.keys.update(inputs)
+
+    def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
+        if self._rest is not None:
+            return self._rest.save(tensor, frame)
+        if isinstance(tensor, nn.Parameter):
+            self._function_saves_parameter |= frame is not None and internals.is_function_call(frame)
+            return Handle(tensor)
+        if type(internals.viewed(tensor)) is nn.Parameter:
+            return Handle(tensor)
+        storage = internals.storage_of(tensor) if type(tensor) is Tensor else None
+        if storage is None or (key := internals.storage_key(storage)) in self._tab.keys:
+            return Handle(tensor.detach())
+        site, nbytes = self._site, storage.nbytes()
+        if site.raw_bytes + nbytes > self._room:
+            self._rest = self._trace()
+            return self._rest.save(tensor, frame)
+        site.stored_bytes = site.raw_bytes = site.raw_bytes + nbytes
+        return _Counted(tensor.detach(), self._tab, key, nbytes)
+
+    @property
+    def next_node(self) -> int:
+        return self._next_node if self._rest is None else self._rest.next_node
+
+    def take_results(self, nodes: Sequence[Node]) -> None:
+        self._next_node = internals.next_sequence_number()
+        if self._rest is not None:
+            self._rest.take_results(nodes)
+        elif self._function_saves_parameter and nodes:
+            self._function_saves_parameter = False
+            for node in nodes_behind(nodes):
+                function = internals.function_of(node)
+                if (
+                    function
+                    and not internals.is_compiled(function)
+                    and any(map(holds_parameter, all_saved(node)))
+                ):
+                    return_parameters(type(node))
+
+    def finish(self) -> list[Site]:
+        return self.account.sites if self._rest is None else self._rest.finish()

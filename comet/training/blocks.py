@@ -1,0 +1,141 @@
+"""Chooses the blocks to checkpoint: as few as let a step fit the budget once all else is compressed.
+
+This alone must be chosen ahead, from what earlier steps took. So the first step checkpoints every block, and
+later ones release as many as there has proved to be room for.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from comet.planning.sites import Site
+
+_RELEASE_UNDER, _ADD_OVER = 0.95, 0.98  # shares of the budget, apart so that the choice stays put
+_MARGIN = 1.5  # on the bytes of a block that has never been released
+_ASSUMED_RATE = 0.5
+_NEAR = 0.8  # of the largest input, from which a step's figures are taken for that one's
+_PATIENCE = 64  # steps without such an input, after which the sizes at hand count as the largest
+
+
+@dataclass(eq=False)
+class Block:
+    """Its bytes are those of one call with the largest input."""
+
+    name: str
+    size: int = 0  # the values of that input
+    raw: float = 0  # what it saves
+    rate: float | None = None  # the share of that which compression leaves
+    kept: float = 0  # what a checkpoint stores
+    repeats: deque[float] = field(default_factory=lambda: deque([1.0], 16))  # its calls in the latest steps
+    calls: list[tuple[int, bool]] = field(default_factory=list)  # in this step: the size, and if checkpointed
+
+    def resize(self, size: int) -> None:
+        factor = size / (self.size or size)
+        self.size, self.raw, self.kept = size, self.raw * factor, self.kept * factor
+
+
+class Chooser:
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self.blocks = blocks
+        self._base: float | None = None  # the least bytes outside the blocks, in a step of the largest size
+        self._head = self._head_now = 0.0  # those of them that come before the first block
+        self._rate = _ASSUMED_RATE  # of the blocks that have been released
+        self._counts: dict[float, int] = {}  # of checkpointed blocks, by the step's scale
+        self._chosen: dict[float, set[Block]] = {}
+        self._owners: dict[str, Block | None] = {block.name: block for block in blocks}
+        self._limit = self._carried = 0.0
+        self._age, self._has_begun = 0, False
+
+    @property
+    def has_released(self) -> bool:
+        """Whether this step has run a block as it is, although checkpointing it would have saved memory."""
+        return any(
+            not is_checkpointed and self._cost(block) > block.kept
+            for block in self.blocks
+            for _, is_checkpointed in block.calls
+        )
+
+    def begin(self, limit: int, carried: float) -> None:
+        """`carried` is the least that earlier steps' saves still hold."""
+        self._limit, self._carried, self._chosen, self._has_begun = limit, carried, {}, False
+        for block in self.blocks:
+            block.calls = []
+
+    def decide(self, block: Block, size: int, least: float) -> bool:
+        """Whether to checkpoint this call, given the `least` that the saves so far could hold."""
+        if not self._has_begun:
+            self._has_begun, self._head_now = True, least - self._carried
+        if self._base is None or not block.size:
+            is_checkpointed = True
+        else:
+            # Smaller steps share a few choices, and so a few plans. Bytes may grow with a length's square.
+            ratio = size / block.size
+            scale = ratio**2 if ratio > 1 else 2.0 ** math.ceil(math.log2(ratio))
+            is_checkpointed = block in self._choice(scale) or self._would_overflow(block, scale, least)
+        block.calls.append((size, is_checkpointed))
+        return is_checkpointed
+
+    def _cost(self, block: Block) -> float:
+        return block.raw * (min(1, _MARGIN * self._rate) if block.rate is None else block.rate)
+
+    def _would_overflow(self, block: Block, scale: float, least: float) -> bool:
+        """Whether the step takes so much more than was foreseen that later checkpoints would be too late."""
+        later = self.blocks[self.blocks.index(block) + 1 :]
+        tail = max((self._base or 0) / max(block.repeats) - self._head, 0) + sum(
+            [other.kept for other in later]
+        )
+        return self._cost(block) > block.kept and least + scale * (self._cost(block) + tail) > self._limit
+
+    def _choice(self, scale: float) -> set[Block]:
+        """The largest go first, and of equal ones the earliest, which backward reaches with the most room."""
+        if scale not in self._chosen:
+            order = sorted((b for b in self.blocks if self._cost(b) > b.kept), key=lambda block: -block.raw)
+            needs = [(self._base or 0) + sum(self._cost(b) * max(b.repeats) for b in self.blocks)]
+            for block in order:
+                needs.append(needs[-1] - (self._cost(block) - block.kept) * max(block.repeats))
+
+            def fewest_within(share: float) -> int:
+                room = (share * self._limit - self._carried) / scale
+                return next((count for count, need in enumerate(needs) if need <= room), len(order))
+
+            count = self._counts.get(scale, len(order))
+            count = max(min(count, fewest_within(_RELEASE_UNDER)), fewest_within(_ADD_OVER))
+            if scale <= 1:
+                self._counts[scale] = count
+            self._chosen[scale] = set(order[:count])
+        return self._chosen[scale]
+
+    def _owner(self, module: str) -> Block | None:
+        if module and module not in self._owners:
+            caller, is_outside, _ = module.partition(".>")
+            self._owners[module] = self._owner(caller if is_outside else module.rpartition(".")[0])
+        return self._owners.get(module)
+
+    def learn(self, least: Iterable[tuple[Site, float]]) -> None:
+        """Takes each site of the step that has ended, with the fewest bytes that it could have taken."""
+        if not (called := [block for block in self.blocks if block.calls]):
+            return
+        self._age += 1
+        lead = called[0]
+        for block in called:
+            block.repeats.append(sum(size for size, _ in block.calls) / block.calls[0][0])
+            if (largest := max(block.calls)[0]) > block.size or self._age > _PATIENCE:
+                block.resize(largest)
+        if self._base is not None and max(lead.calls)[0] < _NEAR * lead.size:
+            return
+
+        totals: Counter[Block | None] = Counter()
+        for site, nbytes in least:
+            totals[self._owner(site.module)] += int(nbytes)
+        for block in called:
+            per_call = totals[block] * block.size / sum(size for size, _ in block.calls)
+            if all(is_checkpointed for _, is_checkpointed in block.calls):
+                block.kept = per_call
+            elif block.raw and not any(is_checkpointed for _, is_checkpointed in block.calls):
+                block.rate = per_call / block.raw
+        if known := [block for block in self.blocks if block.rate is not None]:
+            self._rate = sum(map(self._cost, known)) / sum(block.raw for block in known)
+        work = sum(size for size, _ in lead.calls) / lead.size
+        self._base, self._age = totals[None] / work * max(lead.repeats), 0
+        self._head = self._head_now * lead.size / lead.calls[0][0]

@@ -1,0 +1,175 @@
+"""`budget=`: decides as each step begins how much work it needs, and says if the budget is not met."""
+
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor, nn
+
+from comet import internals
+from comet.planning.sites import UNCHARGED, Site
+from comet.runtime.idle import IDLE_SHARE
+from comet.runtime.ledger import Account, Ledger
+from comet.runtime.saves import Runtime
+from comet.training.card import room_for
+from comet.training.forecast import Demand, Forecast
+from comet.training.recompute import Recomputer
+from comet.training.sizes import readable_bytes
+
+_BACKWARD_COPIES = 4  # of the largest saved tensor, or recomputed block, that backward may hold at once
+_LEEWAY = 1.03  # on the least budget, since sizes vary from step to step
+
+
+def _repeated_layers(sites: list[Site]) -> tuple[str, int]:
+    """The pattern of the list of layers that holds the most, and its bytes."""
+    totals: Counter[str] = Counter()
+    for site in sites:
+        if (found := re.match(r"((?:\w+\.)*?)\d+(\.|$)", site.module)) and not site.is_region_input:
+            totals[found[1] + "*"] += site.stored_bytes
+    return totals.most_common(1)[0] if totals else ("", 0)
+
+
+class Budget:
+    def __init__(
+        self, limit: int | None, model: nn.Module, blocks: dict[str, nn.Module], runtime: Runtime
+    ) -> None:
+        """Without a `limit`, each step gets what the GPU has room for."""
+        self.ledger = Ledger(limit or 0)
+        self.accounts: list[Account] = []  # of this step's passes
+        self.most_held = 0  # at the end of any of them
+        self.input_keys: set[int] = set()  # of the storages of the latest call's inputs
+        self.is_roomy = False  # the next pass can keep everything
+        self.is_tight = False  # this step is expected to need lossy compression
+        self._is_auto, self._model = limit is None, weakref.ref(model)
+        self._recomputer = Recomputer(blocks, runtime) if blocks else None
+        self._forecast, self._size = Forecast(), 0
+        self._expected: tuple[Demand, Demand] | None = None
+        self._is_over, self._steps = True, 0
+        self._warned: set[bool] = set()
+
+    def recomputing(self, pack: object) -> AbstractContextManager[None]:
+        """The context for the region that has this pack hook."""
+        return nullcontext() if self._recomputer is None else self._recomputer.within(pack, self._least)
+
+    def _least(self) -> float | None:
+        self.prepare()
+        return None if self.is_roomy else self.ledger.least
+
+    def _has_ended(self) -> bool:
+        """A step also ends if its graphs are dropped without a backward pass."""
+        return self._is_over or (bool(self.accounts) and not any(account.tab() for account in self.accounts))
+
+    def see_call(self, inputs: Iterable[Tensor]) -> None:
+        inputs = list(inputs)
+        storages = [internals.storage_of(x) for x in inputs if type(x) is Tensor]
+        self.input_keys = {internals.storage_key(storage) for storage in storages if storage is not None}
+        size = sum([x.numel() for x in inputs])
+        if self._has_ended() or not self.accounts:
+            self._begin(size)
+        elif self.is_roomy:
+            self.is_roomy = self._has_ample_room(self._forecast.range_for(max(size, self._size)))
+
+    def prepare(self) -> None:
+        """For work that may come before any call of the model."""
+        if self._has_ended():
+            self._begin(0)
+
+    def _has_ample_room(self, expected: tuple[Demand, Demand] | None) -> bool:
+        return expected is not None and self.ledger.held + expected[1].raw <= IDLE_SHARE * self.ledger.limit
+
+    def _begin(self, size: int) -> None:
+        ledger, recomputer = self.ledger, self._recomputer
+        expected = self._expected = self._forecast.range_for(size)
+        ledger.reserved = ledger.bitpack_room = 0
+        if self._is_auto and (model := self._model()) is not None:
+            backward = None if expected is None else _BACKWARD_COPIES * expected[1].largest
+            ledger.limit = room_for(model, ledger.held, self._steps > 1, backward)
+        self.accounts, self.most_held, self._size, self._is_over = [], 0, size, False
+        self.is_roomy = self._has_ample_room(expected)
+        self.is_tight = expected is not None and ledger.held + expected[0].lossless > ledger.limit
+        # A bitpacked stream cannot shrink again, so there must be room for the forecast to be half the truth.
+        if expected is not None and not (recomputer and recomputer.sites):
+            ledger.bitpack_room = int(ledger.limit - ledger.least - 2 * expected[1].least)
+        if recomputer is not None:
+            recomputer.sites = []
+            recomputer.chooser.begin(ledger.limit, ledger.least)
+
+    def end_pass(self, sites: list[Site]) -> None:
+        ledger = self.ledger
+        ledger.reserved += sum([site.stored_bytes for site in sites if site.consumers[0] in UNCHARGED])
+        ledger.make_room()
+        self.most_held = max(self.most_held, ledger.held)
+
+    def sites(self) -> list[Site]:
+        """Of all this step's passes."""
+        found = [] if self._recomputer is None else self._recomputer.sites
+        for account in self.accounts:
+            found = [*found, *account.sites, *[site for site, _ in account.spared.values()]]
+        return found
+
+    def end_step(self) -> None:
+        if self._is_over:  # a second backward pass through the same graph
+            return
+        ledger, accounts = self.ledger, self.accounts
+        ledger.land()
+        self._is_over, self._steps = True, self._steps + 1
+        coded = [site for account in accounts for site in account.coded]
+        if raw := sum([site.raw_bytes for site in coded]):
+            ledger.rate = min(1, sum([site.stored_bytes for site in coded]) / raw)
+        least = [pair for account in accounts for pair in account.least(ledger.rate)]
+        if self._recomputer is not None:
+            self._recomputer.chooser.learn(least)
+        sites = self.sites()
+        largest = max([site.raw_bytes for site in sites if site.shape], default=0)
+        demand = Demand(
+            sum([site.raw_bytes for site in sites]),
+            sum([account.lossless for account in accounts]),
+            sum([nbytes for _, nbytes in least]),
+            largest or (self._expected[1].largest if self._expected else 0),
+        )
+        self._forecast.record(self._size, demand)
+
+    def warn_if_unmet(self, warn: Callable[[str], None]) -> None:
+        """Once, and once more only if checkpointing could still help the first time."""
+        if self.most_held > self.ledger.limit and (kind := self._can_checkpoint_more()) not in self._warned:
+            self._warned.add(kind)
+            warn(self.shortfall())
+
+    def _can_checkpoint_more(self) -> bool:
+        return self._recomputer is not None and self._recomputer.chooser.has_released
+
+    def shortfall(self) -> str:
+        """Empty if the latest step kept the budget."""
+        if self.most_held <= self.ledger.limit:
+            return ""
+        limit, held = readable_bytes(self.ledger.limit), readable_bytes(self.most_held)
+        if self._can_checkpoint_more():
+            return (
+                f"a step held {held}, over the budget of {limit}, since it saved more than earlier steps had "
+                "suggested. Later steps like it will checkpoint more blocks."
+            )
+        text = (
+            f"the budget of {limit} cannot be met at the policy's noise level, which holds. The least budget "
+            f'that would do is "{readable_bytes(_LEEWAY * self.most_held)}".'
+        )
+        if self._steps <= 1:
+            text += " The first steps need the most, unless compressor.calibrate() has settled the bounds."
+        return f"{text} {self._advice()}"
+
+    def _advice(self) -> str:
+        if self._recomputer is not None and self._recomputer.sites:
+            return "Every block in `recompute` that it helps to checkpoint is checkpointed already."
+        if self._recomputer is not None:
+            return (
+                "No block in `recompute` could be checkpointed: they run within a checkpoint or compiled "
+                "code, or are not called."
+            )
+        pattern, nbytes = _repeated_layers(self.sites())
+        if not nbytes:
+            return "With recompute=, comet could also checkpoint blocks, and keep their inputs alone."
+        return (
+            f'With recompute="{pattern}", comet could also checkpoint those blocks, and keep their '
+            f"compressed inputs in place of {readable_bytes(nbytes)}."
+        )

@@ -1,0 +1,150 @@
+"""`recompute=`: steps into the calls of the blocks that may be checkpointed, while a region is open."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakSet, ref
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from comet import internals
+from comet.planning.sites import RECOMPUTED, Site
+from comet.runtime.modules import Modules, in_exact_region, matching
+from comet.runtime.saves import Runtime
+from comet.training.arguments import tensors_in
+from comet.training.blocks import Block, Chooser
+from comet.training.checkpointing import checkpointed
+
+NEEDS_BUDGET = 'recompute checkpoints blocks only to meet a budget: give one too, such as budget="6GiB"'
+
+
+def outermost_blocks(model: nn.Module, recompute: Modules, names_from: nn.Module) -> dict[str, nn.Module]:
+    """By their names. A list or a dict of modules is never called, so it stands for those in it."""
+    matches = set(matching("recompute", recompute, model, names_from))
+    if strangers := matches - set(names_from.modules()):
+        raise ValueError(f"recompute: a {type(strangers.pop()).__name__} is not part of the model")
+    blocks: dict[nn.Module, str] = {}
+
+    def search(module: nn.Module, path: str, is_named: bool) -> None:
+        for name, child in module.named_children():
+            if (is_named or child in matches) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+                blocks.setdefault(child, path + name)
+            else:
+                search(child, f"{path}{name}.", is_named or child in matches)
+
+    # Checkpointing the whole model would save nothing at the peak, so it too stands for its children.
+    search(model, "", model in matches)
+    if matches and not blocks:
+        raise ValueError("recompute names no block within the model: name its layers")
+    return {name: module for module, name in blocks.items()}
+
+
+def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **kwargs: Any) -> Any:
+    """Adds up what the block would have saved, on the way to the checkpoint's own hooks."""
+    hooks, total = internals.active_hooks(), 0
+    if hooks is None or internals.backward_id() != -1:
+        return call(*args, **kwargs)
+    seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_in((args, kwargs)))))
+
+    @internals.never_compiled
+    def pack(tensor: Tensor) -> Any:
+        nonlocal total
+        if (storage := _storage_of(tensor)) is not None and storage not in seen:
+            seen.add(storage)
+            total += storage.nbytes()
+        return hooks.pack_hook(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, hooks.unpack_hook):
+        result = call(*args, **kwargs)
+    block.resize(size)
+    block.raw = total
+    return result
+
+
+def _storage_of(tensor: Tensor) -> UntypedStorage | None:
+    is_plain = type(tensor) is Tensor and not isinstance(internals.viewed(tensor), nn.Parameter)
+    return internals.storage_of(tensor) if is_plain else None
+
+
+class _BlockCall:
+    """Stands in for a block's call."""
+
+    def __init__(self, recomputer: "Recomputer", block: Block, module: nn.Module) -> None:
+        self.block, self.module = block, ref(module)
+        self.inner: Callable[..., Any] | None = None
+        self._recomputer = ref(recomputer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, recomputer = self.module(), self._recomputer()
+        assert module is not None and recomputer is not None
+        call = self.inner or internals.plain_call(module)
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        called = next(internals.running_modules(internals.frame_at(0).f_back), module)
+        if called is not module:  # a replica that DataParallel made
+            return internals.plain_call(called)(*args, **kwargs)
+        return recomputer.run(self.block, module, call, args, kwargs)
+
+
+class Recomputer:
+    def __init__(self, blocks: dict[str, nn.Module], runtime: Runtime) -> None:
+        self.chooser = Chooser([Block(name) for name in blocks])
+        self.sites: list[Site] = []  # one for each call that this step has checkpointed
+        self._calls = list(map(partial(_BlockCall, self), self.chooser.blocks, blocks.values()))
+        self._runtime = runtime
+        self._regions: dict[object, Callable[[], float | None]] = {}  # by their pack hooks
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def within(self, pack: object, least: Callable[[], float | None]) -> Iterator[None]:
+        """`least` gives the fewest bytes that the saves so far could hold, or None if there is ample room."""
+        with self._lock:
+            if not self._regions:
+                for call in self._calls:
+                    if (module := call.module()) is not None:
+                        call.inner = internals.call_override(module)
+                        internals.set_call_override(module, call)
+            self._regions[pack] = least
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._regions[pack]
+                for call in () if self._regions else self._calls:
+                    if (module := call.module()) is not None and internals.call_override(module) is call:
+                        internals.set_call_override(module, call.inner)
+                    call.inner = None
+
+    def run(
+        self, block: Block, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Within the user's own checkpoint or `comet.exact()`, other hooks than the region's are active."""
+        ask = self._regions.get(internals.active_pack_hook())
+        if (
+            ask is None
+            or not torch.is_grad_enabled()
+            or internals.backward_id() != -1
+            or (least := ask()) is None
+        ):
+            return call(*args, **kwargs)
+        size = next((x.numel() for x in tensors_in((args, kwargs))), 1) or 1
+        if not block.size and any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+            return call(*args, **kwargs)
+        if not self.chooser.decide(block, size, least):
+            return call(*args, **kwargs)
+
+        if size > block.size:
+            call = partial(_counting, call, block, size)
+        modules = self._runtime.modules
+        token = in_exact_region.set(modules.excludes_any and modules.excludes_part_of(module))
+        try:
+            result = checkpointed(module, call, args, kwargs, self._runtime.devices)
+        finally:
+            in_exact_region.reset(token)
+        site = Site.at((block.name, 0), ("checkpoint.block",), (size,), int(block.raw * size / block.size))
+        site.form = RECOMPUTED
+        self.sites.append(site)
+        return result
