@@ -23,10 +23,11 @@ from comet.runtime.storer import Storer, described
 class _Deferred(Charge):
     """Its handles own it. It drops the storer once it has shrunk, since a measured step's leads to nodes."""
 
-    __slots__ = ("flags", "handles", "number", "origin", "storer")
+    __slots__ = ("flags", "handles", "number", "origin", "size", "storer")
     storer: "DeferringStorer | None"
     handles: list[ref[Activation]]
     number: int  # of its first save
+    size: int  # of the storage, which a later charge for the same one may have taken over
     origin: Origin | None  # if it can be derived
     flags: tuple[bool, bool]  # whether it is new, and whether it is held
 
@@ -44,6 +45,7 @@ class DeferringStorer(Storer):
         self._tab, self.account = ledger.open(executor.sites)
         # Dropping a tensor that is read through a norm's input frees nothing until that has been encoded.
         self._riders: dict[int, list[ref[_Deferred]]] = {}  # by the number of that input's save
+        self._latest: dict[int, ref[_Deferred]] = {}  # by the key of its storage
 
     def derive(
         self,
@@ -97,7 +99,11 @@ class DeferringStorer(Storer):
     ) -> _Deferred:
         charge = _Deferred(self._tab, pool, site.raw_bytes)
         charge.storer, charge.handles, charge.number = self, list(map(ref, handles)), handles[0].number
-        charge.origin, charge.flags = origin, flags
+        charge.origin, charge.flags, charge.size = origin, flags, site.raw_bytes
+        key = internals.storage_key(handles[0].held.untyped_storage())
+        if not flags[0] and key in self._latest:
+            self._take_over(self._latest[key](), charge)
+        self._latest[key] = ref(charge)
         site.stored_bytes, site.raw_bytes, site.reason = site.raw_bytes, site.raw_bytes * flags[0], FITS
         self.account.spared[charge.number] = site, pool
         for handle in handles:
@@ -105,6 +111,13 @@ class DeferringStorer(Storer):
             handle.replace(SPARED, (handle.tensor, handle.version))
         self._retire(handles, site.name)
         return charge
+
+    def _take_over(self, earlier: _Deferred | None, charge: _Deferred) -> None:
+        """A storage that is saved again while it is still exact counts once, and shrinks as a whole."""
+        if earlier is not None and earlier.storer is not None:
+            earlier.move(earlier.pool, 0)
+            self.account.spared[earlier.number][0].stored_bytes = 0
+            self._riders.setdefault(charge.number, []).append(ref(earlier))
 
     def commit(self, charge: _Deferred) -> None:
         """Gives the handles their tensors back, and stores them as their consumers require by now."""
@@ -127,9 +140,9 @@ class DeferringStorer(Storer):
         # After a change in place to an origin, the tensor is stored itself.
         if origin is not None and not any(map(_has_changed, origin.leaves)):
             handles[0].origin = origin
-            super().derive(handles, consumers, views, charge.nbytes, *charge.flags)
+            super().derive(handles, consumers, views, charge.size, *charge.flags)
         if handles[0].number in self.waiting:
-            super().encode(lay_out(consumers, views), handles, charge.nbytes, *charge.flags)
+            super().encode(lay_out(consumers, views), handles, charge.size, *charge.flags)
 
         sites = executor.sites[before:]
         del account.spared[charge.number]
@@ -139,7 +152,7 @@ class DeferringStorer(Storer):
         kept = sum([handle.gate[1].nbytes for handle in handles if handle.gate is not None])
         recount = partial(_recount, ledger, ref(charge), sites, kept, device.offloads, bitpacks)
         if device.is_gpu and device.window.flights:
-            charge.move(Pool.IN_FLIGHT, 2 * charge.nbytes)
+            charge.move(Pool.IN_FLIGHT, 2 * charge.size)
             ledger.expect(partial(recount, device.window.mark()))
         else:
             recount(None)

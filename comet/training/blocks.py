@@ -13,7 +13,6 @@ from comet.planning.sites import Site
 
 _RELEASE_UNDER, _ADD_OVER = 0.95, 0.98  # shares of the budget, apart so that the choice stays put
 _MARGIN = 1.5  # on the bytes of a block that has never been released
-_ASSUMED_RATE = 0.5
 _NEAR = 0.8  # of the largest input, from which a step's figures are taken for that one's
 _PATIENCE = 64  # steps without such an input, after which the sizes at hand count as the largest
 
@@ -25,6 +24,7 @@ class Block:
     name: str
     size: int = 0  # the values of that input
     raw: float = 0  # what it saves
+    opaque: float = 0  # the share of that which is known ahead to have no rule for a lossy stream
     rate: float | None = None  # the share of that which compression leaves
     kept: float = 0  # what a checkpoint stores
     repeats: deque[float] = field(default_factory=lambda: deque([1.0], 16))  # its calls in the latest steps
@@ -40,7 +40,7 @@ class Chooser:
         self.blocks = blocks
         self._base: float | None = None  # the least bytes outside the blocks, in a step of the largest size
         self._head = self._head_now = 0.0  # those of them that come before the first block
-        self._rate = _ASSUMED_RATE  # of the blocks that have been released
+        self._rate = 1.0  # of the blocks that have been released, or before that of all other tensors
         self._counts: dict[float, int] = {}  # of checkpointed blocks, by the step's scale
         self._chosen: dict[float, set[Block]] = {}
         self._owners: dict[str, Block | None] = {block.name: block for block in blocks}
@@ -77,7 +77,9 @@ class Chooser:
         return is_checkpointed
 
     def _cost(self, block: Block) -> float:
-        return block.raw * (min(1, _MARGIN * self._rate) if block.rate is None else block.rate)
+        if block.rate is not None:
+            return block.raw * block.rate
+        return block.raw * min(1, block.opaque + _MARGIN * self._rate)
 
     def _would_overflow(self, block: Block, scale: float, least: float) -> bool:
         """Whether the step takes so much more than was foreseen that later checkpoints would be too late."""
@@ -112,8 +114,10 @@ class Chooser:
             self._owners[module] = self._owner(caller if is_outside else module.rpartition(".")[0])
         return self._owners.get(module)
 
-    def learn(self, least: Iterable[tuple[Site, float]]) -> None:
-        """Takes each site of the step that has ended, with the fewest bytes that it could have taken."""
+    def learn(self, least: Iterable[tuple[Site, float]], rate: float) -> None:
+        """Takes each site of the step that has ended, with the fewest bytes that it could have taken, and the
+        share that compression left of those that it was applied to.
+        """
         if not (called := [block for block in self.blocks if block.calls]):
             return
         self._age += 1
@@ -136,6 +140,8 @@ class Chooser:
                 block.rate = per_call / block.raw
         if known := [block for block in self.blocks if block.rate is not None]:
             self._rate = sum(map(self._cost, known)) / sum(block.raw for block in known)
+        else:
+            self._rate = rate
         work = sum(size for size, _ in lead.calls) / lead.size
         self._base, self._age = totals[None] / work * max(lead.repeats), 0
         self._head = self._head_now * lead.size / lead.calls[0][0]

@@ -120,7 +120,7 @@ class Budget:
             ledger.rate = min(1, sum([site.stored_bytes for site in coded]) / raw)
         least = [pair for account in accounts for pair in account.least(ledger.rate)]
         if self._recomputer is not None:
-            self._recomputer.chooser.learn(least)
+            self._recomputer.chooser.learn(least, ledger.rate)
         sites = self.sites()
         largest = max([site.raw_bytes for site in sites if site.shape], default=0)
         demand = Demand(

@@ -44,23 +44,25 @@ def outermost_blocks(model: nn.Module, recompute: Modules, names_from: nn.Module
 
 def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **kwargs: Any) -> Any:
     """Adds up what the block would have saved, on the way to the checkpoint's own hooks."""
-    hooks, total = internals.active_hooks(), 0
+    hooks, total, opaque = internals.active_hooks(), 0, 0
     if hooks is None or internals.backward_id() != -1:
         return call(*args, **kwargs)
     seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_in((args, kwargs)))))
 
     @internals.never_compiled
     def pack(tensor: Tensor) -> Any:
-        nonlocal total
+        nonlocal total, opaque
         if (storage := _storage_of(tensor)) is not None and storage not in seen:
             seen.add(storage)
             total += storage.nbytes()
+            if not tensor.is_floating_point() or internals.is_function_call(internals.frame_at(1)):
+                opaque += storage.nbytes()
         return hooks.pack_hook(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, hooks.unpack_hook):
         result = call(*args, **kwargs)
     block.resize(size)
-    block.raw = total
+    block.raw, block.opaque = total, opaque / max(total, 1)
     return result
 
 

@@ -1,0 +1,235 @@
+"""`recompute=`: as few blocks as fit are checkpointed, and nothing but the memory shows it."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import comet
+from comet.policies import FixedBound
+from tests.integrations.common import comet_warnings, conv_block, mlp_block
+from tests.training.gradients import flat_gradient, gradient, noise_between
+from tests.training.test_budget import SLACK, Tower, held_by_step, plain_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore:comet.*budget")
+
+
+def recomputed(compressor):
+    return [site["module"] for site in compressor.report().sites if site["form"] == "checkpointed"]
+
+
+class Net(nn.Module):
+    def __init__(self, block, shape, call=lambda block, x: block(x)):
+        super().__init__()
+        self.scale, self.blocks = nn.Parameter(torch.ones(shape[-1])), nn.ModuleList(block() for _ in range(3))
+        self.x, self.call = torch.randn(shape), call
+
+    def forward(self):
+        x = self.x * self.scale
+        for block in self.blocks:
+            x = self.call(block, x)
+        return (x.float() - self.x).square().mean()
+
+
+class Keywords(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+
+    def forward(self, *, hidden, options, use_reentrant, debug=None):
+        return super().forward(hidden * options["factor"]).tanh() * use_reentrant + options["shift"][0]
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(64, 4), nn.ModuleList(mlp_block() for _ in range(4))
+
+    def forward(self, x):
+        weights, chosen = self.router(x).softmax(-1).max(-1)
+        for index, expert in enumerate(self.experts):
+            (rows,) = torch.where(chosen == index)
+            x = x.index_add(0, rows, expert(x[rows]) * weights[rows, None])
+        return x
+
+
+class Stateful(nn.Linear):
+    """It counts its calls, draws from Python's generator, and keeps a running mean that it uses."""
+
+    def __init__(self):
+        super().__init__(64, 64)
+        self.calls = 0
+        self.register_buffer("mean", torch.zeros(64))
+
+    def forward(self, x):
+        self.calls += 1
+        self.mean.lerp_(x.detach().mean(0), 0.5)
+        return (super().forward(x - self.mean) * random.uniform(0.5, 1.5) * (1 + self.calls % 2)).tanh()
+
+
+def _by_keyword(block, x):
+    return block(hidden=x, options={"factor": 0.5, "shift": [x]}, use_reentrant=2.0, debug="any")
+
+
+NETS = {
+    "dropout": lambda: Net(lambda: nn.Sequential(mlp_block(), nn.Dropout(0.3), nn.Tanh()), (256, 64)),
+    "batch norm": lambda: Net(conv_block, (8, 8, 16, 16)),
+    "keywords": lambda: Net(Keywords, (256, 64), _by_keyword),
+    "experts": lambda: Net(Routed, (512, 64)),
+    "state": lambda: Net(Stateful, (256, 64)),
+    "in place": lambda: Net(lambda: nn.Sequential(nn.ReLU(inplace=True), mlp_block()), (256, 64)),
+    "spectral norm": lambda: Net(
+        lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)), nn.GELU()), (256, 64)
+    ),
+    "twice": lambda: Net(mlp_block, (256, 64), lambda block, x: block(block(x) + x)),
+}
+
+
+@pytest.mark.parametrize(("name", "autocast"), [*[(name, None) for name in NETS], ("dropout", torch.bfloat16)])
+def test_a_block_runs_again_as_it_ran_and_leaves_no_trace(name, autocast):
+    model = NETS[name]()
+    twin = copy.deepcopy(model)
+    compressor = comet.attach(model, FixedBound(abs_error=0), budget=0, recompute="blocks")
+    for step in range(3):
+        results = []
+        for net in (model, twin):
+            random.seed(step)
+            results.append((gradient(net, autocast=autocast, seed=step), random.random(), torch.rand(1)))
+        assert noise_between(results[0][0], results[1][0]) < (1e-4 if autocast else 1e-10)
+        assert results[0][1:] == results[1][1:]
+        assert all(map(torch.equal, model.buffers(), twin.buffers()))
+        assert getattr(model.blocks[0], "calls", 0) == getattr(twin.blocks[0], "calls", 0)
+        if step == 0:
+            assert set(recomputed(compressor)) == {"blocks.0", "blocks.1", "blocks.2"}
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_with_compressed_inputs_the_noise_holds(name):
+    model = NETS[name]()
+    twin = copy.deepcopy(model)
+    comet.attach(model, budget=0, recompute=model.blocks)
+    for step in range(4):
+        gradients = []
+        for net in (model, twin):
+            random.seed(step)
+            gradients.append(gradient(net, seed=step))
+        assert noise_between(*gradients) < 0.1
+
+
+def test_it_takes_as_few_blocks_as_fit():
+    model = Tower(8)
+    exact, raw = gradient(model), plain_bytes(model)
+    counts = []
+    for share in (0.5, 0.08, 0.025):
+        compressor = comet.attach(model, budget=int(share * raw), recompute="layers.*")
+        held = [held_by_step(model) for _ in range(14)]
+        assert max(held) <= (share + SLACK) * raw
+        assert compressor.report().stored_bytes <= share * raw
+        assert noise_between(flat_gradient(model), exact) < 0.1
+        counts.append(len(recomputed(compressor)))
+        compressor.detach()
+    assert counts[0] == 0 < counts[1] < counts[2]
+
+
+def test_a_block_that_cannot_be_compressed_is_not_released_into_too_little_room():
+    class Opaque(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.repeat(1, 16))
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient + 0 * ctx.saved_tensors[0].mean()
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return Opaque.apply(super().forward(x))
+
+    model = Net(lambda: Layer(64, 64), (512, 64))
+    gradient(model)
+    raw = plain_bytes(model)
+    comet.attach(model, budget=int(0.25 * raw), recompute="blocks")
+    assert max(held_by_step(model) for _ in range(6)) <= (0.25 + SLACK) * raw
+
+
+def test_a_longer_sequence_takes_more_blocks():
+    model = Tower(8)
+    gradient(model)
+    raw = plain_bytes(model, 1024)
+    compressor = comet.attach(model, budget=int(0.04 * raw), recompute="layers.*")
+    for _ in range(10):
+        gradient(model, 64)
+    assert not recomputed(compressor)
+    assert held_by_step(model, (1024,)) <= (0.04 + SLACK) * raw
+    assert recomputed(compressor)
+
+
+def test_with_room_for_everything_the_gradient_is_the_plain_one():
+    model = Tower(3)
+    exact = gradient(model)
+    compressor = comet.attach(model, budget="1GiB", recompute="layers.*")
+    for _ in range(3):
+        assert torch.equal(gradient(model), exact)
+    assert not recomputed(compressor)
+
+
+def test_detach_leaves_the_model_as_it_was():
+    model = Tower(2)
+    exact, before = gradient(model), [dict(vars(module)) for module in model.modules()]
+    compressor = comet.attach(model, budget=0, recompute="layers.*")
+    loss = model()
+    compressor.detach()
+    model.zero_grad()
+    loss.backward()
+    assert 0 < noise_between(flat_gradient(model), exact) < 0.1
+    assert [dict(vars(module)) for module in model.modules()] == before
+    assert torch.equal(gradient(model), exact)
+
+
+def test_a_parameter_that_changes_before_backward_raises():
+    model = Tower(2)
+    comet.attach(model, budget=0, recompute="layers.*")
+    loss = model()
+    with torch.no_grad():
+        model.layers[0].up.weight.add_(1)
+    with pytest.raises(RuntimeError, match="in.?place"):
+        loss.backward()
+
+
+def test_an_excluded_block_has_an_exact_gradient():
+    model = Net(mlp_block, (256, 64))
+    gradient(model)
+    exact = flat_gradient(model.blocks[2])
+    comet.attach(model, budget=0, recompute="blocks", exclude=["blocks.2"])
+    gradient(model)
+    assert noise_between(flat_gradient(model.blocks[2]), exact) < 0.01
+
+
+def test_blocks_that_the_user_checkpoints_are_left_alone_and_the_warning_says_so():
+    model = Net(mlp_block, (256, 64), lambda block, x: checkpoint(block, x, use_reentrant=False))
+    exact = gradient(model)
+    with comet_warnings() as warned:
+        compressor = comet.attach(model, budget=0, recompute="blocks")
+        assert noise_between(gradient(model), exact) < 0.1
+    assert not recomputed(compressor)
+    assert len(warned) == 1
+    assert "No block in `recompute` could be checkpointed" in warned[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"recompute": "layers.*"}, ValueError, "only to meet a budget"),
+        ({"recompute": "decoder.*", "budget": 1}, ValueError, "decoder"),
+        ({"recompute": [nn.Linear(1, 1)], "budget": 1}, ValueError, "not part of the model"),
+        ({"recompute": [F.relu], "budget": 1}, TypeError, "recompute"),
+        ({"recompute": True, "budget": 1}, TypeError, "recompute"),
+    ],
+)
+def test_wrong_blocks_are_refused(options, error, words):
+    with pytest.raises(error, match=words):
+        comet.attach(Tower(1), **options)
