@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -70,7 +70,8 @@ class MeasuredStep:
         self._complete: dict[str, bool] = {}
         self._unstored: WeakKeyDictionary[Activation, Layer] = WeakKeyDictionary()
         self._accounts: WeakKeyDictionary[Activation, _Account] = WeakKeyDictionary()
-        self._charges: list[tuple[Layer | None, _Account]] = []  # None for a consumer without a closed form
+        # None stands for a consumer without a closed form. A layer holds a sample, and goes with its graph.
+        self._charges: list[tuple[ref[Layer] | None, _Account]] = []
         self._layers: dict[int, Layer] = {}  # those that the user's backward has been through
         self._hooks = ExitStack()
         self._in_backward = False
@@ -84,6 +85,12 @@ class MeasuredStep:
     @property
     def wants_probes(self) -> bool:
         return self._request.probes is not None and not self._findings.obstacle
+
+    def begin_pass(self) -> None:
+        """Forgets the passes whose graphs were dropped, of which there may be any number."""
+        self.passes += 1
+        alive = set(map(id, self._accounts.values()))
+        self._charges = [(layer, account) for layer, account in self._charges if id(account) in alive]
 
     def found(self, node: Node, slot: str, handle: Activation, parameter: Tensor) -> None:
         """Takes a consumer whose values enter the parameter's gradient."""
@@ -112,7 +119,7 @@ class MeasuredStep:
             self._account(handle).origins = accounts
             if handle.consumer and isinstance(handle.consumer.requirement, Values):
                 layers.append(self._unstored.pop(handle, None))
-                self._charges.append((layers[-1], self._account(handle)))
+                self._charges.append((ref(layers[-1]) if layers[-1] else None, self._account(handle)))
         own = [layer for layer in layers if layer]
         if not (own and len(origins) == 1):
             return None
@@ -217,8 +224,8 @@ class MeasuredStep:
         return findings
 
     def _add_closed_forms(self, gradient: Gradient, shards: Mapping[Tensor, Tensor]) -> None:
-        for charged, account in self._charges:
-            names = account.sites()
+        for reference, account in self._charges:
+            charged, names = reference and reference(), account.sites()
             if charged and charged.derived_error and len(names) == 1:
                 charged.site = names.pop()
             self._complete |= dict.fromkeys(names, False)  # only a probe can tell what each origin adds

@@ -41,7 +41,7 @@ class DeferringStorer(Storer):
     def __init__(self, executor: Executor, derivations: Derivations, ledger: Ledger) -> None:
         """A measured step defers nothing, since the policy must see every site compressed."""
         super().__init__(executor, derivations)
-        self._ledger = ledger
+        self._ledger, self._is_eager = ledger, ledger.is_eager or executor.observer is not None
         self._tab, self.account = ledger.open(executor.sites)
         # Dropping a tensor that is read through a norm's input frees nothing until that has been encoded.
         self._riders: dict[int, list[ref[_Deferred]]] = {}  # by the number of that input's save
@@ -65,7 +65,7 @@ class DeferringStorer(Storer):
         rides = origin.approval.decision.gate is not None
         pool = Pool.LOSSY if rides or origin.first_repeat else Pool.LOSSLESS
         charge = self._defer(handles, site, pool, origin, (is_new, is_held))
-        if self.executor.observer is not None or (rides and origin.leaves[0].gate is None):
+        if self._is_eager or (rides and origin.leaves[0].gate is None):
             charge.shrink()
         elif rides:
             self._riders.setdefault(origin.leaves[0].number, []).append(ref(charge))
@@ -83,7 +83,7 @@ class DeferringStorer(Storer):
         charge = self._defer(
             handles, site, Pool.LOSSY if is_lossy else Pool.LOSSLESS, None, (is_new, is_held)
         )
-        if self.executor.observer is not None or all(buffer.reason for buffer in buffers):
+        if self._is_eager or all(buffer.reason for buffer in buffers):
             charge.shrink()
         else:
             self._ledger.offer(charge)
@@ -135,7 +135,7 @@ class DeferringStorer(Storer):
             self.waiting[handle.number] = ref(handle)
         executor, ledger, account, device = self.executor, self._ledger, self.account, handles[0].device
         before, (consumers, views) = len(executor.sites), described(handles)
-        bitpacks = executor.bitpacks = ledger.bitpack_room > 0 and executor.observer is None
+        bitpacks = executor.bitpacks = ledger.bitpack_room > 0 and not self._is_eager
 
         # After a change in place to an origin, the tensor is stored itself.
         if origin is not None and not any(map(_has_changed, origin.leaves)):

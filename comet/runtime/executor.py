@@ -179,7 +179,8 @@ class Executor:
     ) -> Compressed:
         values = dense = _dense_copy(span) if job.has_gaps else span
         stored, seed = Compressed(job, lead.device, self.shared), self._seed_of(lead)
-        stored.later = [Stream() for _ in job.slabs[1:]]
+        if later := job.slabs[1:]:
+            stored.later = [Stream() for _ in later]
         for number, (slab, stream) in enumerate(zip(job.slabs, [stored, *stored.later], strict=True)):
             if job.transform:
                 part = dense.as_strided((slab.size,), (1,), dense.storage_offset() + slab.start)

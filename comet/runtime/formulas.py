@@ -116,6 +116,11 @@ def _copy_of(tensor: Any, most: int, copies: list[Tensor]) -> Tensor:
 
 
 @cache
+def _training_reader(kind: type) -> Callable[[Any], Any] | None:
+    return internals.argument_reader(kind, "training")
+
+
+@cache
 def _statistics_of(
     kind: type, training: bool
 ) -> tuple[Deviation, Callable[[Any], Any] | None, tuple[Any, ...]]:
@@ -133,9 +138,8 @@ def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
         raise _NotDerivable
     if x.lines is None:
         kind: type = type(node)
-        deviation, epsilon, slots = _statistics_of(
-            kind, internals.saved_argument(node, "training") is not False
-        )
+        training = _training_reader(kind)
+        deviation, epsilon, slots = _statistics_of(kind, training is None or training(node))
         tensors: tuple[Tensor | None, ...] = ()
         for read in slots:
             tensors += (saved.tensor if type(saved := read(node).data) in (Handle, Activation) else None,)

@@ -54,12 +54,14 @@ class IdlePass:
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
         if self._rest is not None:
             return self._rest.save(tensor, frame)
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not Tensor:
+            if not isinstance(tensor, nn.Parameter):
+                return Handle(tensor.detach())
             self._function_saves_parameter |= frame is not None and internals.is_function_call(frame)
             return Handle(tensor)
         if type(internals.viewed(tensor)) is nn.Parameter:
             return Handle(tensor)
-        storage = internals.storage_of(tensor) if type(tensor) is Tensor else None
+        storage = internals.storage_of(tensor)
         if storage is None or (key := internals.storage_key(storage)) in self._tab.keys:
             return Handle(tensor.detach())
         site, nbytes = self._site, storage.nbytes()

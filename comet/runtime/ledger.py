@@ -91,6 +91,7 @@ class Ledger:
         self.totals = [0] * len(Pool)
         self.reserved = 0  # for saves that have no charge, such as small tensors
         self.rate = 0.5  # the share of its bytes that Huffman coding has lately left of a tensor
+        self.is_eager = False  # this step compresses everything, to learn that share
         self.bitpack_room = 0  # the bytes that this step's bitpacked streams may still take
         self.lock = RLock()
         self._queues: tuple[deque[ref[Charge]], ...] = deque(), deque()  # of the two exact pools

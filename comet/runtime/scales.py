@@ -28,7 +28,8 @@ def norm_statistics(handle: Activation, deviation: Deviation) -> Tensor | None:
 
 
 def _deviations(handle: Activation, deviation: Deviation) -> Tensor:
-    x, statistics = handle.held, norm_statistics(handle, deviation)
+    x, statistics = handle.tensor, norm_statistics(handle, deviation)
+    assert x is not None
     spread = None if statistics is None else (deviation.known, statistics, deviation.epsilon)
     table = deviations(handle.device.engine, x, deviation.dims, spread)
     return usable(table.mul_(x.amin() < 0)) if deviation.signed_only else table

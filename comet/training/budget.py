@@ -46,7 +46,7 @@ class Budget:
         self._recomputer = Recomputer(blocks, runtime) if blocks else None
         self._forecast, self._size = Forecast(), 0
         self._expected: tuple[Demand, Demand] | None = None
-        self._is_over, self._steps = True, 0
+        self._is_over, self._steps, self._knows_rate = True, 0, False
         self._warned: set[bool] = set()
 
     def recomputing(self, pack: object) -> AbstractContextManager[None]:
@@ -93,7 +93,9 @@ class Budget:
         if expected is not None and not (recomputer and recomputer.sites):
             ledger.bitpack_room = int(ledger.limit - ledger.least - 2 * expected[1].least)
         if recomputer is not None:
-            recomputer.sites = []
+            # Without a rate, no block would be released unless all that it saves had room.
+            is_short = expected is not None and bool(recomputer.sites) and expected[0].raw > ledger.limit
+            ledger.is_eager, recomputer.sites = is_short and not self._knows_rate, []
             recomputer.chooser.begin(ledger.limit, ledger.least)
 
     def end_pass(self, sites: list[Site]) -> None:
@@ -118,6 +120,7 @@ class Budget:
         coded = [site for account in accounts for site in account.coded]
         if raw := sum([site.raw_bytes for site in coded]):
             ledger.rate = min(1, sum([site.stored_bytes for site in coded]) / raw)
+            self._knows_rate = True
         least = [pair for account in accounts for pair in account.least(ledger.rate)]
         if self._recomputer is not None:
             self._recomputer.chooser.learn(least, ledger.rate)

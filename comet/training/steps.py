@@ -115,7 +115,7 @@ class Steps:
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
             self._is_put_off = not may_measure and self.measured is None
             if self.measured is not None:
-                self.measured.passes += 1
+                self.measured.begin_pass()
             elif budget is not None and budget.is_roomy:
                 # The trace of a pass's remainder is no plan for any other pass.
                 rest = lambda: self._new_pass(replace(self.runtime, plans=PlanCache()), first_node)  # noqa: E731

@@ -11,6 +11,7 @@ from comet.runtime.devices import Gpu
 from comet.runtime.window import Window
 from tests.cuda.test_launches import on_emulator
 from tests.training.gradients import Apply, gradient
+from tests.training.test_budget import Tower, plain_bytes
 
 pytestmark = on_emulator
 
@@ -163,3 +164,26 @@ def test_a_tensor_that_is_changed_in_flight_raises(late):
     output.detach().sub_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
+
+
+@pytest.mark.parametrize("share", [0.6, 0.35])
+def test_a_budget_counts_what_is_in_flight_and_does_not_depend_on_when_it_lands(late, share):
+    def run():
+        torch.manual_seed(0)
+        model = Tower(3)
+        budget = int(share * plain_bytes(model, 64))
+        compressor = comet.attach(model, Policy(), budget=budget, seed=1)
+        gradients = []
+        for _ in range(3):
+            gradients.append(gradient(model, 64))
+            assert (
+                0.6 * budget
+                < compressor.report().stored_bytes
+                <= compressor._steps.budget.most_held
+                <= budget
+            )
+        return torch.stack(gradients)
+
+    prompt = run()
+    late()
+    assert torch.equal(run(), prompt)

@@ -130,14 +130,14 @@ class Half(nn.Module):
 def test_earlier_blocks_are_compressed_while_later_ones_run(monkeypatch):
     model = compile_blocks(stack(mlp_block, 6))
     compressor = comet.attach(model, Policy())
-    reach, before_the_end = ForwardPass.reach, []
+    take_results, before_the_end = ForwardPass.take_results, []
 
     def spy(self, nodes):
         sites = [] if before_the_end else self.saves.executor.sites
         before_the_end.extend([site.module for site in sites if site.form == "values"] + ["the output"])
-        reach(self, nodes)
+        take_results(self, nodes)
 
-    monkeypatch.setattr(ForwardPass, "reach", spy)
+    monkeypatch.setattr(ForwardPass, "take_results", spy)
     for _ in range(2):  # traced, and then replayed
         before_the_end.clear()
         model(torch.randn(4, 32, 64))

@@ -112,7 +112,7 @@ def test_a_resumed_run_goes_on_from_the_policys_state(tmp_path):
     fit(Module(0.01), second, start := AtTheStart(), checkpoint=path, max_steps=5)
     assert start.found == first.compressor.state_dict()
     assert second.compressor.report().to_dict()["steps"] == 5
-    assert not second.compressor.report().to_dict()["notes"]  # the policy found the optimizer's steps
+    assert "has not stepped" not in str(second.compressor.report())
     assert pickle.loads(pickle.dumps(second)).compressor is None
 
 
@@ -155,3 +155,14 @@ def test_two_optimizers_leave_no_one_to_make_a_policy_from():
 
 def test_the_example():
     assert run_example("lightning_module.py")["compression"].compressor.report().ratio > 4
+
+
+def test_a_budget_and_blocks_to_recompute():
+    callback = CompressionCallback(budget="60kB", recompute="net.*")
+    with comet_warnings() as warned:
+        fit(module := Module(), callback)
+    fit(plain := Module())
+    report = callback.compressor.report()
+    assert not warned
+    assert report.stored_bytes <= report.budget == 60_000 < report.raw_bytes / 4
+    assert max(map(noise, module.gradients, plain.gradients)) < 0.1

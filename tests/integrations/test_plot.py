@@ -1,7 +1,9 @@
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
+from torch import nn
 
 import comet
 from tests.integrations.common import Block, mlp_block, stack
@@ -22,15 +24,22 @@ def test_the_picture_shows_the_reports_bytes_and_bounds(tmp_path):
     assert exact == pytest.approx(sum(site["stored_bytes"] for site in report.sites if site["reason"]))
     drawn = [bound for points in bounds.collections for bound, _ in points.get_offsets()]
     assert sorted(drawn) == sorted(site["bound"] for site in report.sites if site["bound"])
-    assert "1.down" in [label.get_text() for label in sizes.get_yticklabels()]
+    assert "*.down" in [label.get_text() for label in sizes.get_yticklabels()]
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_deep_model_that_is_all_exact():
     pytest.importorskip("matplotlib")
-    sizes, bounds = report_of(stack(mlp_block, 50), exclude="*").plot().axes
+    model = nn.Sequential(OrderedDict((f"block{index}", mlp_block()) for index in range(70)))
+    sizes, bounds = report_of(model, exclude="*").plot().axes
     assert len(sizes.get_yticks()) <= 60 < len(sizes.containers[0])
     assert not bounds.collections
+
+
+def test_repeated_layers_share_a_bar():
+    pytest.importorskip("matplotlib")
+    bars = [len(report_of(stack(Block, depth)).plot().axes[0].containers[0]) for depth in (2, 12)]
+    assert bars[0] == bars[1] < 10
 
 
 def test_an_empty_report():

@@ -165,3 +165,45 @@ def test_the_accelerate_example(tmp_path):
     accelerator.backward(names["model"](names["x"]).sum())
     accelerator.load_state(tmp_path)
     assert compressor.state_dict()["steps"] == 16
+
+
+def test_a_budget_and_blocks_to_recompute(tmp_path):
+    options = {"learning_rate": 0.0, "max_grad_norm": 0.0}
+    callback, ours, plain = (
+        CompressionCallback(budget="90kB", recompute="model.layers"),
+        Recorder(),
+        Recorder(),
+    )
+    with comet_warnings() as warned:
+        trainer_of(tmp_path, ours, callback, **options).train()
+    trainer_of(tmp_path, plain, **options).train()
+    report = callback.compressor.report()
+    assert not warned
+    assert report.stored_bytes <= report.budget == 90_000
+    assert report.to_dict()["recomputed_bytes"] > 0
+    assert max(map(noise, ours.gradients, plain.gradients)) < 0.1
+
+
+def test_a_wrong_budget_is_refused_before_training_starts():
+    with pytest.raises(ValueError, match="budget must be"):
+        CompressionCallback(budget="lots")
+
+
+@pytest.mark.filterwarnings("ignore:comet.*budget")
+@pytest.mark.parametrize("has_prefix", [False, True])
+def test_a_recomputed_layer_writes_to_the_key_value_cache_once(has_prefix):
+    def run(model):
+        with torch.no_grad():
+            cache = model(TEXTS[:4], use_cache=True).past_key_values if has_prefix else None
+        output = model(TEXTS[4:8], labels=TEXTS[4:8], use_cache=True, past_key_values=cache)
+        output.loss.backward()
+        return flat_gradient(model), [layer.keys for layer in output.past_key_values.layers]
+
+    model, plain = twins(llama())
+    compressor = comet.attach(
+        model, comet.policies.FixedBound(abs_error=0), budget=0, recompute="model.layers"
+    )
+    (ours, our_keys), (exact, keys) = run(model), run(plain)
+    assert compressor.report().to_dict()["recomputed_bytes"] > 0
+    assert noise(ours, exact) < 1e-6
+    assert all(map(torch.equal, our_keys, keys))

@@ -145,7 +145,9 @@ def test_it_uses_its_room_and_leaves_exact_what_backward_reads_first():
         report = compressor.report()
         compressor.detach()
         assert 0.85 * share * raw < report.stored_bytes <= share * raw
-        lossy = {site["module"].split(".")[1] for site in report.sites if site["bound"] and "." in site["module"]}
+        lossy = {
+            site["module"].split(".")[1] for site in report.sites if site["bound"] and "." in site["module"]
+        }
         assert "0" in lossy
     assert 0 < noises[2] < noises[5]
 

@@ -25,7 +25,10 @@ def recomputed(compressor):
 class Net(nn.Module):
     def __init__(self, block, shape, call=lambda block, x: block(x)):
         super().__init__()
-        self.scale, self.blocks = nn.Parameter(torch.ones(shape[-1])), nn.ModuleList(block() for _ in range(3))
+        self.scale, self.blocks = (
+            nn.Parameter(torch.ones(shape[-1])),
+            nn.ModuleList(block() for _ in range(3)),
+        )
         self.x, self.call = torch.randn(shape), call
 
     def forward(self):
@@ -82,13 +85,16 @@ NETS = {
     "state": lambda: Net(Stateful, (256, 64)),
     "in place": lambda: Net(lambda: nn.Sequential(nn.ReLU(inplace=True), mlp_block()), (256, 64)),
     "spectral norm": lambda: Net(
-        lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)), nn.GELU()), (256, 64)
+        lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)), nn.GELU()),
+        (256, 64),
     ),
     "twice": lambda: Net(mlp_block, (256, 64), lambda block, x: block(block(x) + x)),
 }
 
 
-@pytest.mark.parametrize(("name", "autocast"), [*[(name, None) for name in NETS], ("dropout", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("name", "autocast"), [*[(name, None) for name in NETS], ("dropout", torch.bfloat16)]
+)
 def test_a_block_runs_again_as_it_ran_and_leaves_no_trace(name, autocast):
     model = NETS[name]()
     twin = copy.deepcopy(model)

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import comet
+from tests.integrations.common import comet_warnings
 from tests.training import models
 from tests.training.gradients import Apply, errors, gradient
+from tests.training.test_budget import Tower
 
 
 def test_totals_match_what_autograd_would_hold(device):
@@ -73,3 +75,22 @@ def test_an_exact_region_stays_exact():
     exact = gradient(model)
     comet.attach(model)
     assert [bool(half.any()) for half in (gradient(model) - exact).chunk(2)] == [False, True]
+
+
+def test_a_deep_models_report_fits_one_screen_and_the_whole_table_is_one_call_away():
+    model = Tower(30)
+    compressor = comet.attach(model, budget="4MiB", exclude="layers.*.down")
+    with comet_warnings():
+        gradient(model, 64)
+    report = compressor.report()
+    lines, totals = str(report).splitlines(), report.to_dict()
+    assert len(lines) < 35 < len(report.sites) < len(report.table().splitlines())
+    assert "of a budget of 4 MiB" in lines[0]
+    assert "noise" in lines[0]
+    assert all(word in lines[1] for word in ("kept", "derived", "compressed", "recomputed"))
+    assert "it is excluded" in lines[5]
+    assert "narrow `exclude`" in lines[5]
+    assert any(line.startswith("layers.* ") and " 30 " in line for line in lines)
+    parts = [totals[f"{name}_bytes"] for name in ("kept", "derived", "compressed", "recomputed")]
+    assert sum(parts) == report.raw_bytes
+    assert totals["budget"] == report.budget == 4 << 20
