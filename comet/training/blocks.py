@@ -6,7 +6,7 @@ later ones release as many as there has proved to be room for.
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from comet.planning.sites import Site
@@ -40,7 +40,7 @@ class Chooser:
         self.blocks = blocks
         self._base: float | None = None  # the least bytes outside the blocks, in a step of the largest size
         self._head = self._head_now = 0.0  # those of them that come before the first block
-        self._rate = 1.0  # of the blocks that have been released, or before that of all other tensors
+        self._rate = 1.0  # assumed for a block that has never been released
         self._counts: dict[float, int] = {}  # of checkpointed blocks, by the step's scale
         self._chosen: dict[float, set[Block]] = {}
         self._owners: dict[str, Block | None] = {block.name: block for block in blocks}
@@ -79,7 +79,7 @@ class Chooser:
     def _cost(self, block: Block) -> float:
         if block.rate is not None:
             return block.raw * block.rate
-        return block.raw * min(1, block.opaque + _MARGIN * self._rate)
+        return block.raw * min(1, block.opaque + self._rate)
 
     def _would_overflow(self, block: Block, scale: float, least: float) -> bool:
         """Whether the step takes so much more than was foreseen that later checkpoints would be too late."""
@@ -114,7 +114,7 @@ class Chooser:
             self._owners[module] = self._owner(caller if is_outside else module.rpartition(".")[0])
         return self._owners.get(module)
 
-    def learn(self, least: Iterable[tuple[Site, float]], rate: float) -> None:
+    def learn(self, least: Sequence[tuple[Site, float]], rate: float) -> None:
         """Takes each site of the step that has ended, with the fewest bytes that it could have taken, and the
         share that compression left of those that it was applied to.
         """
@@ -139,9 +139,12 @@ class Chooser:
             elif block.raw and not any(is_checkpointed for _, is_checkpointed in block.calls):
                 block.rate = per_call / block.raw
         if known := [block for block in self.blocks if block.rate is not None]:
-            self._rate = sum(map(self._cost, known)) / sum(block.raw for block in known)
+            self._rate = _MARGIN * sum(map(self._cost, known)) / sum(block.raw for block in known)
+        elif inputs := [site for site, _ in least if site.is_region_input and site.is_stream and site.raw_bytes]:
+            # They have tighter bounds than what is within a block, and so need no margin.
+            self._rate = sum(site.stored_bytes for site in inputs) / sum(site.raw_bytes for site in inputs)
         else:
-            self._rate = rate
+            self._rate = min(self._rate, _MARGIN * rate)
         work = sum(size for size, _ in lead.calls) / lead.size
         self._base, self._age = totals[None] / work * max(lead.repeats), 0
         self._head = self._head_now * lead.size / lead.calls[0][0]

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import comet
 from comet.runtime.devices import Gpu
+from comet.runtime.plan_cache import PlanCache
 from tests.cuda.test_launches import device_operations, on_emulator
 from tests.training.gradients import Apply
 
@@ -53,9 +54,8 @@ CASES = {
     "layer norm": (lambda x: F.layer_norm(x.view(-1, 64), (64,)), 3, 1),
     "group norm": (lambda x: F.group_norm(x, 4), 3, 1),
     "batch norm": (norm, 3, 1),
-    # The answer of a derived tensor's check takes a copy and an event.
-    "batch norm and silu": (lambda x: F.silu(norm(x)), 8, 2),
-    "gelu and convolution": (lambda x: F.conv2d(F.gelu(x), WEIGHT), 7, 2),
+    "batch norm and silu": (lambda x: F.silu(norm(x)), 5, 2),
+    "gelu and convolution": (lambda x: F.conv2d(F.gelu(x), WEIGHT), 2, 3),
     "square": (lambda x: x.view(-1, 64) ** 2, 3, 1),
     "attention": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), 10, 4),
 }
@@ -74,6 +74,8 @@ def test_what_a_saved_tensor_takes_there_and_back(monkeypatch, name):
     model = Apply(function, torch.randn(4, 32, 8, 8))
     list(costs(model))  # so that gradients exist
     plain = [kernels for _, kernels in costs(model)]
+    # A step checks one derived tensor however many there are, so that is no cost of each.
+    monkeypatch.setattr(PlanCache, "turn_of", lambda plans, plan: -1)
     policy = comet.policies.GradientNoise(probes=False)
     comet.attach(model, policy)
     while policy.request() is not None:
