@@ -7,17 +7,15 @@ bytes on the CPU, which needs Linux and glibc. docs/convergence.md has the metho
 """
 
 import argparse
-import ctypes
-import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from choices import some_of
+from memory import keep_freed_memory, largest, peak_of
 
 import comet
 from comet.cli.bench import choose_device
@@ -25,49 +23,6 @@ from comet.cli.options import parse_size
 from comet.optional import require
 
 METHODS = ("plain", "checkpointing", "comet", "both")
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
-
-
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def peak_of(step: Callable[[], None], device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # restarts VmHWM
-    before = resident("VmRSS")
-    step()
-    return resident("VmHWM") - before
-
-
-def keep_freed_memory(keep: bool) -> None:
-    """A peak shows only if freed memory goes back at once. A time is fair only if it is kept, as on a GPU."""
-    settings = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
-    if not keep:
-        settings = {M_MMAP_MAX: 65536, M_TRIM_THRESHOLD: 128 << 10, M_MMAP_THRESHOLD: 64 << 10}
-    for option, value in settings.items():
-        ctypes.CDLL(None).mallopt(option, value)
-
-
-def largest(peak: Callable[[int], float], cap: float) -> int:
-    """The peak is nearly linear in the batch, so interpolating takes few trials. 0 if not even 2 fit."""
-    fits, over, batch = (1, 0.0), None, 2
-    while True:
-        if (used := peak(batch)) <= cap:
-            before, fits = fits, (batch, used)
-        else:
-            before, over = over, (batch, used)
-        if over is not None and over[0] <= fits[0] + 1:
-            return fits[0] if fits[0] > 1 else 0
-        other = over or before
-        slope = max((other[1] - fits[1]) / (other[0] - fits[0]), 1)
-        guess = fits[0] + max(int((cap - fits[1]) / slope), 1)
-        batch = min(guess, over[0] - 1 if over else 8 * fits[0])
 
 
 class Trainer:

@@ -32,6 +32,13 @@ def build(name: str) -> nn.Module:
     return require("torchvision.models", "bench").get_model(name)
 
 
+def labelled_files(directory: Path, least: int) -> list[Path]:
+    files = [path for path in image_files(directory) if path.name.partition("_")[0].isdigit()]
+    if len(files) < least:
+        raise ValueError(f"{directory} has {len(files)} photographs with names like 002_shark.jpg")
+    return files
+
+
 def photographs(files: list[Path], size: int, step: int) -> tuple[Tensor, Tensor]:
     pillow, timm = require("PIL.Image", "bench"), require("timm.data", "bench")
     transform = timm.create_transform(224, crop_pct=1.0)
@@ -75,9 +82,7 @@ def main(argv: list[str] | None = None) -> None:
         )
     parser.add_argument("--batch", type=parse_size, default=8, help="default: %(default)s")
     args = parser.parse_args(argv)
-    files = [path for path in image_files(args.images) if path.name.partition("_")[0].isdigit()]
-    if len(files) < args.batch:
-        raise ValueError(f"{args.images} has {len(files)} photographs with names like 002_shark.jpg")
+    files = labelled_files(args.images, args.batch)
     print("| network | policy | ratio | noise |\n|---|---|---|---|")
     for name in args.networks:
         for policy in args.policies:

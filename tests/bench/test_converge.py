@@ -51,4 +51,4 @@ def test_missing_data_shows_before_any_training(command, tmp_path):
 @pytest.mark.parametrize("peak", [lambda n: 100 + 10 * n, lambda n: 20 + n * n, lambda n: 50 * (n // 7 + 1)])
 def test_the_search_finds_the_largest_batch(script, peak, cap):
     fitting = [batch for batch in range(2, 10000) if peak(batch) <= cap]
-    assert script("largest_batch").largest(peak, cap) == max(fitting, default=0)
+    assert script("memory").largest(peak, cap) == max(fitting, default=0)

@@ -1,0 +1,104 @@
+"""Measures one way of training a workload against plain training. docs/figures.md has the method."""
+
+import copy
+import gc
+import statistics
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from memory import allocated, keep_freed_memory, peak_of
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from workloads import Workload, blocks_of
+
+import comet
+
+
+@dataclass(frozen=True)
+class Method:
+    compresses: bool = False
+    share: float | None = None  # the budget, as a share of what plain training holds
+    recomputes: bool = False
+    checkpoints: bool = False
+    compiles: bool = False
+
+
+class Figures(NamedTuple):
+    """Of a settled step. Bytes are beyond the weights and their gradients."""
+
+    held: float  # when the forward pass has returned
+    peak: float
+    seconds: float
+    slowdown: float  # the time over that of the twin's step on the same batch
+    host_seconds: float  # until the host has launched everything, which on a CPU is the whole step
+    noise: float
+
+
+class Step(NamedTuple):
+    held: int
+    seconds: float
+    host_seconds: float
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+
+
+def run_step(model: nn.Module, batch: list[Tensor]) -> Step:
+    device = batch[0].device
+    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    model.zero_grad(set_to_none=False)
+    wait()
+    before, start = allocated(device), time.perf_counter()
+    loss = model(*batch)
+    held = allocated(device) - before
+    loss.backward()
+    launched = time.perf_counter()
+    wait()
+    return Step(held, time.perf_counter() - start, launched - start)
+
+
+def prepared(
+    workload: Workload, method: Method, device: torch.device
+) -> tuple[nn.Module, comet.ActivationCompressor | None]:
+    """A copy of the model that has its gradients, and is set up for the method."""
+    model: nn.Module = copy.deepcopy(workload.model).to(device, torch.bfloat16).train()
+    run_step(model, batch := workload.batch_on(device, 0))
+    budget = None if method.share is None else int(method.share * run_step(model, batch).held)
+    blocks = blocks_of(model)
+    for block in blocks * method.checkpoints:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if method.compiles:
+        model.compile()
+    attach = partial(comet.attach, model, budget=budget, recompute=blocks * method.recomputes)
+    return model, attach() if method.compresses else None
+
+
+def measure(workload: Workload, method: Method, device: torch.device, warmup: int, steps: int) -> Figures:
+    """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled if the model is."""
+    keep_freed_memory(True)
+    twin, _ = prepared(workload, Method(compiles=method.compiles), device)
+    model, compressor = prepared(workload, method, device)
+    for step in range(warmup if method.compresses else 1):
+        run_step(model, workload.batch_on(device, step))
+    run_step(twin, workload.batch_on(device, 0))
+
+    ours, ratios, error, signal = [], [], 0.0, 0.0
+    for step in range(warmup, warmup + steps):
+        batch = workload.batch_on(device, step)
+        gc.collect()
+        ours.append(run_step(model, batch))
+        ratios.append(ours[-1].seconds / run_step(twin, batch).seconds)
+        for lossy, exact in zip(model.parameters(), twin.parameters(), strict=True):
+            error += (lossy.grad.float() - exact.grad.float()).square().sum().item()
+            signal += exact.grad.float().square().sum().item()
+
+    keep_freed_memory(False)
+    peak = statistics.median(peak_of(partial(run_step, model, batch), device) for _ in range(min(steps, 3)))
+    if compressor is not None:
+        compressor.detach()
+    held, seconds, host_seconds = map(statistics.median, zip(*ours, strict=True))
+    return Figures(held, peak, seconds, statistics.median(ratios), host_seconds, error / signal)
