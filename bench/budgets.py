@@ -1,6 +1,6 @@
 """Draws a training step's time against its memory for a sweep of budgets, beside gradient checkpointing.
 
-    python bench/budgets.py --text shakespeare.txt --images photos/ --picture docs/budgets.png
+python bench/budgets.py --text shakespeare.txt --images photos/ --picture docs/budgets.png
 """
 
 import argparse

@@ -105,7 +105,9 @@ def random_resnet(batch: int, pixels: int, **sizes: Any) -> Workload:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--text", type=Path, metavar="FILE", help="measure SmolLM2-135M, a Llama, on this text")
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="measure SmolLM2-135M, a Llama, on this text"
+    )
     parser.add_argument(
         "--images", type=Path, metavar="DIR", help="measure ResNet-50 on these, named like 002_shark.jpg"
     )

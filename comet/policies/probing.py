@@ -1,6 +1,7 @@
 """Policies that learn sensitivities from probes: which to run when, and what their results mean."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -43,6 +44,28 @@ class ProbeSchedule:
     short: bool = False  # their stretches are cut short
     screened: bool = False  # a probe of all sites has shown that the bounds are safe until the round is done
     caution: float = 1.0  # how much noisier than their rules assume the sites have proved to be
+
+
+def _share(site: Site, estimate: Estimate) -> float:
+    """Of its role's noise. Rules differ in units, but their starting bounds are about equally safe a value."""
+    return site.values / estimate.error(site.start)
+
+
+def _extend_roles(members: list[tuple[Site, Estimate]]) -> None:
+    """A site that has appeared since its role was probed, as in a block that is no longer checkpointed, takes
+    its share by the others'. It is among the `members` of a check, which corrects the sum.
+    """
+    if not (late := [(site, e) for site, e in members if site.known and not (e.probed or site.terminal)]):
+        return
+    rates: dict[str, list[Array]] = defaultdict(list)
+    for site, estimate in members:
+        if estimate.probed and estimate.limit >= site.cap:
+            rates[site.role].append(estimate.onward.value / _share(site, estimate))
+    for site, estimate in late:
+        if site.role in rates:
+            estimate.onward.reset()
+            estimate.onward.add(np.mean(rates[site.role], 0) * _share(site, estimate))
+            estimate.modelled = estimate.probed = True
 
 
 class ProbingPolicy(MeasuringPolicy):
@@ -159,6 +182,7 @@ class ProbingPolicy(MeasuringPolicy):
         for result in findings.probes:
             members = [(site, estimate) for site, estimate in tuned if site.name in result.multiples]
             if result.label == _ALL:
+                _extend_roles(members)
                 self._check(result, members)
             elif result.label == _SCREEN:
                 self._screen(result, members)
@@ -194,8 +218,7 @@ class ProbingPolicy(MeasuringPolicy):
             estimate.direct.value * error for (_, estimate), error in zip(members, errors, strict=True)
         )
         onward = np.maximum(result.noise - direct, 0.1 * result.noise)
-        # Rules differ in their units, but their starting bounds are about equally safe for each value.
-        shares = [site.values / estimate.error(site.start) for site, estimate in members]
+        shares = [_share(site, estimate) for site, estimate in members]
         weight = float(np.dot(shares, errors))
         for (site, estimate), share in zip(members, shares, strict=True):
             if not estimate.probed:

@@ -13,6 +13,7 @@ from comet.planning.sites import Site
 
 _RELEASE_UNDER, _ADD_OVER = 0.95, 0.98  # shares of the budget, apart so that the choice stays put
 _MARGIN = 1.5  # on the bytes of a block that has never been released
+_LEEWAY = 1.1  # on what the rest of a step is expected to take, since the bounds move
 _NEAR = 0.8  # of the largest input, from which a step's figures are taken for that one's
 _PATIENCE = 64  # steps without such an input, after which the sizes at hand count as the largest
 
@@ -87,12 +88,15 @@ class Chooser:
         tail = max((self._base or 0) / max(block.repeats) - self._head, 0) + sum(
             [other.kept for other in later]
         )
-        return self._cost(block) > block.kept and least + scale * (self._cost(block) + tail) > self._limit
+        needed = least + scale * _LEEWAY * (self._cost(block) + tail)
+        return self._cost(block) > block.kept and needed > self._limit
 
     def _choice(self, scale: float) -> set[Block]:
-        """The largest go first, and of equal ones the earliest, which backward reaches with the most room."""
+        """The largest go first, and of equal ones the latest. Errors within a late block would reach every
+        earlier one's gradient, and a step that takes more than was foreseen can still checkpoint more.
+        """
         if scale not in self._chosen:
-            order = sorted((b for b in self.blocks if self._cost(b) > b.kept), key=lambda block: -block.raw)
+            order = sorted((b for b in self.blocks[::-1] if self._cost(b) > b.kept), key=lambda b: -b.raw)
             needs = [(self._base or 0) + sum(self._cost(b) * max(b.repeats) for b in self.blocks)]
             for block in order:
                 needs.append(needs[-1] - (self._cost(block) - block.kept) * max(block.repeats))
@@ -140,7 +144,9 @@ class Chooser:
                 block.rate = per_call / block.raw
         if known := [block for block in self.blocks if block.rate is not None]:
             self._rate = _MARGIN * sum(map(self._cost, known)) / sum(block.raw for block in known)
-        elif inputs := [site for site, _ in least if site.is_region_input and site.is_stream and site.raw_bytes]:
+        elif inputs := [
+            site for site, _ in least if site.is_region_input and site.is_stream and site.raw_bytes
+        ]:
             # They have tighter bounds than what is within a block, and so need no margin.
             self._rate = sum(site.stored_bytes for site in inputs) / sum(site.raw_bytes for site in inputs)
         else:
