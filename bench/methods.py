@@ -78,7 +78,7 @@ def prepared(
 
 
 def measure(workload: Workload, method: Method, device: torch.device, warmup: int, steps: int) -> Figures:
-    """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled if the model is."""
+    """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled alike."""
     keep_freed_memory(True)
     twin, _ = prepared(workload, Method(compiles=method.compiles), device)
     model, compressor = prepared(workload, method, device)

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from operator import attrgetter, methodcaller
+from traceback import walk_stack
 from types import CodeType, FrameType
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -38,7 +40,7 @@ _NAMES = (
     "overrides._get_current_function_mode _C._EnableTorchFunction ops.aten.mm.default._schema "
     "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls "
     "_C._functorch.get_interpreter_stack _C._functorch.TransformType.Jvp _C._DisableTorchDispatch "
-    "_C._functions.MulBackward0._input_metadata"
+    "_C._functions.MulBackward0._input_metadata _C._dynamo.eval_frame.get_eval_frame_callback"
 )
 _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
 _MISSING: Any = object()
@@ -270,8 +272,8 @@ def in_func_jvp() -> bool:
     )
 
 
-def active_pack_hook() -> Callable[..., Any] | None:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+def active_pack_hook(while_tracing: bool = False) -> Callable[..., Any] | None:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(while_tracing)
     return hooks[0] if hooks else None
 
 
@@ -284,27 +286,16 @@ def is_checkpoint_hook(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) == torch.utils.checkpoint.__name__
 
 
-def inspect_save(
-    frame: FrameType | None,
-) -> tuple[nn.Module | None, nn.Module | None, bool, Sequence[Any] | None]:
+def inspect_save(frame: FrameType | None) -> tuple[nn.Module | None, nn.Module | None, bool]:
     """What the stack shows of a save, from the frame that called the pack hook.
 
-    Returns the innermost running module and its caller; whether checkpointing saves a region's input;
-    and the inputs of the compiled function that saves, if one does.
+    Returns the innermost running module and its caller, and whether checkpointing saves a region's input.
     """
     if frame is not None and frame.f_code.co_filename == _FUNCTION_FILE:
         frame = frame.f_back
-    if frame is None:
-        return None, None, False, None
-    file, module = frame.f_code.co_filename, None
-    compiled = (frame.f_locals.get("args") or ()) if "_aot_autograd" in file else None
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            if module is not None:
-                return module, frame.f_locals["self"], file == _CHECKPOINT_FILE, compiled
-            module = frame.f_locals["self"]
-        frame = frame.f_back
-    return module, None, file == _CHECKPOINT_FILE, compiled
+    modules = running_modules(frame)
+    is_input = frame is not None and frame.f_code.co_filename == _CHECKPOINT_FILE
+    return next(modules, None), next(modules, None), is_input
 
 
 def innermost_module(frame: FrameType | None) -> nn.Module | None:
@@ -363,6 +354,12 @@ def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Re
 own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
 """Reading an attribute instead could run a parametrization."""
 
+FORWARD_HOOKS = (
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+)
+"""The attributes in which a module keeps them."""
+
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 
 
@@ -398,7 +395,8 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside one that torch.compile returned."""
-    return module._modules.get("_orig_mod")
+    children = module._modules  # a scripted module's has no `get`
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
 
 
 def is_compiled(function: type | None) -> bool:
@@ -406,14 +404,126 @@ def is_compiled(function: type | None) -> bool:
     return hasattr(function, "_lazy_backward_info")
 
 
-def backward_graph(function: Any) -> tuple[torch.fx.Graph, int] | None:
-    """A compiled Function's backward, and the place among its inputs of the first saved tensor."""
-    info = function._lazy_backward_info
-    module = getattr(info, "bw_module", None)
-    if hasattr(info, "bw_module_fn"):  # the compiler's cache holds source code, which is traced again
-        with suppress(Exception), torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
-            module = info.bw_module_fn()
-    return (module.graph, function.num_symints_saved_for_bw) if module is not None else None
+def is_compiled_callable(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def choose_call_again(wrapper: Any) -> None:
+    """Of a module that torch.compile returned."""
+    wrapper._initialize()
+
+
+compiler_callback: Callable[[], object] = _find("_C._dynamo.eval_frame.get_eval_frame_callback")
+"""True if the compiler takes up the frames that this thread enters."""
+
+
+class _SecondRun:
+    """A compiled Function's context, through which its backward pass frees and overwrites nothing."""
+
+    def __init__(self, node: Any, saved: Sequence[Tensor]) -> None:
+        self._node, self.saved_tensors = node, tuple(saved)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node, name)
+
+    def maybe_clear_saved_tensors(self) -> None:
+        pass
+
+
+def rerun_compiled(node: Any, gradients: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> Any:
+    """Calls a compiled Function's backward. It gets a `copy` of each saved tensor that it may overwrite."""
+    function = node._forward_cls
+    donated = {index - function.num_symints_saved_for_bw for index in function.metadata.bw_donated_idxs or ()}
+    saved = [copy(tensor) if index in donated else tensor for index, tensor in enumerate(node.saved_tensors)]
+    is_boxed = getattr(function, "boxed_grads_call", False)
+    return function.backward(_SecondRun(node, saved), *([list(gradients)] if is_boxed else gradients))
+
+
+class PartitionedGraphs(NamedTuple):
+    forward: torch.fx.GraphModule
+    backward: torch.fx.GraphModule
+    outputs: int  # of the forward graph, before what it saves
+    static: list[int]  # its inputs that are parameters or buffers
+    trained: list[int]  # those that need a gradient
+
+
+NOT_DONATED = "comet_not_donated"
+"""In the `meta` of a backward graph's input. torch refuses `retain_graph` once it has donated any."""
+
+
+def after_partitioning(take: Callable[[PartitionedGraphs], bool]) -> None:
+    """Takes over the step in which the compiler would put saved-tensor hooks into its graphs, whenever `take`
+    returns True. That step follows any partitioner, on every backend that trains.
+    """
+    module = import_module("torch._functorch._aot_autograd.graph_compile")
+    names = "maybe_inline_graph_saved_tensors_hooks", "collect_bw_donated_buffer_idxs"
+    if not all(hasattr(module, name) for name in names):
+        raise RuntimeError(
+            f"comet cannot compress compiled code on torch {torch.__version__}: upgrade cometz"
+        )
+    original, all_donated = (getattr(module, name) for name in names)
+
+    def donated(forward: Any, backward: Any, meta: Any) -> list[int]:
+        inputs = backward.graph.find_nodes(op="placeholder")
+        return [
+            index for index in all_donated(forward, backward, meta) if NOT_DONATED not in inputs[index].meta
+        ]
+
+    def step(forward: Any, backward: Any, outputs: int, meta: Any, config: Any, static: list[int]) -> None:
+        trained = [index for index, info in enumerate(meta.input_info) if info.requires_grad]
+        if not take(PartitionedGraphs(forward, backward, outputs, static, trained)):
+            original(forward, backward, outputs, meta, config, static)
+
+    vars(module).update(zip(names, (step, donated), strict=True))
+
+
+def add_to_cache_key(node: torch.fx.Node, text: str) -> None:
+    """For a node of a saved-tensor hook's graph."""
+    node.meta |= {"is_wrapped": True, "user_cache_hash": text}
+
+
+def compiling_backend() -> str:
+    """The backend that this thread is compiling for: "inductor", "cudagraphs" or "other"."""
+    callers = {frame.f_globals.get("__name__") for frame, _ in walk_stack(frame_at(0))}
+    if "torch._inductor.compile_fx" in callers:
+        return "cudagraphs" if torch._inductor.config.triton.cudagraphs else "inductor"
+    return "cudagraphs" if "torch._dynamo.backends.cudagraphs" in callers else "other"
+
+
+def prefers_channels_last(graph: torch.fx.Graph) -> bool:
+    lowering = import_module("torch._inductor.graph").GraphLowering
+    return bool(lowering.decide_layout_opt(graph.owning_module, is_inference=False))
+
+
+@contextmanager
+def faking(like: Any) -> Iterator[None]:
+    """Within it, ops give fake tensors of the same mode as `like`."""
+    with like.fake_mode, import_module("torch._dispatch.python").enable_python_dispatcher():
+        yield
+
+
+def traced_size(size: Any) -> int:
+    """The value that a dynamic size had. One that depends on the data has none, and counts as large."""
+    return size if isinstance(size, int) else int(size.node.hint or 4096)
+
+
+is_erased: Callable[[torch.fx.Node], bool] = attrgetter("_erased")
+
+
+def is_saved_unchecked(node: torch.fx.Node) -> bool:
+    """Whether the compiler keeps this saved tensor apart, without a check of its version."""
+    return bool(node.meta.get("saved_tensor_with_no_vc_check"))
+
+
+def mutates(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def is_pure(operator: Any) -> bool:
+    """Whether a graph's op is known to do nothing but return its result."""
+    if not hasattr(operator, "namespace"):  # arithmetic on sizes, or taking one of several results
+        return getattr(operator, "__module__", "") in ("_operator", "math", "torch")
+    return operator.namespace in ("aten", "prims") and not mutates(operator)
 
 
 def argument_names(operator: Any) -> list[str]:
@@ -421,16 +531,26 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments] if hasattr(operator, "_schema") else []
 
 
+def _skipping(function: F, is_recursive: bool) -> F:
+    with suppress(AttributeError):  # `check` reports it
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        strategy = frames._FrameExecStrategy(skip, skip if is_recursive else frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def never_compiled(function: F) -> F:
     """Keeps torch.compile out of a hook and all that it calls, which it would meet at a graph break.
 
     Unlike torch.compiler.disable this adds no frame, costs nothing a call, and does not import the compiler.
     """
-    with suppress(AttributeError):  # `check` reports it
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+    return _skipping(function, is_recursive=True)
+
+
+def passed_over(function: F) -> F:
+    """Keeps torch.compile out of a function, but not out of those that it calls."""
+    return _skipping(function, is_recursive=False)
 
 
 def innermost_function_mode() -> object:

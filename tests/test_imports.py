@@ -16,7 +16,8 @@ MAY_IMPORT = {
     "runtime": {"codec", "rules", "planning"},
     "measure": {"codec", "rules", "planning", "runtime"},
     "policies": {"codec", "planning", "measure"},
-    "training": {"codec", "rules", "planning", "runtime", "measure", "policies"},
+    "compiler": {"rules", "planning", "runtime", "measure"},
+    "training": {"codec", "rules", "planning", "runtime", "measure", "compiler", "policies"},
     "integrations": {"runtime", "policies", "training"},
     "cli": {"codec", "files", "training"},
 }

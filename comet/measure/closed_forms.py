@@ -4,7 +4,7 @@ With independent errors of mean square v in the saved input, E‖δW‖² = v ·
 the weights that one output value's gradient reaches through a saved value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import gcd, prod
 
@@ -30,13 +30,15 @@ def _pairs(narrow: int, wide: int, taps: int, stride: int, padding: int, dilatio
     )
 
 
-def _convolution_gain(node: Node, x: torch.Size) -> Callable[[torch.Size], float]:
-    stride, padding, dilation, groups, transposed = (
-        internals.saved_argument(node, name)
-        for name in ("stride", "padding", "dilation", "groups", "transposed")
-    )
-    kernel = internals.saved_in(node, "weight")[0].unpack().shape[2:]
-
+def convolution_gain(
+    x: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    groups: int,
+) -> Callable[[torch.Size], float]:
     def gain(y: torch.Size) -> float:
         pairs = 1
         for dim, taps in enumerate(kernel):
@@ -108,7 +110,11 @@ def watch(
     layer = Layer(required.feed, parameter)
     if required.scales and isinstance(deviation := required.scales[0], Deviation):
         layer.values_each = values_each(deviation, x.shape)
-    gain = _convolution_gain(node, x.shape) if layer.feed == "convolution" else None
+    gain = None
+    if layer.feed == "convolution":
+        names = "stride", "padding", "dilation", "transposed", "groups"
+        kernel = internals.saved_in(node, "weight")[0].unpack().shape[2:]
+        gain = convolution_gain(x.shape, kernel, *[internals.saved_argument(node, name) for name in names])
     if layer.feed == "matmul":
         layer.gain = (
             x.shape[0 if slot == "mat2" else 1] * abs(internals.saved_argument(node, "alpha") or 1) ** 2

@@ -13,6 +13,7 @@ from comet.runtime.casts import CastAgain
 from comet.runtime.consumers import parameter_behind
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.hazards import all_saved, nodes_behind
+from comet.runtime.tokens import compiled_call_of
 
 _BUILT_IN = ("torch::autograd::CopySlices", "torch::autograd::CopyBackwards")
 _CHECKPOINTING = "gradient checkpointing"
@@ -25,8 +26,6 @@ def parameters_behind(root: Node | None) -> list[Tensor]:
 
 
 def _function_obstacle(function: type) -> str:
-    if internals.is_compiled(function):
-        return "compiled code"
     if function.__module__.startswith("torch.distributed.fsdp"):
         return _SHARDING
     if function.__module__.startswith("torch."):
@@ -37,7 +36,12 @@ def _function_obstacle(function: type) -> str:
 def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
     """What makes the node opaque, so that only the user's own pass may run it. Empty if nothing does."""
     function = internals.function_of(node)
-    if function is not None and function not in repeatable and not internals.is_module_hook(function):
+    if internals.is_compiled(function):
+        if (call := compiled_call_of(node)) is None:
+            return "compiled code that comet has not rewritten"
+        if call.side_effect:
+            return f"compiled code with {call.side_effect}, which may have side effects"
+    elif function is not None and function not in repeatable and not internals.is_module_hook(function):
         return _function_obstacle(function)
     if "::" in node.name() and node.name() not in _BUILT_IN:
         return f"{node.name()}, whose backward may have side effects"
@@ -80,7 +84,9 @@ class Stretch(NamedTuple):
     def is_idle(self) -> bool:
         """Whether no error can arise in it, or reach a parameter."""
         return not any(
-            any(edge.parameter is not None for edge in edges) or Activation in map(type, all_saved(node))
+            any(edge.parameter is not None for edge in edges)
+            or Activation in map(type, all_saved(node))
+            or compiled_call_of(node)
             for node, edges in self.nodes.items()
         )
 

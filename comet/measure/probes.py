@@ -175,7 +175,8 @@ class Prober:
                 self._sketch.add(draw.sketches, parameter, gradient)
 
         def before(node: Node) -> None:
-            self.running.in_function = internals.function_of(node) is not None
+            function = internals.function_of(node)
+            self.running.in_function = function is not None and not internals.is_compiled(function)
 
         self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached)
         try:

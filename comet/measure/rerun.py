@@ -19,13 +19,22 @@ Inputs = dict[int, Tensor]
 _LOG_SOFTMAX = internals.node_types(["LogSoftmaxBackward0"])
 
 
+def _copy(saved: Tensor) -> Tensor:
+    """Compiled code counts on its strides."""
+    copy = saved.new_empty(0).set_(saved.untyped_storage().clone())
+    return copy.as_strided(saved.shape, saved.stride(), saved.storage_offset())
+
+
 def _call_function(node: Node, inputs: Inputs) -> Sequence[Tensor | None]:
     """A custom Function gets copies, since it may overwrite them, and zeros in place of missing gradients."""
     given = [
         inputs[index].clone() if index in inputs else torch.zeros(of.shape, dtype=of.dtype, device=of.device)
         for index, of in enumerate(internals.input_metadata(node))
     ]
-    results = node.apply(*given)  # type: ignore[attr-defined]
+    if internals.is_compiled(internals.function_of(node)):
+        results = internals.rerun_compiled(node, given, _copy)
+    else:
+        results = node.apply(*given)  # type: ignore[attr-defined]
     results = results if isinstance(results, tuple) else (results,)
     # It returns one result for each argument, and has an edge for each tensor among them.
     needed = (result for result, wanted in zip(results, node.needs_input_grad, strict=False) if wanted)  # type: ignore[attr-defined]

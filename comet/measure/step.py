@@ -68,7 +68,7 @@ class MeasuredStep:
         self._findings = Findings({}, obstacle=obstacle if request.probes else "")
         self._errors: dict[str, tuple[float, float]] = {}
         self._complete: dict[str, bool] = {}
-        self._unstored: WeakKeyDictionary[Activation, Layer] = WeakKeyDictionary()
+        self._unstored: WeakKeyDictionary[Activation, list[Layer | None]] = WeakKeyDictionary()
         self._accounts: WeakKeyDictionary[Activation, _Account] = WeakKeyDictionary()
         # None stands for a consumer without a closed form. A layer holds a sample, and goes with its graph.
         self._charges: list[tuple[ref[Layer] | None, _Account]] = []
@@ -96,11 +96,16 @@ class MeasuredStep:
         """Takes a consumer whose values enter the parameter's gradient."""
         required = handle.consumer and handle.consumer.requirement
         if self._request.closed_forms and isinstance(required, Values):
-            self._unstored[handle] = closed_forms.watch(
-                node, slot, handle.held, required, parameter, self._take_layer
-            )
+            self._unstored[handle] = [
+                closed_forms.watch(node, slot, handle.held, required, parameter, self.take_layer)
+            ]
 
-    def _take_layer(self, layer: Layer) -> bool:
+    def found_in_graph(self, handle: Activation, layers: list[Layer], is_covered: bool) -> None:
+        """Takes a compiled graph's save, with the layers that it is the input of."""
+        if self._request.closed_forms:
+            self._unstored[handle] = [*layers] if layers and is_covered else [*layers, None]
+
+    def take_layer(self, layer: Layer) -> bool:
         if self._in_backward:
             self._layers[id(layer)] = layer
         return self._in_backward
@@ -118,7 +123,7 @@ class MeasuredStep:
         for handle in handles:
             self._account(handle).origins = accounts
             if handle.consumer and isinstance(handle.consumer.requirement, Values):
-                layers.append(self._unstored.pop(handle, None))
+                layers.append(self._unstored.pop(handle, [None])[0])
                 self._charges.append((ref(layers[-1]) if layers[-1] else None, self._account(handle)))
         own = [layer for layer in layers if layer]
         if not (own and len(origins) == 1):
@@ -139,7 +144,10 @@ class MeasuredStep:
     ) -> None:
         """Takes a site whose values may be lossy, with the table of its scales and the saves that read it."""
         assert buffer.values is not None
-        name, layers = site.name, [self._unstored.pop(handle, None) for handle in handles]
+        name, layers = (
+            site.name,
+            [layer for handle in handles for layer in self._unstored.pop(handle, [None])],
+        )
         self._findings.sites[name], self._complete[name] = site, None not in layers
         self._epsilon = max(self._epsilon, torch.finfo(span.dtype).eps)
         for handle in handles:

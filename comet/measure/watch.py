@@ -12,7 +12,7 @@ model runs, so that copies and pickles of it stay plain.
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,13 +44,15 @@ _Weight = tuple[nn.Module, str]
 """The module that holds it, and its name there. FSDP puts other tensors in that place."""
 
 
-def _eager_modules(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
-    """A hook within a compiled block would make it compile apart from the other blocks."""
-    is_compiled = internals.compiled_original(module) is not None or internals.call_override(module)
-    if not isinstance(module, _NO_LAYERS) and (is_root or not is_compiled):
-        yield module
+def _modules(module: nn.Module, is_compiled: bool = False) -> Iterator[tuple[nn.Module, bool]]:
+    """Each with whether it lies within a compiled block."""
+    if not isinstance(module, _NO_LAYERS):
+        yield module, is_compiled
         for child in module.children():
-            yield from _eager_modules(child, is_root=False)
+            is_block = (
+                internals.compiled_original(child) is not None or internals.call_override(child) is not None
+            )
+            yield from _modules(child, is_compiled or is_block)
 
 
 def _trained_matrices(module: nn.Module) -> list[_Weight]:
@@ -67,7 +69,7 @@ def _chosen_layers(model: nn.Module, active: Collection[str]) -> dict[nn.Module,
     """
     names, tied = {module: name for name, module in model.named_modules()}, tied_weights(model)
     ranked: dict[tuple[bool, bool], dict[nn.Module, _Weight]] = defaultdict(dict)
-    for module in _eager_modules(model):
+    for module, _ in _modules(model):
         if matrices := _trained_matrices(module):
             is_single = is_parametrized(module) or (
                 len(matrices) == 1 and next(module.children(), None) is None
@@ -88,7 +90,8 @@ def _nothing(*arguments: object) -> None:
 class _Layer:
     """It is the module's forward hook."""
 
-    def __init__(self, weight: _Weight) -> None:
+    def __init__(self, weight: _Weight, is_compiled: bool) -> None:
+        self.is_compiled = is_compiled  # so an op of its graph shows it, and a hook would recompile that
         self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
         self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
         self.replays = 0  # calls that a reentrant checkpoint will make again in backward
@@ -101,7 +104,12 @@ class _Layer:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> None:
         if not torch.compiler.is_compiling():
             x = args[0] if args else next(iter(kwargs.values()), None)
-            self._see_call(internals.own_parameters(self._owner).get(self._name), x, y)
+            self._see_call(self.weight, x, y)
+
+    @property
+    def weight(self) -> Tensor | None:
+        own = internals.own_parameters(self._owner)  # a scripted module's has no `get`
+        return own[self._name] if self._name in own else None  # noqa: SIM401
 
     @internals.never_compiled
     def _see_call(self, weight: Any, x: Any, y: Any) -> None:
@@ -124,9 +132,12 @@ class _Layer:
 
     def _see_dy(self, weight: Tensor, factor: float, size: Tensor, index: int, gradients: Gradients) -> None:
         if not torch.compiler.is_compiling() and _is_real(dy := gradients[index]) and weight.requires_grad:
-            self.terms.append((factor, size, length(dy)))  # type: ignore[arg-type]
-            if self._hook is None:
-                self._hook = internals.register_first_hook(weight, self._see_weight_gradient)
+            self.see(weight, factor, size, dy)  # type: ignore[arg-type]
+
+    def see(self, weight: Tensor, factor: float, size: Tensor, dy: Tensor) -> None:
+        self.terms.append((factor, size, length(dy)))
+        if self._hook is None:
+            self._hook = internals.register_first_hook(weight, self._see_weight_gradient)
 
     def _see_weight_gradient(self, gradient: Tensor) -> None:
         if torch.compiler.is_compiling() or not _is_real(gradient):
@@ -179,20 +190,33 @@ class Watch:
                 return
             chosen = _chosen_layers(model, {site.module.rpartition(".>")[2] for site in sites} - {""})
             if chosen.keys() != self._layers.keys():
-                self._layers = {module: _Layer(weight) for module, weight in chosen.items()}
+                compiled = dict(_modules(model))
+                self._layers = {module: _Layer(weight, compiled[module]) for module, weight in chosen.items()}
+
+    def compiled_layers(self, weights: Sequence[Tensor]) -> dict[int, _Layer]:
+        """Those among a compiled graph's weights that are watched, by their index."""
+        watched = {id(layer.weight): layer for layer in self._layers.values()}
+        found = {index: watched[id(weight)] for index, weight in enumerate(weights) if id(weight) in watched}
+        for layer in found.values():
+            layer.is_compiled = True
+        return found
+
+    def remove_hooks(self) -> None:
+        for module in self._layers:
+            internals.set_forward_hook(module, -id(self), None)
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             for module, layer in self._layers.items():
-                internals.set_forward_hook(module, -id(self), layer)
+                if not layer.is_compiled:
+                    internals.set_forward_hook(module, -id(self), layer)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                for module in self._layers:
-                    internals.set_forward_hook(module, -id(self), None)
+                self.remove_hooks()
 
     def begin_backward(self) -> None:
         if not self._in_backward and any(layer.replays for layer in self._layers.values()):

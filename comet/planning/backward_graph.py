@@ -1,7 +1,7 @@
-"""Follows each tensor that compiled code saved through the backward graph, to where it meets a gradient.
+"""Follows each tensor that compiled code saves through the backward graph, to where it meets a gradient.
 
 A backward graph is linear in its gradients, so what happens to a saved tensor up to that point is all that
-matters. Shapes are not used: a graph from the compiler's cache has none.
+matters.
 """
 
 from dataclasses import dataclass, field
@@ -12,34 +12,30 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-
-def _names(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-_CASTS = _names("_to_copy convert_element_type")
-_COPIES = _names("alias detach clone") | _CASTS
-_VIEWS = _COPIES | _names(
-    "view _unsafe_view reshape t transpose permute squeeze unsqueeze expand select slice split "
-    "split_with_sizes unbind getitem"
+from comet import internals
+from comet.planning.graph_nodes import (
+    BROADCAST,
+    CASTS,
+    COMPARISONS,
+    COPIES,
+    POINTWISE,
+    REARRANGING,
+    SUMS,
+    behind,
+    decomposed_from,
+    names,
+    op_of,
+    shape_of,
+    size_of,
 )
-_SUMS = _names("add sub rsub neg")
-_POINTWISE = _SUMS | _names("mul div pow reciprocal exp erf tanh sigmoid gelu silu")
-_MATMULS = _names("mm addmm bmm baddbmm")
-COMPARISONS = _names("le lt ge gt eq ne")
-_SHAPE_READERS = _names("sym_size sym_stride sym_numel")
+
+SOFTMAX_BACKWARD = "_softmax_backward_data"
+
+_MATMULS = names("mm addmm bmm baddbmm")
+_SHAPE_READERS = names("sym_size sym_stride sym_numel")
 
 # On the grid, a function of an activation has at most this slope and curvature: GELU's and SiLU's do.
 _GRID_STEP, _GRID_END, _STEEPEST = 1 / 64, 16, 2.5
-
-
-def op_of(node: Node) -> str:
-    """`mm` for aten.mm.default. An op from any other library keeps its prefix, and so matches nothing."""
-    if node.op != "call_function":
-        return node.op
-    name: str = getattr(node.target, "__name__", "?").partition(".")[0]
-    library = getattr(node.target, "namespace", "aten")
-    return name if library in ("aten", "prims") else f"{library}::{name}"
 
 
 class Use(NamedTuple):
@@ -55,15 +51,11 @@ class Use(NamedTuple):
 class Uses:
     direct: list[Use] = field(default_factory=list)
     smooth: bool = False  # a gentle function of each value multiplies a gradient
-    rescaled: bool = False  # a gradient is multiplied by them once shifted or scaled, or by them twice
-    statistics: list[int] = field(default_factory=list)  # the saved tensors that shift or scale them
+    scaled: bool = False  # a gradient is multiplied by their product with other values
+    normalised: bool = False  # it is multiplied by them once they are shifted or rescaled, or by them twice
+    reduced: tuple[int, ...] | None = None  # the dimensions of a statistic that shifts or rescales them
+    meetings: list[Node] = field(default_factory=list)  # the gradients that read them
     obstacle: str = ""
-
-
-def _behind(node: Any, through: frozenset[str]) -> Any:
-    while isinstance(node, Node) and op_of(node) in through:
-        node = node.args[0]
-    return node
 
 
 def _is_gentle(values: Tensor) -> bool:
@@ -72,35 +64,44 @@ def _is_gentle(values: Tensor) -> bool:
 
 
 class BackwardGraph:
-    def __init__(self, graph: Graph, first_saved: int) -> None:
-        """The saved tensors are the graph's inputs from `first_saved` on."""
-        self._nodes = list(graph.nodes)
-        inputs = [node for node in self._nodes if node.op == "placeholder"]
-        self._saved = inputs[first_saved:]
-        self._gradients = {node for node in inputs if node.name.startswith("tangents")}
-        for node in self._nodes:
+    """It describes the graph as it is when this is made."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = list(graph.nodes)
+        self._results = list(graph.output_node().args[0])  # type: ignore[arg-type]
+        self._gradients = {n for n in self.nodes if n.op == "placeholder" and n.name.startswith("tangents")}
+        for node in self.nodes:
             if op_of(node) not in _SHAPE_READERS and not self._gradients.isdisjoint(node.all_input_nodes):
                 self._gradients.add(node)
-        self._uses: dict[int, Uses] = {}
-
-    def saved_behind(self, node: Any) -> int | None:
-        """Which saved tensor the node is a copy of, in the same shape."""
-        origin = _behind(node, _COPIES)
-        return self._saved.index(origin) if origin in self._saved else None
 
     def is_gradient(self, node: Any) -> bool:
         return isinstance(node, Node) and node in self._gradients
 
-    def is_result(self, node: Node) -> bool:
-        """Whether the graph returns the node's value and does nothing else with it."""
-        return all(
-            user.op == "output" or (op_of(user) in _VIEWS and self.is_result(user)) for user in node.users
-        )
+    def input_fed_by(self, node: Node) -> int | None:
+        """Which input of the forward graph has the node's value as a term of its gradient, if that is all."""
+        while len(node.users) == 1:
+            (user,) = node.users
+            if user.op == "output":
+                return self._results.index(node)
+            if op_of(user) not in REARRANGING | {"add"}:
+                break
+            node = user
+        return None
 
-    def uses(self, index: int) -> Uses:
-        if index not in self._uses:
-            self._uses[index] = _Walk(self, self._saved[index]).over(self._nodes)
-        return self._uses[index]
+    def softmax_dim(self, node: Node) -> int | None:
+        """For a node of a softmax's backward, whole or taken apart."""
+        whole: Any = node
+        if op_of(node) == SOFTMAX_BACKWARD:
+            return int(whole.args[2])
+        parts = [node]
+        for part in parts:
+            neighbours = [*part.all_input_nodes, *part.users]
+            parts += [n for n in neighbours if decomposed_from(n) == SOFTMAX_BACKWARD and n not in parts]
+        return next((int(part.args[1][0]) for part in parts if op_of(part) == "sum"), None)  # type: ignore[index,arg-type]
+
+    def uses(self, saved: Node) -> Uses:
+        with internals.without_dispatch_modes():  # the grid holds real values
+            return _Walk(self, saved).run()
 
 
 class _Walk:
@@ -108,56 +109,113 @@ class _Walk:
 
     def __init__(self, graph: BackwardGraph, saved: Node) -> None:
         self._graph, self._saved, self._uses = graph, saved, Uses()
-        grid = torch.arange(-_GRID_END, _GRID_END, _GRID_STEP, dtype=torch.float64, device="cpu")
-        self._same = {saved}
+        self._same, self._linear = {saved}, {saved}
         self._rounded: set[Node] = set()
-        self._alone = {
-            saved: grid
-        }  # functions of each value and nothing else, with their results on the grid
-        self._linear = {saved}
+        self._shifted: set[Node] = set()  # linear, and by a sum or by a statistic
         self._curved: set[Node] = set()  # linear in a gentle function
         self._met: set[Node] = set()  # gradients that depend on it
+        # Gradients that are another one times a function of each value, with that one and the function.
+        self._factors: dict[Node, tuple[Node, Tensor]] = {}
+        self._steep: set[Node] = set()  # those with a steep part, which the others may yet cancel
+        # Functions of each value and nothing else, with their results on a grid.
+        self._alone = {
+            saved: torch.arange(-_GRID_END, _GRID_END, _GRID_STEP, dtype=torch.float64, device="cpu")
+        }
 
-    def over(self, nodes: list[Node]) -> Uses:
-        for node in nodes:
+    def _is_own(self, node: Node) -> bool:
+        return node in self._alone or node in self._linear or node in self._curved
+
+    def run(self) -> Uses:
+        waiting = set(self._saved.users)
+        node = min(waiting, default=self._saved)
+        while waiting:
             inputs, op = node.all_input_nodes, op_of(node)
-            if op in _SHAPE_READERS:
-                continue
-            own = [n for n in inputs if n in self._alone or n in self._linear or n in self._curved]
-            twice = not self._met.isdisjoint(inputs)
-            if twice or (own and self._graph.is_gradient(node)):
-                self._met.add(node)
-            if own and not self._take(node, op, own, twice):
-                self._uses.obstacle = op
-                break
+            own, twice = list(filter(self._is_own, inputs)), not self._met.isdisjoint(inputs)
+            if op not in _SHAPE_READERS:
+                if twice or (own and self._graph.is_gradient(node)):
+                    self._met.add(node)
+                if not (self._take_factor(node, op, own) and (not own or self._take(node, op, own, twice))):
+                    self._uses.obstacle = op
+                    break
+            is_followed = self._is_own(node) or node in self._steep
+            waiting = (waiting - {node}) | (node.users.keys() if is_followed else set())
+            node = node.next
         return self._uses
 
+    def _take_factor(self, node: Node, op: str, own: list[Node]) -> bool:
+        """An activation that is written out has a gentle slope, although its terms may each be steep."""
+        inputs = node.all_input_nodes
+        gradients = [n for n in inputs if self._graph.is_gradient(n)]
+        factors = {n: self._factors.get(n, (n, torch.ones_like(self._alone[self._saved]))) for n in gradients}
+        is_linear = op == "mul" or (
+            op in SUMS | CASTS and not own and len(inputs) == len(gradients) == 1 + (op in ("add", "sub"))
+        )
+        has_one_base = len({base for base, _ in factors.values()}) == 1
+        if is_linear and has_one_base and all(n in factors or n in self._alone for n in inputs):
+            values = {n: factors[n][1] if n in factors else self._alone[n] for n in inputs}
+            assert callable(node.target)
+            result = (
+                values[inputs[0]]
+                if op in CASTS
+                else node.target(*map_arg(node.args, values.__getitem__), **node.kwargs)
+            )
+            self._factors[node] = factors[gradients[0]][0], result
+            if not (self._steep.isdisjoint(inputs) and all(map(self._is_tame, own))):
+                self._steep.add(node)
+            return True
+        return all(_is_gentle(self._factors[n][1]) for n in inputs if n in self._steep)
+
     def _take(self, node: Node, op: str, own: list[Node], twice: bool) -> bool:
-        if op in _VIEWS and node.args[0] in own:
+        if op in REARRANGING and node.args[0] in own:
             return self._view(node, op, own[0])
-        if self._graph.is_gradient(node) or op in COMPARISONS:
+        if op in POINTWISE and any(size_of(node) > size_of(source) for source in own):
+            return False  # it is a statistic or a scale, whose error many values would share
+        if self._graph.is_gradient(node) or op in COMPARISONS or self._is_softmax_result(node, own):
             return self._meet(node, op, own, twice)
         linear = self._is_linear(node, op, own)
-        if op in _POINTWISE and all(n in self._alone for n in node.all_input_nodes):
+        if op in POINTWISE and all(n in self._alone for n in node.all_input_nodes):
             assert callable(node.target)
             args, kwargs = map_arg((node.args, node.kwargs), self._alone.__getitem__)
             self._alone[node] = node.target(*args, **kwargs)
             if linear and self._linear.issuperset(own):
-                self._linear.add(node)
+                self._take_linear(node, op, own)
             return True
         if not (linear and all(map(self._is_tame, own))):
             return False
-        (self._linear if self._linear.issuperset(own) else self._curved).add(node)
-        if _behind(own[0], _COPIES) is self._saved:
-            others = (self._graph.saved_behind(n) for n in node.all_input_nodes if n not in own)
-            self._uses.statistics += [index for index in others if index is not None]
+        others = [n for n in node.all_input_nodes if n not in own]
+        if op in ("sub", "rsub") and any(size_of(n) == size_of(node) for n in others):
+            return False  # the difference may be far smaller than either, as a loss's is
+        if self._linear.issuperset(own):
+            self._take_linear(node, op, own)
+        else:
+            self._curved.add(node)
         return True
+
+    def _is_softmax_result(self, node: Node, own: list[Node]) -> bool:
+        return decomposed_from(node) == SOFTMAX_BACKWARD and self._same.issuperset(own)
+
+    def _take_linear(self, node: Node, op: str, own: list[Node]) -> None:
+        self._linear.add(node)
+        shape = shape_of(node)
+        for other in map(shape_of, node.all_input_nodes):
+            is_statistic = (
+                len(other) == len(shape) and 1 < torch.Size(other).numel() <= size_of(node) / BROADCAST
+            )
+            if is_statistic:
+                self._shifted.add(node)
+                if self._uses.reduced is None and shape == shape_of(self._saved):
+                    self._uses.reduced = tuple(dim for dim, size in enumerate(other) if size == 1)
+        if op in SUMS - {"neg"} or not self._shifted.isdisjoint(own):
+            self._shifted.add(node)
 
     def _view(self, node: Node, op: str, source: Node) -> bool:
         dtype = next((a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.dtype)), None)
-        if dtype is not None and not (op in _CASTS and dtype.is_floating_point and dtype.itemsize > 1):
+        if dtype is not None and not (op in CASTS and dtype.is_floating_point and dtype.itemsize > 1):
             return False
-        for kind in (self._same, self._rounded, self._linear, self._curved):
+        is_repeat = all(op_of(user) == "clone" for user in node.users)
+        if op == "expand" and size_of(node) > size_of(source) and not is_repeat:
+            return False
+        for kind in (self._same, self._rounded, self._linear, self._shifted, self._curved):
             if source in kind:
                 kind.add(node)
         if source in self._alone:
@@ -173,21 +231,29 @@ class _Walk:
             return bool(places == [0] and node.args[1] == 1)
         if op == "div":
             return places == [0] and not node.kwargs.get("rounding_mode")
-        return op in _SUMS or (op == "mul" and len(places) == 1)
+        return op in SUMS or (op == "mul" and len(places) == 1)
 
     def _is_tame(self, node: Node) -> bool:
         return node in self._linear or node in self._curved or _is_gentle(self._alone[node])
 
     def _meet(self, node: Node, op: str, own: list[Node], twice: bool) -> bool:
+        uses, is_softmax = self._uses, self._is_softmax_result(node, own)
+        uses.meetings.append(node)
         for source in own:
             places = [place for place, argument in enumerate(node.args) if argument is source]
-            if source in self._same and places and not (twice and op == "mul"):
-                in_shape = _behind(source, _COPIES) is self._saved
-                self._uses.direct += [Use(node, place, in_shape, source in self._rounded) for place in places]
-            elif not (op == "mul" or op in _MATMULS) or not self._is_tame(source):
+            # A layer's weight gradient reads its input linearly, and so may read one that is computed again.
+            is_product = op == "mul" or op in _MATMULS or (op == "convolution_backward" and places == [1])
+            if source in self._same and places and (is_softmax or not (twice and op == "mul")):
+                in_shape = behind(source, COPIES) is self._saved
+                uses.direct += [Use(node, place, in_shape, source in self._rounded) for place in places]
+            elif node in self._steep:
+                uses.smooth = True
+            elif not (is_product and self._is_tame(source)) or decomposed_from(node) == SOFTMAX_BACKWARD:
                 return False
-            elif source in self._linear:
-                self._uses.rescaled = True
+            elif source not in self._linear:
+                uses.smooth = True
+            elif source in self._shifted or (twice and op == "mul"):
+                uses.normalised = True
             else:
-                self._uses.smooth = True
+                uses.scaled = True
         return True

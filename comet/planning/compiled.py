@@ -8,11 +8,13 @@ import torch
 from torch import fx
 
 from comet import internals
-from comet.codec.recipe import Mode
-from comet.planning.backward_graph import COMPARISONS, BackwardGraph, Use, op_of
+from comet.codec.recipe import DTYPE_CODES, FLOATS, Mode
+from comet.planning.backward_graph import SOFTMAX_BACKWARD, BackwardGraph, Use, Uses
+from comet.planning.derivation import CURVED_CAP
+from comet.planning.graph_nodes import COMPARISONS, decomposed_from, op_of
 from comet.planning.merge import strictest
 from comet.rules.lookup import RuleContext, argument_names, requirement_for
-from comet.rules.requirements import Attention, Deviation, Exact, Gate, Requirement, Statistic, Values
+from comet.rules.requirements import Attention, Deviation, Exact, Gate, Integers, Requirement, Values
 from comet.rules.table import NORM_IN_PARTS, ROWS, SMOOTH, UNPROBED_NORM, WEIGHT, node_name
 
 _ROWS = {
@@ -24,56 +26,70 @@ _COMPARES = Exact("its gradient compares values")
 
 
 class Traits(NamedTuple):
-    """What matters of a saved tensor's geometry."""
+    """What the forward graph shows of a saved tensor."""
 
     dtype: torch.dtype
     rank: int
-    dense: bool
-    aligned: bool
-    minor: bool  # it is small beside the block's other tensors
-    reduced: tuple[int, ...] | None  # the dimensions of a saved statistic that shifts or scales it
+    needs_grad: bool
+    is_weight: bool  # it follows from parameters and buffers alone
+    is_attention_weights: bool
+    parameters: frozenset[int]  # which of the graph's inputs are such
 
 
 def _unruled(op: str) -> Exact:
     return Exact(f"compiled code passes it to {op}, which has no rule there")
 
 
-def _is_weight_gradient(graph: BackwardGraph, product: fx.Node) -> bool:
-    """The gradient of a layer's input is a result too, but there the gradient is not transposed."""
-    gradient = next(node for node in product.all_input_nodes if graph.is_gradient(node))
-    return (op_of(gradient) in ("t", "permute") or gradient is product.args[1]) and graph.is_result(product)
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    return dict(zip(internals.argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+
+
+def row_of(node: fx.Node, position: int) -> tuple[str, str] | None:
+    """The op and the slot of the rule for one argument of a node."""
+    names = internals.argument_names(node.target)
+    return _ROWS.get(f"{op_of(node)}.{names[position]}") if position < len(names) else None
+
+
+def weight_fed_by(graph: BackwardGraph, node: fx.Node) -> int | None:
+    """If the node computes a linear or convolutional layer's weight gradient, which input that is for."""
+    if op_of(node) == "convolution_backward":
+        node = next((user for user in node.users if user.args[1:] == (1,)), node)
+    elif op_of(node) != "mm" or sum(map(graph.is_gradient, node.args)) != 1:
+        return None
+    return graph.input_fed_by(node)
 
 
 def _by_row(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
-    op = op_of(use.op)
+    op, kind = op_of(use.op), (traits.dtype, traits.rank, traits.needs_grad)
+    if decomposed_from(use.op) == SOFTMAX_BACKWARD:
+        dim = graph.softmax_dim(use.op) if use.in_shape and traits.is_attention_weights else None
+        context = RuleContext("SoftmaxBackward0", "result", traits.dtype, traits.rank, arguments=(dim,))
+        return _unruled("softmax") if dim is None else requirement_for(context)
     if op in COMPARISONS:
         return Gate((use.op.args[1],)) if use.position == 0 else _COMPARES  # type: ignore[arg-type]
-    if op in ("convolution_backward", "mm", "addmm"):  # addmm adds one layer's input gradient to another's
-        is_input = op != "addmm" and (_is_weight_gradient(graph, use.op) if op == "mm" else use.position == 1)
-        layer = RuleContext("MmBackward0", "self", traits.dtype, traits.rank, feeds_parameter=True)
-        return requirement_for(layer) if is_input else WEIGHT
-    names = internals.argument_names(use.op.target)
-    if (row := _ROWS.get(f"{op}.{names[use.position]}") if names else None) is None:
+    if op == "convolution_backward" and use.position != 1:
+        return WEIGHT
+    if op in ("convolution_backward", "mm", "addmm"):
+        feeds = weight_fed_by(graph, use.op) in traits.parameters
+        return requirement_for(RuleContext("MmBackward0", "self", *kind, feeds_parameter=feeds))
+    if (row := row_of(use.op, use.position)) is None:
         return _unruled(op)
-    given: dict[str, Any] = dict(zip(names, use.op.args, strict=False)) | dict(use.op.kwargs)
+    given = arguments_of(use.op)
     if isinstance(given.get("scale"), fx.Node):
         return Exact("attention's scale is not a constant")
     # No name says which saved tensor holds a norm's statistics, so σ is measured from the values.
     given |= {"group": 0, "training": True}
     arguments = tuple(given.get(name) for name in argument_names(*row))
-    required = requirement_for(RuleContext(*row, traits.dtype, traits.rank, arguments=arguments))
-    if not (isinstance(required, Values) and required.scales):
-        return required
-    (scale,) = required.scales
-    if isinstance(scale, Deviation):
+    required = requirement_for(RuleContext(*row, *kind, arguments=arguments))
+    if (
+        isinstance(required, Values)
+        and required.scales
+        and isinstance(scale := required.scales[0], Deviation)
+    ):
         # Only a probe can measure what a norm passes on, so a fused one starts as one in parts does.
         unprobed = replace(required, start=UNPROBED_NORM, scales=(replace(scale, operands=()),))
         return unprobed if use.in_shape else _unruled(op)
-    assert isinstance(scale, Attention)
-    operands = [graph.saved_behind(given[name]) for name in scale.operands]
-    if None in operands:
-        return Exact("attention's other operands are not at hand")
-    return replace(required, scales=(replace(scale, operands=tuple(map(str, operands))),))
+    return required
 
 
 def _direct(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
@@ -84,19 +100,19 @@ def _direct(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
     return required
 
 
-def _norm_in_parts(traits: Traits) -> Requirement:
-    """Without a statistic it may be softmax's backward, whose terms all but cancel, and whose values are
-    never negative.
+def _norm_in_parts(uses: Uses, traits: Traits) -> Requirement:
+    """Without a statistic it may be a softmax that is written out, whose terms all but cancel, and whose
+    values are never negative.
     """
     guessed = (traits.rank - 1,) if traits.rank < 4 else tuple(range(2, traits.rank))
-    arguments = (guessed, True) if traits.reduced is None else (traits.reduced, False)
+    arguments = (guessed, True) if uses.reduced is None else (uses.reduced, False)
     return requirement_for(RuleContext(*NORM_IN_PARTS, traits.dtype, traits.rank, arguments=arguments))
 
 
-def _merged(found: Sequence[Requirement], dense: bool) -> Requirement:
+def _merged(found: Sequence[Requirement]) -> Requirement:
     if exact := next((required for required in found if isinstance(required, Exact)), None):
         return exact
-    lossy = [replace(required, feed=None) for required in found if isinstance(required, Values)]
+    lossy = list(dict.fromkeys(replace(values, feed=None) for values in found if isinstance(values, Values)))
     thresholds = sorted({float(t) for gate in found if isinstance(gate, Gate) for t in gate.thresholds})
     if len(thresholds) > 2 or (lossy and thresholds not in ([], [0])):
         return Exact("compiled code both compares it and computes with it")
@@ -104,22 +120,33 @@ def _merged(found: Sequence[Requirement], dense: bool) -> Requirement:
         return Gate(tuple(thresholds or [0]))
     if thresholds:
         lossy = [replace(values, mode=Mode.STOCHASTIC_SIGN) for values in lossy]
-    if not dense:  # its gaps are stored too, and may hold anything
-        lossy = [replace(values, scales=values.scales or (Statistic("mean magnitude"),)) for values in lossy]
     return strictest(lossy)
 
 
-def compiled_requirement(graph: BackwardGraph | None, index: int, traits: Traits) -> Requirement:
-    """Of a floating-point tensor, which is the `index`th that the compiled function saved."""
-    if graph is None:
-        return Exact("the compiled backward graph is not at hand")
-    if not traits.aligned:
-        return Exact("compiled code may count on its alignment")
-    uses = graph.uses(index)
+def attention_of(uses: Uses, required: Requirement) -> fx.Node | None:
+    """The backward op whose query, key and value the tensor's scale is measured from."""
+    if isinstance(required, Values) and any(isinstance(scale, Attention) for scale in required.scales):
+        return next(use.op for use in uses.direct if "query" in arguments_of(use.op))
+    return None
+
+
+def compiled_requirement(graph: BackwardGraph, uses: Uses, traits: Traits) -> Requirement:
+    if traits.dtype not in DTYPE_CODES:
+        return Exact(f"the codec does not take {traits.dtype}")
+    if traits.is_weight:
+        return Exact("a weight or a constant")
+    if traits.dtype not in FLOATS:
+        return Exact("opaque bytes") if traits.dtype is torch.uint8 else Integers()
     if uses.obstacle:
         return _unruled(uses.obstacle)
-    if traits.minor:
-        return Exact("it is small beside the rest of its compiled block, and may be a statistic")
+    if len({use.op for use in uses.direct if "query" in arguments_of(use.op)}) > 1:
+        return Exact("several attention ops of a compiled graph read it")
     found = [_direct(graph, use, traits) for use in uses.direct]
-    found += [SMOOTH] * uses.smooth + ([_norm_in_parts(traits)] if uses.rescaled else [])
-    return _merged(found, traits.dense)
+    found += [replace(SMOOTH, cap=CURVED_CAP)] * uses.smooth
+    if uses.normalised:
+        found.append(_norm_in_parts(uses, traits))
+    elif uses.scaled:
+        found.append(
+            requirement_for(RuleContext("MulBackward0", "self", traits.dtype, traits.rank, traits.needs_grad))
+        )
+    return _merged(found)

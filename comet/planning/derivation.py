@@ -15,7 +15,7 @@ from comet.rules.requirements import Attention, Gate, Requirement, Shape, Statis
 
 # An activation's curvature gives its output a bias. A norm's weight gradient multiplies the error of the
 # norm's input by that of the activation's slope, which is the same error.
-_CURVED_CAP, _AFTER_NORM = 0.4, Values(0.1, 0.3, (Statistic("norm's slope"),))
+CURVED_CAP, _AFTER_NORM = 0.4, Values(0.1, 0.3, (Statistic("norm's slope"),))
 
 
 class Derivation(NamedTuple):
@@ -95,7 +95,7 @@ def derivation(
         return None
 
     gates = {formula.clamp} if is_clamped else set()
-    demand = Values(inf, _CURVED_CAP if "curved" in kinds else inf, terminal=lossy < 2)
+    demand = Values(inf, CURVED_CAP if "curved" in kinds else inf, terminal=lossy < 2)
     for found in consumers:
         required = found.requirement
         if thresholds := _thresholds(found):

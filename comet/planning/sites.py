@@ -47,10 +47,13 @@ class Site:
     origins: Sequence[str] = ()  # the sites that it is derived from
     held: bool = False  # it was compressed at the end of the pass, while the caller still held it
 
+    @staticmethod
+    def name_at(place: Place, consumer: str) -> str:
+        return f"{place[0]}:{consumer}#{place[1]}"
+
     @classmethod
     def at(cls, place: Place, consumers: tuple[str, ...], shape: tuple[int, ...], raw_bytes: int) -> "Site":
-        name = f"{place[0]}:{consumers[0]}#{place[1]}"
-        return cls(name, *place, consumers, shape, math.prod(shape), raw_bytes)
+        return cls(cls.name_at(place, consumers[0]), *place, consumers, shape, math.prod(shape), raw_bytes)
 
     @property
     def is_stream(self) -> bool:

@@ -47,7 +47,7 @@ class ProbeSchedule:
 
 
 def _share(site: Site, estimate: Estimate) -> float:
-    """Of its role's noise. Rules differ in units, but their starting bounds are about equally safe a value."""
+    """Of its role's noise. Rules differ in their units, but their starting bounds are equally safe."""
     return site.values / estimate.error(site.start)
 
 

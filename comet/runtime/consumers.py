@@ -5,7 +5,7 @@ A traced step searches for those nodes, and a replayed one goes straight to them
 facts from them, so a guard compares the plan with what this step's ops really are.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,13 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.codec.layout import is_dense
 from comet.codec.recipe import FLOATS
 from comet.codec.statistics import is_freed
-from comet.planning.backward_graph import BackwardGraph
-from comet.planning.compiled import Traits, compiled_requirement
-from comet.planning.geometry import View
-from comet.planning.merge import FEWEST_IN_NORM
 from comet.planning.trace import Consumer, Route, consumer
 from comet.rules.lookup import RULES, RuleContext, argument_names, requirement_for
 from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transform, Values
@@ -93,18 +88,6 @@ def consumer_in(context: tuple[Any, ...], reason: str, custom: bool, /) -> _Foun
 def _marked_safe(found: Consumer) -> Consumer:
     relaxed = found.requirement.if_safe if isinstance(found.requirement, Values) else None
     return found if relaxed is None else consumer(found.name, found.dtype, relaxed, found.strided)
-
-
-@lru_cache(maxsize=256)
-def _backward_graph(function: type) -> BackwardGraph | None:
-    found = internals.backward_graph(function)
-    return None if found is None else BackwardGraph(*found)
-
-
-@lru_cache(maxsize=4096)
-def _compiled_consumer(function: type, index: int, traits: Traits) -> _Found:
-    required = compiled_requirement(_backward_graph(function), index, traits)
-    return _found(function.__name__, "tensors", traits.dtype, required, True)
 
 
 def parameter_behind(node: Node, index: int) -> Tensor | None:
@@ -291,14 +274,11 @@ class GraphWalk:
             self._observer.found(node, slot.name, handle, parameter)
 
     def _read_list(self, node: Node, slot: str, saved: Sequence[Any]) -> bool:
-        """A slot of several tensors, as a custom or compiled Function has."""
+        """A slot of several tensors, as a custom Function has."""
         function, before = internals.function_of(node), self.sought
-        tensors = list(map(tensor_in, saved)) if internals.is_compiled(function) else []
-        largest = max((tensor.numel() for tensor in tensors if tensor is not None), default=0)
-        shared: dict[tuple[str, ...], Operands] = {}
         if (declared := self._declared.get(function) if function else None) is not None:
             check_count(function, declared, len(saved))  # type: ignore[arg-type]
-        if function is not None and not internals.is_compiled(function) and any(map(holds_parameter, saved)):
+        if function is not None and any(map(holds_parameter, saved)):
             return_parameters(type(node))
         for index, handle in enumerate(saved):
             if (
@@ -307,22 +287,13 @@ class GraphWalk:
                 or (x := handle.tensor) is None
             ):
                 continue
-            if function is not None and tensors and x.dtype in FLOATS and not handle.reason:
-                graph = _backward_graph(function)
-                statistics = (
-                    [tensors[i] for i in graph.uses(index).statistics if i < len(tensors)] if graph else []
-                )
-                found = _compiled_consumer(function, index, _traits(x, statistics, largest))
-            elif declared and x.dtype in FLOATS and not handle.reason:
+            if declared and x.dtype in FLOATS and not handle.reason:
                 found = _found(type(node).__name__, slot, x.dtype, DECLARED[declared[index]], True)
             else:
                 context = RuleContext(type(node).__name__, slot, x.dtype, x.ndim, handle.needs_grad)
                 found = consumer_in(context, handle.reason, function is not None)
             handle.consumer, handle.sought_by = found.consumer, None
             self.sought -= 1
-            for names in found.operands:
-                shared.setdefault(names, Operands([tensors[int(name)] for name in names]))
-                handle.operands = {**(handle.operands or {}), names: shared[names]}
         return self.sought < before
 
     def _mark_safe(self, follower: Node) -> None:
@@ -336,14 +307,3 @@ class GraphWalk:
                     continue
                 if (found := handle.consumer) is not None and handle.tensor is not None:
                     handle.consumer, handle.unrelaxed = _marked_safe(found), handle.unrelaxed or found
-
-
-def _traits(x: Tensor, statistics: Iterable[Tensor | None], largest: int) -> Traits:
-    """The shape of a statistic shows which dimensions it was taken over."""
-    shapes = (s.shape for s in statistics if s is not None and s.ndim == x.ndim and s.shape != x.shape)
-    reduced = next((tuple(dim for dim, size in enumerate(shape) if size == 1) for shape in shapes), None)
-    minor = sum(size > 1 for size in x.shape) < 2 or x.shape[-1] == 1 or FEWEST_IN_NORM * x.numel() <= largest
-    shape, strides, offset = View.of(x).footprint()
-    return Traits(
-        x.dtype, x.ndim, is_dense(shape, strides), offset * x.element_size() % 16 == 0, minor, reduced
-    )

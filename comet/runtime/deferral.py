@@ -38,6 +38,8 @@ class _Deferred(Charge):
 
 
 class DeferringStorer(Storer):
+    defers = True
+
     def __init__(self, executor: Executor, derivations: Derivations, ledger: Ledger) -> None:
         """A measured step defers nothing, since the policy must see every site compressed."""
         super().__init__(executor, derivations)
@@ -88,6 +90,12 @@ class DeferringStorer(Storer):
         else:
             self._ledger.offer(charge)
         self._ledger.make_room()
+
+    def count(self, sites: list[Site]) -> object:
+        super().count(sites)
+        charge = Charge(self._tab, Pool.FINAL, sum([site.stored_bytes for site in sites]))
+        self._ledger.make_room()
+        return charge
 
     def _defer(
         self,

@@ -26,8 +26,6 @@ from comet.runtime.tracer import Tracer, kind_of
 
 _PARAMETER, _SMALL, _CAST, _ACTIVATION = Kind.PARAMETER, Kind.SMALL, Kind.CAST, Kind.ACTIVATION
 
-WHOLE_MODEL = "the model is compiled as a whole, which saves no memory: compile its blocks one by one."
-
 
 class ForwardPass:
     def __init__(self, runtime: Runtime, first_node: int, storer: Storer) -> None:
@@ -110,8 +108,6 @@ class ForwardPass:
             site = Site.at(("", 0), (SMALL_TENSORS,), (), saves.small_bytes)
             site.stored_bytes, site.reason = site.raw_bytes, "it is small"
             saves.executor.sites.append(site)
-        if saves.compiled_whole:
-            saves.runtime.known.hazards.warn(WHOLE_MODEL)
         return saves.executor.sites
 
     def _save_activation(self, step: Step, tensor: Tensor, frame: FrameType | None) -> Activation | None:
@@ -140,7 +136,7 @@ class ForwardPass:
             return None
         if graph.search.awaited:  # the nodes of a checkpointed region
             graph.roots.append((tensor.grad_fn, None))
-        if graph.roots:  # those, or a compiled function's inputs
+        if graph.roots:
             graph.run()
         handle = Activation(tensor, number, step.place, device, caller)
         base = internals.viewed(tensor)

@@ -87,7 +87,8 @@ class Origin:
 class Handle:
     """Holds the tensor until `stored` takes its place. A node in it would be a cycle (invariant 8)."""
 
-    __slots__ = ("restore", "stored", "tensor", "version")
+    __slots__ = ("region", "restore", "stored", "tensor", "version")
+    region: Any  # that packed it, since all regions share one unpack hook
     stored: Restorer
     restore: Any  # what `stored` needs to know of this save
 

@@ -19,6 +19,7 @@ from comet.planning.trace import consumer
 from comet.rules.requirements import Exact, Values
 from comet.rules.table import LOGARITHMS, MASKING, MIXING, REARRANGING, SAFE_BEFORE, SELECTING
 from comet.runtime.handle import Activation, Handle
+from comet.runtime.tokens import compiled_call_of
 
 _PASSING_ON = internals.node_types(REARRANGING | MASKING)
 _SOFTMAXES = internals.node_types(SAFE_BEFORE["BmmBackward0"])
@@ -31,6 +32,11 @@ _SELECTING = internals.node_types(SELECTING)
 
 # Any error in the region's input can make it select other values when it is computed again.
 _SELECTS = "a checkpointed region selects by value"
+
+PLAIN_GRAPH = (
+    "compiled code that uses CUDA graphs is not compressed, since they expect saved tensors at fixed "
+    'addresses. To save memory, compile in the default mode, or with mode="max-autotune-no-cudagraphs".'
+)
 
 
 @dataclass
@@ -88,6 +94,13 @@ def all_saved(node: Node) -> list[object]:
     return [saved for slot in internals.slots_of(type(node)) for saved in internals.saved_in(node, slot)]
 
 
+def is_plain_graph(node: Node) -> bool:
+    """Whether the node is that of compiled code which keeps its tensors itself, under no hooks."""
+    if not internals.is_compiled(internals.function_of(node)) or compiled_call_of(node) is not None:
+        return False
+    return any(type(saved) is Tensor for saved in all_saved(node))
+
+
 def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
     seen = dict.fromkeys(root for root in roots if root is not None)
     stack = list(seen)
@@ -134,6 +147,8 @@ class HazardSearch:
         kind = type(node)
         if self._starts:
             self._see_in_region(node, number)
+        if is_plain_graph(node):
+            self.hazards.warn(PLAIN_GRAPH)
         if kind in _LOGARITHMS:
             for mixed in _softmaxes_mixed_into(node):
                 self._second_consumer(mixed, node)

@@ -13,6 +13,7 @@ from comet.runtime.functions import holds_parameter, return_parameters
 from comet.runtime.handle import Handle
 from comet.runtime.hazards import all_saved, nodes_behind
 from comet.runtime.ledger import Ledger, Pool, Tab
+from comet.runtime.saves import Saves
 
 IDLE_SHARE = 0.5
 """Of the budget. What an idle pass keeps can never shrink, so it leaves the rest to what may follow."""
@@ -72,6 +73,12 @@ class IdlePass:
         return _Counted(tensor.detach(), self._tab, key, nbytes)
 
     @property
+    def saves(self) -> Saves:
+        """For a compiled graph, whose tensors must be copied to be kept."""
+        self._rest = self._rest or self._trace()
+        return self._rest.saves
+
+    @property
     def next_node(self) -> int:
         return self._next_node if self._rest is None else self._rest.next_node
 
@@ -82,12 +89,7 @@ class IdlePass:
         elif self._function_saves_parameter and nodes:
             self._function_saves_parameter = False
             for node in nodes_behind(nodes):
-                function = internals.function_of(node)
-                if (
-                    function
-                    and not internals.is_compiled(function)
-                    and any(map(holds_parameter, all_saved(node)))
-                ):
+                if internals.function_of(node) and any(map(holds_parameter, all_saved(node))):
                     return_parameters(type(node))
 
     def finish(self) -> list[Site]:

@@ -1,9 +1,9 @@
 """The state of one forward pass, and the work that is the same whether it is traced or replayed."""
 
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,9 +19,6 @@ from comet.runtime.modules import EXCLUDED, ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.site_cache import SiteCache
 from comet.runtime.storer import Storer
-
-# Its backward takes every saved tensor at once, so compressing them would only raise the peak.
-_COMPILED_WHOLE = "the model is compiled as a whole"
 
 
 @dataclass
@@ -44,11 +41,10 @@ class Stack(NamedTuple):
     name: str
     reason: str  # to keep it exact
     checkpointed: bool  # it is the input of a checkpointed region
-    compiled: Sequence[Any] | None  # the inputs of the compiled function that saves it
 
     @property
-    def guard(self) -> tuple[str, str, bool, bool]:
-        return self.name, self.reason, self.checkpointed, self.compiled is not None
+    def guard(self) -> tuple[str, str, bool]:
+        return self.name, self.reason, self.checkpointed
 
 
 class Saves:
@@ -58,23 +54,17 @@ class Saves:
         self.graph = GraphWalk(first_node, runtime.known, self.executor.observer)
         self.formulas = FormulaReader(self.graph.token)
         self.small_bytes = 0
-        self.compiled_whole = False
+        # What compiled graphs save is in no trace, so it has numbers and places of its own.
+        self.compiled_number = 1 << 24
+        self.compiled_places: Counter[str] = Counter()
         self.exact = runtime.known.hazards.exact
         self._checked_cast: int | None = None
 
     def inspect(self, frame: FrameType | None) -> Stack:
         modules = self.runtime.modules
-        module, caller, checkpointed, compiled = internals.inspect_save(frame)
-        reason = ""
-        if in_exact_region.get() or (modules.excludes_any and modules.excludes(frame, compiled is not None)):
-            reason = EXCLUDED
-        elif compiled and modules.is_whole_model(compiled):
-            reason, self.compiled_whole = _COMPILED_WHOLE, True
-        if (
-            compiled
-        ):  # what it saves may have no history, and then only its inputs lead to the nodes before it
-            self.graph.roots += [(x.grad_fn, None) for x in compiled if isinstance(x, Tensor)]
-        return Stack(module, modules.name(module, caller), reason, checkpointed, compiled)
+        module, caller, checkpointed = internals.inspect_save(frame)
+        is_excluded = in_exact_region.get() or (modules.excludes_any and modules.excludes(frame))
+        return Stack(module, modules.name(module, caller), EXCLUDED if is_excluded else "", checkpointed)
 
     def apply(self, stack: Stack, handle: Activation) -> None:
         """No node leads to the input of a checkpointed region, so the stack gives its consumer."""

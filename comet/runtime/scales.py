@@ -35,7 +35,7 @@ def _deviations(handle: Activation, deviation: Deviation) -> Tensor:
     return usable(table.mul_(x.amin() < 0)) if deviation.signed_only else table
 
 
-def _attention(handle: Activation, attention: Attention) -> Tensor:
+def attention_scale(handle: Activation, attention: Attention) -> Tensor:
     """The first of the op's saves to be encoded measures for all. Without q, k or v, values stay exact."""
     shared = handle.operands_named(attention.operands)
     if not shared.tables:
@@ -65,7 +65,7 @@ def _uncertainty(peaks: Tensor) -> Tensor:
 def _measured(handle: Activation, measure: Measure) -> Tensor:
     scale = measure.scale
     if type(scale) is Attention:
-        return _attention(handle, scale)
+        return attention_scale(handle, scale)
     if type(scale) is Deviation:
         return _deviations(handle, scale)
     assert type(scale) is Statistic

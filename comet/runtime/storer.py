@@ -7,6 +7,7 @@ from comet import internals
 from comet.planning.buffers import lay_out
 from comet.planning.geometry import View
 from comet.planning.plan import Buffer
+from comet.planning.sites import Site
 from comet.planning.trace import CHANGED, Consumer, consumer
 from comet.rules.requirements import Exact
 from comet.rules.table import LAYER_INPUT
@@ -34,6 +35,8 @@ class Storer:
     Its methods take the saves of one storage, which has `nbytes`. Unless the storage `is_new`, it has been
     dropped or encoded before, and the report counts it once. If it `is_held`, the caller still has it.
     """
+
+    defers = False  # it may keep a tensor, and encode it later
 
     def __init__(self, executor: Executor, derivations: Derivations) -> None:
         self.executor, self.deriver = executor, Deriver(derivations, executor)
@@ -98,6 +101,18 @@ class Storer:
         self._retire(handles, sites[-1].name)
         if before is not None:
             self._mark(before, is_new, is_held)
+
+    def take(
+        self, buffers: Sequence[Buffer], handle: Activation, nbytes: int, is_new: bool, is_held: bool
+    ) -> None:
+        """Encodes a tensor that a compiled graph is done with."""
+        self.waiting[handle.number] = ref(handle)
+        self.encode(buffers, [handle], nbytes, is_new, is_held)
+
+    def count(self, sites: list[Site]) -> object:
+        """Takes sites that a compiled graph keeps itself. A budget counts them while the result is alive."""
+        self.executor.sites += sites
+        return None
 
     def _mark(self, first: int, is_new: bool, is_held: bool) -> None:
         for site in self.executor.sites[first:]:

@@ -107,6 +107,9 @@ class Chooser:
 
             count = self._counts.get(scale, len(order))
             count = max(min(count, fewest_within(_RELEASE_UNDER)), fewest_within(_ADD_OVER))
+            if all(block.rate is None for block in order):  # one block shows whether the assumed rate holds
+                spare = (self._limit - self._carried) / scale - needs[-1]
+                count = max(count, len(order) - max(int(spare / order[0].raw), 1)) if order else count
             if scale <= 1:
                 self._counts[scale] = count
             self._chosen[scale] = set(order[:count])

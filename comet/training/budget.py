@@ -20,6 +20,10 @@ from comet.training.sizes import readable_bytes
 
 _BACKWARD_COPIES = 4  # of the largest saved tensor, or recomputed block, that backward may hold at once
 _LEEWAY = 1.03  # on the least budget, since sizes vary from step to step
+_CACHE = (
+    "Checkpointed blocks fill a cache, which the budget does not count, and which adds to the peak: train "
+    "with use_cache=False."
+)
 
 
 def _repeated_layers(sites: list[Site]) -> tuple[str, int]:
@@ -42,6 +46,7 @@ class Budget:
         self.input_keys: set[int] = set()  # of the storages of the latest call's inputs
         self.is_roomy = False  # the next pass can keep everything
         self.is_tight = False  # this step is expected to need lossy compression
+        self.has_idled = False  # a pass of this step has kept everything for good
         self._is_auto, self._model = limit is None, weakref.ref(model)
         self._recomputer = Recomputer(blocks, runtime) if blocks else None
         self._forecast, self._size = Forecast(), 0
@@ -66,7 +71,8 @@ class Budget:
         storages = [internals.storage_of(x) for x in inputs if type(x) is Tensor]
         self.input_keys = {internals.storage_key(storage) for storage in storages if storage is not None}
         size = sum([x.numel() for x in inputs])
-        if self._has_ended() or not self.accounts:
+        # Passes whose graphs were dropped, as in an evaluation without no_grad, are no part of a step.
+        if self._is_over or not (self.accounts and all(account.tab() for account in self.accounts)):
             self._begin(size)
         elif self.is_roomy:
             self.is_roomy = self._has_ample_room(self._forecast.range_for(max(size, self._size)))
@@ -83,6 +89,7 @@ class Budget:
         ledger, recomputer = self.ledger, self._recomputer
         expected = self._expected = self._forecast.range_for(size)
         ledger.reserved = ledger.bitpack_room = 0
+        self.has_idled = False
         if self._is_auto and (model := self._model()) is not None:
             backward = None if expected is None else _BACKWARD_COPIES * expected[1].largest
             ledger.limit = room_for(model, ledger.held, self._steps > 1, backward)
@@ -135,23 +142,29 @@ class Budget:
         self._forecast.record(self._size, demand)
 
     def warn_if_unmet(self, warn: Callable[[str], None]) -> None:
-        """Once, and once more only if checkpointing could still help the first time."""
-        if self.most_held > self.ledger.limit and (kind := self._can_checkpoint_more()) not in self._warned:
+        """Once, and once more only if the first was for a step that could have done better."""
+        if self.most_held > self.ledger.limit and (kind := self._could_do_better()) not in self._warned:
             self._warned.add(kind)
             warn(self.shortfall())
 
-    def _can_checkpoint_more(self) -> bool:
-        return self._recomputer is not None and self._recomputer.chooser.has_released
+    def _could_do_better(self) -> bool:
+        has_released = self._recomputer is not None and self._recomputer.chooser.has_released
+        return has_released or self.has_idled or any(account.bitpacked for account in self.accounts)
+
+    def notes(self) -> list[str]:
+        shortfall, recomputer = self.shortfall(), self._recomputer
+        has_cache = recomputer is not None and bool(recomputer.sites) and recomputer.has_cache
+        return [shortfall[:1].upper() + shortfall[1:]] * bool(shortfall) + [_CACHE] * has_cache
 
     def shortfall(self) -> str:
         """Empty if the latest step kept the budget."""
         if self.most_held <= self.ledger.limit:
             return ""
         limit, held = readable_bytes(self.ledger.limit), readable_bytes(self.most_held)
-        if self._can_checkpoint_more():
+        if self._could_do_better():
             return (
                 f"a step held {held}, over the budget of {limit}, since it saved more than earlier steps had "
-                "suggested. Later steps like it will checkpoint more blocks."
+                "suggested. Later steps like it will compress or checkpoint more."
             )
         text = (
             f"the budget of {limit} cannot be met at the policy's noise level, which holds. The least budget "

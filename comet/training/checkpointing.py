@@ -3,21 +3,25 @@ trace. torch itself takes care of its own random state and of autocast.
 """
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeGuard
+from weakref import ref
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from comet import internals
 from comet.codec.statistics import is_freed
 from comet.runtime.devices import Devices
-from comet.training.arguments import snapshot, thin_out
+from comet.training.arguments import GENERATORS, TINY, snapshot, thin_out
 
 _SMALL_BUFFER = 1 << 16  # bytes. The copy of a larger one is kept only if the block has changed the buffer.
+
+_ATTENTION_BACKENDS = "flash", "mem_efficient", "math", "cudnn"
 
 _Table = dict[str, Any]
 
@@ -34,20 +38,47 @@ def _drop_if_equal(copies: _Table, name: str, is_equal: Tensor) -> None:
         del copies[name]
 
 
+def _without_history(tensor: Tensor) -> Tensor:
+    """A graph that held an earlier step's would keep all steps' graphs alive."""
+    is_made = tensor.grad_fn is not None and internals.is_plain(tensor)
+    return tensor.detach().requires_grad_() if is_made else tensor
+
+
+def _switches() -> tuple[Any, ...]:
+    """The state of the process that a block may read, and that torch's checkpoint does not keep."""
+    backends = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_BACKENDS]
+    return random.getstate(), np.random.get_state(), backends
+
+
+def _set_switches(pythons: Any, numpys: Any, backends: list[bool]) -> None:
+    random.setstate(pythons)
+    np.random.set_state(numpys)
+    for name, is_enabled in zip(_ATTENTION_BACKENDS, backends, strict=True):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)
+
+
 class _ModuleState:
-    """A module's own attributes, buffers and parameters as they are before a call."""
+    """A module's own attributes, hooks, buffers and parameters as they are before a call."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._attributes = module, dict(vars(module))
+        self._attributes |= {name: self._attributes[name].copy() for name in internals.FORWARD_HOOKS}
+        self._generators = {n: snapshot(x) for n, x in self._attributes.items() if isinstance(x, GENERATORS)}
         self._buffers: _Table = dict(internals.own_buffers(module).items())
         self._copies = {name: x.detach().clone() for name, x in self._buffers.items() if _is_plain(x)}
         # torch.func.functional_call puts others in their place for one call. FSDP sees to its own.
         self._parameters = {name: x for name, x in internals.own_parameters(module).items() if _is_plain(x)}
         self._versions: list[int] = []
+        self.trained = [(x, x.requires_grad) for x in self._parameters.values() if x.is_leaf]
 
     def after_call(self, devices: Devices) -> None:
         """Batch norm's statistics, and whatever is written through `.data`, change without a new version."""
         self._versions = list(map(internals.version, self._parameters.values()))
+        for name, value in self._attributes.items():
+            if isinstance(value, Tensor) or (
+                type(value) in (list, tuple, dict) and value is not vars(self._module).get(name)
+            ):
+                self._attributes[name] = snapshot(value, _without_history)
         for name, copy in list(self._copies.items()):
             buffer = self._buffers[name]
             if (
@@ -62,7 +93,7 @@ class _ModuleState:
         """Each of the module's tables, with the entries that it had."""
         for parameter, version in zip(self._parameters.values(), self._versions, strict=True):
             internals.check_version(parameter, version)
-        yield vars(self._module), self._attributes
+        yield vars(self._module), self._attributes | snapshot(self._generators)
         if self._buffers:
             copies = {
                 name: copy.clone().requires_grad_(self._buffers[name].requires_grad)
@@ -80,57 +111,110 @@ def _is_plain(tensor: Tensor | None) -> TypeGuard[Tensor]:
     )
 
 
-class _Rerun:
-    """The function that torch's checkpoint calls, first in the forward pass and then in backward."""
+_CHANGES_ARGUMENT = (
+    "recompute: a {} changes one of its arguments in place, other than the first, so it cannot be computed "
+    "again. A cache of fixed size does that too. Train with use_cache=False, or leave the block out."
+)
 
-    def __init__(
-        self, block: nn.Module, call: Callable[..., Any], given: dict[Any, Any], devices: Devices
-    ) -> None:
-        """`given` has the positional arguments by their index, and the others by their name."""
-        self.places = [place for place, value in given.items() if isinstance(value, Tensor)]
-        self.main = next((place for place in self.places if given[place].is_floating_point()), None)
-        self._call, self._devices = call, devices
-        self._given: dict[Any, Any] | None = given
-        self._before = {
-            place: None if place in self.places else snapshot(value) for place, value in given.items()
-        }
-        self._states = list(map(_ModuleState, block.modules()))
-        self._random = random.getstate(), np.random.get_state()
+
+class _Input(int):
+    """Stands for the checkpoint's input with this index."""
+
+
+def _replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Within plain containers."""
+    if isinstance(value, kind):
+        return replace(value)
+    if type(value) in (list, tuple):
+        return type(value)([_replaced(item, kind, replace) for item in value])
+    if type(value) is dict:
+        return {key: _replaced(item, kind, replace) for key, item in value.items()}
+    return value
+
+
+class _Rerun:
+    """The function that torch's checkpoint calls, first in the forward pass and then in backward.
+
+    The tensors among the arguments, in lists and dicts too, are the checkpoint's inputs, so that they are
+    compressed. Those within other objects, such as a key-value cache, are kept as they are.
+    """
+
+    def __init__(self, block: nn.Module, call: Callable[..., Any], given: Any, devices: Devices) -> None:
+        """`given` has the positional arguments and the keywords."""
+        self.inputs: list[Tensor] = []
+        self._call, self._devices, self._given, self._kind = call, devices, given, type(block).__name__
+        self._held: list[tuple[ref[Tensor], int]] = []  # each with its version
+        self._before = snapshot(_replaced(given, Tensor, self._take_input), self._hold)
+        self._main = next((index for index, x in enumerate(self.inputs) if x.is_floating_point()), None)
+        self._states, self._switches = list(map(_ModuleState, block.modules())), _switches()
+        self.has_cache = False
+
+    def _take_input(self, tensor: Tensor) -> _Input:
+        self.inputs.append(tensor)
+        return _Input(len(self.inputs) - 1)
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        if not _is_plain(tensor):
+            return tensor
+        if tensor.nbytes <= TINY:
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        self._held.append((ref(held := _without_history(tensor)), internals.version(tensor)))
+        return held
+
+    def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The block or its caller may change the first input in place, or a counter."""
+        return [
+            x.clone() if index == self._main or (_is_plain(x) and x.nbytes <= TINY) else x
+            for index, x in enumerate(tensors)
+        ]
 
     def __call__(self, *tensors: Tensor) -> Any:
-        if (given := self._given) is not None:
-            self._given = None
-            result = self._run(given)
-            for place in given.keys() - set(self.places):
-                thin_out(self._before[place], given[place])
-            for state in self._states:
-                state.after_call(self._devices)
-            return result
-        given = snapshot(self._before) | dict(zip(self.places, tensors, strict=True))
-        if self.main is not None:  # the block may write to it
-            given[self.main] = given[self.main].clone()
+        if self._given is not None:
+            return self._first_run([x for x in tensors if _is_plain(x)])
+        for reference, version in self._held:
+            if (tensor := reference()) is not None:
+                internals.check_version(tensor, version)
+        before = snapshot(self._before, lambda x: x.clone() if _is_plain(x) and x.nbytes <= TINY else x)
+        args, kwargs = _replaced(before, _Input, self.copies(tensors).__getitem__)
         with self._as_before():
-            return self._run(given)
+            return self._call(*args, **kwargs)
 
-    def _run(self, given: dict[Any, Any]) -> Any:
-        args = [value for place, value in given.items() if isinstance(place, int)]
-        return self._call(*args, **{place: value for place, value in given.items() if isinstance(place, str)})
+    def _first_run(self, saved: list[Tensor]) -> Any:
+        (args, kwargs), self._given, self.inputs = self._given, None, []
+        watched = [(x, internals.version(x)) for x in saved]
+        watched += [(x, version) for reference, version in self._held if (x := reference()) is not None]
+        result = self._call(*args, **kwargs)
+        if any(internals.version(x) != version for x, version in watched):
+            raise ValueError(_CHANGES_ARGUMENT.format(self._kind))
+        pairs = zip([*self._before[0], *self._before[1].values()], [*args, *kwargs.values()], strict=True)
+        objects = [
+            (old, new)
+            for old, new in pairs
+            if type(new) not in (list, tuple, dict) and type(old) is type(new)
+        ]
+        self.has_cache = any([thin_out(old, new) for old, new in objects])  # noqa: C419
+        for state in self._states:
+            state.after_call(self._devices)
+        return result
 
     @contextmanager
     def _as_before(self) -> Iterator[None]:
         tables = [
             (table, old, dict(table.items())) for state in self._states for table, old in state.tables()
         ]
-        pythons, numpys = random.getstate(), np.random.get_state()
+        toggled = [(x, was) for state in self._states for x, was in state.trained if x.requires_grad != was]
+        switches = _switches()
         try:
             for table, old, _ in tables:
                 _put(table, old)
-            random.setstate(self._random[0])
-            np.random.set_state(self._random[1])
+            for parameter, was_trained in toggled:
+                parameter.requires_grad_(was_trained)
+            _set_switches(*self._switches)
             yield
         finally:
-            random.setstate(pythons)
-            np.random.set_state(numpys)
+            _set_switches(*switches)
+            for parameter, was_trained in toggled:
+                parameter.requires_grad_(not was_trained)
             for table, _, now in tables:
                 _put(table, now)
 
@@ -141,11 +225,7 @@ def checkpointed(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     devices: Devices,
-) -> Any:
-    """Tensors that are passed by keyword are the region's inputs too, so that they are compressed. What is
-    saved of the first is a copy, since the block or its caller may change that in place.
-    """
-    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    rerun = _Rerun(block, call, given, devices)
-    inputs = [given[place].clone() if place == rerun.main else given[place] for place in rerun.places]
-    return checkpoint(rerun, *inputs, use_reentrant=False)
+) -> tuple[Any, bool]:
+    """Returns the block's result, and whether it wrote to a cache among its arguments."""
+    rerun = _Rerun(block, call, (args, kwargs), devices)
+    return checkpoint(rerun, *rerun.copies(rerun.inputs), use_reentrant=False), rerun.has_cache

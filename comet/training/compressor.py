@@ -14,14 +14,15 @@ from comet.codec.backend import is_capturing
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
 from comet.rules.lookup import RULES, argument_names
-from comet.runtime.forward import WHOLE_MODEL
 from comet.runtime.functions import FunctionRules, checked_rules
+from comet.runtime.hooks import active_pack_hook
 from comet.runtime.modules import Modules, ModuleTracker
 from comet.training.arguments import tensors_in
 from comet.training.budget import Budget
 from comet.training.calibration import calibrate
+from comet.training.calls import Calls, owners_of
 from comet.training.card import NO_GPU
-from comet.training.recompute import NEEDS_BUDGET, outermost_blocks
+from comet.training.recompute import NEEDS_BUDGET, WITHIN_GRAPH, outermost_blocks
 from comet.training.region import Region, Results
 from comet.training.report import Report, held_notes
 from comet.training.sizes import Size, budget_bytes
@@ -43,26 +44,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         if inner is None:
             return model
         model = inner
-
-
-class _Call:
-    """Stands in for the model's call for as long as a compressor uses it."""
-
-    def __init__(self, compressor: "ActivationCompressor", model: nn.Module) -> None:
-        self.compressor, self._model = compressor, model
-        self.inner = internals.call_override(model)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.inner or internals.plain_call(self._model)
-        if torch.compiler.is_compiling():
-            return call(*args, **kwargs)
-        called = next(internals.running_modules(internals.frame_at(0).f_back), self._model)
-        if called is not self._model:  # a replica that DataParallel made, attributes and all
-            self.compressor._steps.warn_once(
-                "DataParallel's replicas stay exact: use DistributedDataParallel."
-            )
-            return internals.plain_call(called)(*args, **kwargs)
-        return self.compressor._run_model(call, args, kwargs)
 
 
 class _ThreadState(threading.local):
@@ -128,9 +109,9 @@ class ActivationCompressor:
         elif blocks:
             raise ValueError(NEEDS_BUDGET)
         self._thread = _ThreadState()
-        self._lock = threading.Lock()
-        self._call: _Call | None = None
-        self._users = 0  # of `_call`: the attachment, and each open block
+        self._recomputes = bool(blocks)
+        wrappers = [m for m in model.modules() if internals.compiled_original(m) is self._model]
+        self._calls = Calls([self._model, *wrappers], self._enter_call, self._steps.warn_once)
         self._attached = False
         self._tripwire = Tripwire(self._steps)
 
@@ -147,8 +128,7 @@ class ActivationCompressor:
             notes.append("The noise is a rough estimate, since much of it has not been measured.")
         if not sites:
             notes.append(self._tripwire.note or "No forward pass has saved anything yet.")
-        if budget is not None and (shortfall := budget.shortfall()):
-            notes.insert(0, shortfall[0].upper() + shortfall[1:])
+        notes = notes if budget is None else budget.notes() + notes
         limit = None if budget is None else budget.ledger.limit
         return Report(sites, repr(steps.policy), steps.count, noise, notes, limit)
 
@@ -178,7 +158,8 @@ class ActivationCompressor:
         """Leaves the model and the optimizer as they were. A live graph can still run backward."""
         if self._attached:
             self._attached = False
-            self._release_call()
+            self._calls.release()
+            self._calls.restore_wrappers()
         self._tripwire.remove()
         self._steps.stop_measuring()
         self._steps.policy.release()
@@ -186,8 +167,8 @@ class ActivationCompressor:
 
     def __enter__(self) -> "ActivationCompressor":
         with ExitStack() as block:
-            self._hold_call()
-            block.callback(self._release_call)
+            self._calls.hold()
+            block.callback(self._calls.release)
             if self._thread.results is None and (region := block.enter_context(self._region())) is not None:
                 self._thread.results = block.enter_context(Results(region))
                 block.callback(setattr, self._thread, "results", None)
@@ -201,37 +182,11 @@ class ActivationCompressor:
         raise TypeError("an ActivationCompressor cannot be copied or pickled: use its state_dict()")
 
     def _attach(self) -> None:
-        call = internals.call_override(self._model)
-        while isinstance(call, _Call):
-            if call.compressor._attached:
-                raise ValueError("comet is attached to this model already: detach() that compressor first")
-            call = call.inner
-        if call is not None:
-            self._steps.warn_once(WHOLE_MODEL)
-            return
-        self._hold_call()
+        if any(owner.__self__._attached for owner in owners_of(self._model)):  # type: ignore[attr-defined]
+            raise ValueError("comet is attached to this model already: detach() that compressor first")
+        self._calls.hold()
         self._attached = True
         self._tripwire.install(self._model)
-
-    def _hold_call(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._call is None:
-                self._call = _Call(self, self._model)
-                internals.set_call_override(self._model, self._call)
-
-    def _release_call(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users or self._call is None:
-                return
-            call, self._call, outer = self._call, None, internals.call_override(self._model)
-            if outer is call:
-                internals.set_call_override(self._model, call.inner)
-            while isinstance(outer, _Call):  # another compressor's is on top
-                if outer.inner is call:
-                    outer.inner = call.inner
-                outer = outer.inner
 
     def _refusal(self) -> str:
         """Why no region can be opened here, if none can."""
@@ -245,7 +200,7 @@ class ActivationCompressor:
             )
         if torch.cuda.is_initialized() and is_capturing(torch.device("cuda")):
             return "sizes are not known during CUDA graph capture, so the captured step is uncompressed."
-        outer = internals.active_pack_hook()
+        outer = active_pack_hook()
         if outer is not None and internals.is_checkpoint_hook(outer):
             return (
                 "the model runs within a checkpoint, where nothing is saved: attach to the module around it."
@@ -274,18 +229,22 @@ class ActivationCompressor:
         finally:
             self._thread.region = None
 
-    def _run_model(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        results = self._thread.results
-        with nullcontext() if results is None else results.paused():
-            if not torch.is_grad_enabled() or not (self._attached or self._thread.blocks):
-                return call(*args, **kwargs)
-            with self._region() as region:
-                if region is not None and (budget := self._steps.budget) is not None:
-                    budget.see_call(tensors_in((args, kwargs)))
-                output = call(*args, **kwargs)
-                if region is not None:
-                    region.results(output)
-                return output
+    def _enter_call(
+        self, scope: ExitStack, inputs: object, is_compiled: bool
+    ) -> Callable[[object], None] | None:
+        if (results := self._thread.results) is not None:
+            scope.enter_context(results.paused())
+        if not torch.is_grad_enabled() or not (self._attached or self._thread.blocks):
+            return None
+        if is_compiled and self._recomputes:
+            raise ValueError(WITHIN_GRAPH)
+        if (region := scope.enter_context(self._region())) is None:
+            return None
+        if is_compiled:
+            self._steps.watch.remove_hooks()
+        if (budget := self._steps.budget) is not None:
+            budget.see_call(tensors_in(inputs))
+        return region.results
 
 
 def attach(

@@ -12,13 +12,19 @@ from torch import Tensor, UntypedStorage, nn
 
 from comet import internals
 from comet.planning.sites import RECOMPUTED, Site
+from comet.runtime.hooks import active_pack_hook
 from comet.runtime.modules import Modules, in_exact_region, matching
 from comet.runtime.saves import Runtime
 from comet.training.arguments import tensors_in
 from comet.training.blocks import Block, Chooser
+from comet.training.calls import is_compiled
 from comet.training.checkpointing import checkpointed
 
 NEEDS_BUDGET = 'recompute checkpoints blocks only to meet a budget: give one too, such as budget="6GiB"'
+WITHIN_GRAPH = (
+    "recompute cannot checkpoint blocks within a compiled graph. Compile the blocks one by one instead, or "
+    "leave recompute out and let torch's activation_memory_budget choose what the graph computes again."
+)
 
 
 def outermost_blocks(model: nn.Module, recompute: Modules, names_from: nn.Module) -> dict[str, nn.Module]:
@@ -27,16 +33,20 @@ def outermost_blocks(model: nn.Module, recompute: Modules, names_from: nn.Module
     if strangers := matches - set(names_from.modules()):
         raise ValueError(f"recompute: a {type(strangers.pop()).__name__} is not part of the model")
     blocks: dict[nn.Module, str] = {}
+    wrappers = [module for module in names_from.modules() if model in module.modules()] if matches else []
 
-    def search(module: nn.Module, path: str, is_named: bool) -> None:
+    def search(module: nn.Module, path: str, is_named: bool, in_graph: bool) -> None:
+        in_graph |= is_compiled(module)
         for name, child in module.named_children():
             if (is_named or child in matches) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+                if in_graph:
+                    raise ValueError(WITHIN_GRAPH)
                 blocks.setdefault(child, path + name)
             else:
-                search(child, f"{path}{name}.", is_named or child in matches)
+                search(child, f"{path}{name}.", is_named or child in matches, in_graph)
 
     # Checkpointing the whole model would save nothing at the peak, so it too stands for its children.
-    search(model, "", model in matches)
+    search(model, "", model in matches, any(map(is_compiled, wrappers)))
     if matches and not blocks:
         raise ValueError("recompute names no block within the model: name its layers")
     return {name: module for module, name in blocks.items()}
@@ -95,6 +105,7 @@ class Recomputer:
     def __init__(self, blocks: dict[str, nn.Module], runtime: Runtime) -> None:
         self.chooser = Chooser([Block(name) for name in blocks])
         self.sites: list[Site] = []  # one for each call that this step has checkpointed
+        self.has_cache = False  # the latest of them wrote to one
         self._calls = list(map(partial(_BlockCall, self), self.chooser.blocks, blocks.values()))
         self._runtime = runtime
         self._regions: dict[object, Callable[[], float | None]] = {}  # by their pack hooks
@@ -124,7 +135,7 @@ class Recomputer:
         self, block: Block, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Within the user's own checkpoint or `comet.exact()`, other hooks than the region's are active."""
-        ask = self._regions.get(internals.active_pack_hook())
+        ask = self._regions.get(active_pack_hook())
         if (
             ask is None
             or not torch.is_grad_enabled()
@@ -143,10 +154,10 @@ class Recomputer:
         modules = self._runtime.modules
         token = in_exact_region.set(modules.excludes_any and modules.excludes_part_of(module))
         try:
-            result = checkpointed(module, call, args, kwargs, self._runtime.devices)
+            result, has_cache = checkpointed(module, call, args, kwargs, self._runtime.devices)
         finally:
             in_exact_region.reset(token)
         site = Site.at((block.name, 0), ("checkpoint.block",), (size,), int(block.raw * size / block.size))
-        site.form = RECOMPUTED
+        site.form, self.has_cache = RECOMPUTED, has_cache
         self.sites.append(site)
         return result

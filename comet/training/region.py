@@ -9,15 +9,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 from comet import internals
+from comet.compiler.entry import PACK_HOOKS, UNPACK_GRAPH
+from comet.measure.step import MeasuredStep
+from comet.measure.watch import Watch
+from comet.planning.sites import Scope
 from comet.runtime.forward import ForwardPass
 from comet.runtime.handle import Activation, Handle
+from comet.runtime.hazards import PLAIN_GRAPH, is_plain_graph, nodes_behind
+from comet.runtime.hooks import Hook, SavedInBackward, leading_to, pack_in_backward
 from comet.runtime.idle import IdlePass
+from comet.runtime.saves import Saves
 from comet.training.arguments import tensors_in
 from comet.training.steps import Steps
-
-
-class _SavedInBackward(Handle):
-    __slots__ = ()
 
 
 class Region:
@@ -28,30 +31,56 @@ class Region:
 
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Handle:
-        if internals.backward_id() != -1:  # it serves a second derivative
-            with internals.without_overrides():
-                return _SavedInBackward(tensor.detach())
+        if internals.backward_id() != -1:
+            return pack_in_backward(tensor)
         try:
             frame = internals.frame_at(1)
         except ValueError:  # no Python code called the op
             frame = None
         if self._forward is not None and not has_torch_function_unary(tensor):
-            return self._forward.save(tensor, frame)
-        with internals.without_overrides():
-            if self._forward is None:
-                self._forward = self._steps.begin_forward(self._first_node)
-            return self._forward.save(tensor, frame)
+            handle = self._forward.save(tensor, frame)
+        else:
+            with internals.without_overrides():
+                handle = self._begun().save(tensor, frame)
+        handle.region = self
+        return handle
 
-    @internals.never_compiled
-    def unpack(self, handle: Handle) -> Tensor:
+    def _begun(self) -> ForwardPass | IdlePass:
+        if self._forward is None:
+            self._forward = self._steps.begin_forward(self._first_node)
+        return self._forward
+
+    def saves(self) -> Saves:
+        return self._begun().saves
+
+    @property
+    def watch(self) -> Watch:
+        return self._steps.watch
+
+    @property
+    def measured(self) -> MeasuredStep | None:
+        return self._steps.measured
+
+    def see_backward(self) -> bool:
+        """Returns whether the running pass is the user's, and not a probe."""
         steps = self._steps
         if internals.backward_id() != steps.backward or self._forward is not None:
-            if type(handle) is _SavedInBackward:  # its backward pass may be nested in the user's
-                return handle.unpack()
+            self._on_backward()
+        prober = None if steps.measured is None else steps.measured.prober
+        return prober is None or prober.running.perturbation is None
+
+    @staticmethod
+    @internals.never_compiled
+    def unpack(handle: Handle) -> Tensor:
+        if type(handle) is SavedInBackward:  # its backward pass may be nested in the user's
+            return handle.unpack()
+        region: Region = handle.region
+        steps = region._steps
+        if internals.backward_id() != steps.backward or region._forward is not None:
             if type(handle) is Activation and torch.is_grad_enabled() and internals.backward_id() != -1:
                 steps.hazards.differentiated(handle)
             with internals.without_overrides():
-                self._on_backward()
+                region._on_backward()
         prober = None if steps.measured is None else steps.measured.prober
         if prober is None or (perturbation := prober.running.perturbation) is None:
             if (tensor := handle.tensor) is None:
@@ -77,10 +106,14 @@ class Region:
     @internals.never_compiled
     def results(self, value: object) -> None:
         """Takes what an op or the model returned. Backward may start at any of it."""
-        if self._forward is None or internals.backward_id() != -1:
+        if internals.backward_id() != -1:
             return
         with internals.without_overrides():
             nodes = [node for tensor in tensors_in(value) if (node := tensor.grad_fn) is not None]
+            if self._forward is None:
+                if nodes and any(map(is_plain_graph, nodes_behind(nodes))):
+                    self._steps.warn_once(PLAIN_GRAPH)
+                return
             self._forward.take_results(nodes)
         if (measured := self._steps.measured) is not None and measured.wants_probes:
             measured.add_results(nodes)
@@ -98,11 +131,9 @@ class Region:
     @contextmanager
     def hooked(self) -> Iterator[None]:
         try:
-            hooks, budget = (
-                torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack),
-                self._steps.budget,
-            )
-            with self._steps.watching(), hooks, budget.recomputing(self.pack) if budget else nullcontext():
+            steps, budget = self._steps, self._steps.budget
+            hooks = leading_to(self.pack, (PACK_HOOKS[steps.policy.derives is Scope.ALL], _UNPACK_HOOK))
+            with steps.watching(), hooks, budget.recomputing(self.pack) if budget else nullcontext():
                 yield
             self.end()
         except RuntimeError as error:
@@ -114,6 +145,13 @@ class Region:
             raise
         finally:
             self._forward = None
+
+
+class _UnpackHook(Hook):
+    __call__ = staticmethod(Region.unpack)  # type: ignore[assignment]
+
+
+_UNPACK_HOOK = _UnpackHook(UNPACK_GRAPH)
 
 
 class Results(TorchFunctionMode):

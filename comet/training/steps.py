@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from comet import internals
+from comet.compiler.graph_call import WHOLE_MODEL
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
 from comet.planning.sites import Site
@@ -19,7 +20,7 @@ from comet.runtime.deferral import DeferringStorer
 from comet.runtime.deriver import Derivations
 from comet.runtime.devices import Devices
 from comet.runtime.executor import Executor
-from comet.runtime.forward import WHOLE_MODEL, ForwardPass
+from comet.runtime.forward import ForwardPass
 from comet.runtime.hazards import Hazards
 from comet.runtime.idle import IdlePass
 from comet.runtime.modules import ModuleTracker
@@ -121,6 +122,7 @@ class Steps:
                 rest = lambda: self._new_pass(replace(self.runtime, plans=PlanCache()), first_node)  # noqa: E731
                 idle = IdlePass(budget.ledger, budget.input_keys, rest)
                 budget.accounts.append(idle.account)
+                budget.has_idled = True
                 return idle
             return self._new_pass(self.runtime, first_node)
 
@@ -208,7 +210,4 @@ class Steps:
     def _warn_of_no_saving(self) -> None:
         raw = sum(site.raw_bytes for site in self.sites)
         if raw > 1 << 20 and all(site.form == "exact" for site in self.sites):
-            self.warn_once(
-                "nothing is being compressed; print(compressor.report()) says why. If the whole model is "
-                "compiled, compile its blocks one by one instead."
-            )
+            self.warn_once("nothing is being compressed; print(compressor.report()) says why.")

@@ -21,7 +21,7 @@ _ADVICE = {
     "no rule there": "leave that op out of the compiled code",
     "has no rule": "for a custom Function give `rules`, or else let the probes admit it",
     "the policy keeps it": "allow the policy more noise",
-    "compiled as a whole": "compile the blocks one by one",
+    "compiled as a whole": "use the default backend",
     "selects by value": "checkpoint only the parts without a router",
     "changed in place": "use the op that is not in place",
     "consumer was not found": "return its result, or use `with compressor:`",

@@ -9,8 +9,8 @@ from comet.training.steps import Steps
 
 _NOT_CALLED = (
     "gradients were computed, but nothing was compressed: the module that comet is attached to was not "
-    "called, or was compiled as a whole. Attach to the module that the training step calls, or put the step "
-    "under `with compressor:`, and compile the model's blocks one by one."
+    "called, or was called from within compiled code. Attach to the module that the training step calls, or "
+    "to the one that torch.compile returned, or put the step under `with compressor:`."
 )
 _PATIENCE = 3  # backward passes in a row, since one may be of a penalty on the weights alone
 

@@ -6,10 +6,10 @@ from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
+from torch.utils.checkpoint import checkpoint
 
 import comet
 from comet.policies.base import Policy
-from comet.runtime.forward import ForwardPass
 from tests.integrations.common import (
     Block,
     Chain,
@@ -69,8 +69,9 @@ def test_compiled_blocks_save_memory(backend, block, shape):
     exact = gradient(plain, x)
     with comet_warnings() as messages:
         gradients = [gradient(model, x) for _ in range(8)]
-    single = noise(gradients[0], exact)
-    assert 0 < single < 0.02
+    assert 0 < noise(gradients[0], exact) < 0.02
+    single = sum(noise(found, exact) for found in gradients) / 8
+    assert single < 0.06
     assert noise(torch.stack(gradients).mean(0), exact) < single / 4  # it averages out
     assert compressor.report().ratio > 5
     assert counter.frame_count == 2  # the first block's input needs no gradient
@@ -113,13 +114,14 @@ def test_inductor_and_its_cache(tmp_path, monkeypatch):
         assert compressor.report().ratio > 5
 
 
-def test_a_view_with_gaps_comes_back_with_its_strides():
-    model = stack(lambda: Chain(nn.Linear(32, 64), Half(), nn.Linear(32, 32)), 2)
+def test_a_view_with_gaps_is_stored_without_them():
+    (model, plain), x = (
+        twins(stack(lambda: Chain(nn.Linear(32, 64), Half(), nn.Linear(32, 32)), 2)),
+        torch.randn(256, 32),
+    )
     compressor = comet.attach(compile_blocks(model))
-    output = model(torch.randn(256, 32))
-    saved = output.grad_fn.saved_tensors
-    assert (64, 1) in [tensor.stride() for tensor in saved if tensor.shape == (256, 32)]
-    assert all(site["form"] == "values" for site in large_sites(compressor))
+    assert 0 < noise(gradient(model, x), gradient(plain, x)) < 0.05
+    assert {(site["form"], site["raw_bytes"]) for site in large_sites(compressor)} == {("values", x.nbytes)}
 
 
 class Half(nn.Module):
@@ -127,22 +129,22 @@ class Half(nn.Module):
         return x[:, :32]
 
 
-def test_earlier_blocks_are_compressed_while_later_ones_run(monkeypatch):
-    model = compile_blocks(stack(mlp_block, 6))
-    compressor = comet.attach(model, Policy())
-    take_results, before_the_end = ForwardPass.take_results, []
+def test_blocks_that_the_user_checkpoints_keep_their_plain_graph():
+    class Alternating(nn.Sequential):
+        def forward(self, x):
+            for index, block in enumerate(self):
+                x = checkpoint(block, x, use_reentrant=False) if index % 2 else block(x)
+            return x
 
-    def spy(self, nodes):
-        sites = [] if before_the_end else self.saves.executor.sites
-        before_the_end.extend([site.module for site in sites if site.form == "values"] + ["the output"])
-        take_results(self, nodes)
-
-    monkeypatch.setattr(ForwardPass, "take_results", spy)
-    for _ in range(2):  # traced, and then replayed
-        before_the_end.clear()
-        model(torch.randn(4, 32, 64))
-        assert set(before_the_end) >= {"0", "1", "2", "3"}
-    assert compressor.report().ratio > 5
+    (model, plain), x = twins(Alternating(*stack(mlp_block, 4))), torch.randn(128, 64, requires_grad=True)
+    compressor = comet.attach(compile_blocks(model))
+    with comet_warnings() as messages:
+        assert all(0 < noise(gradient(model, x), gradient(plain, x)) < 0.1 for _ in range(4))
+    assert not messages
+    assert {site["readers"][0] for site in large_sites(compressor)} == {
+        "CompiledFunction.tensors",
+        "checkpoint.input",
+    }
 
 
 @pytest.mark.parametrize(
@@ -220,7 +222,7 @@ def test_an_exclusion_within_a_compiled_block_covers_the_block():
         model[index] = torch.compile(block, backend="aot_eager")
     compressor = comet.attach(model, exclude="1.*.2")
     model(torch.randn(128, 64))
-    forms = {(site["module"][0], site["form"]) for site in large_sites(compressor)}
+    forms = {(site["module"][0], site["form"]) for site in large_sites(compressor) if site["stored_bytes"]}
     assert forms == {("0", "values"), ("1", "exact"), ("2", "values")}
 
 
@@ -239,70 +241,6 @@ def test_exact_within_a_compiled_block():
     assert not traced_of_comet()
 
 
-def _compiled(model):
-    return torch.compile(model, backend="aot_eager")
-
-
-def _attach_then_wrap(model):
-    comet.attach(model)
-    return _compiled(model)
-
-
-def _wrap_then_attach(model):
-    comet.attach(wrapper := _compiled(model))
-    return wrapper
-
-
-def _attach_then_in_place(model):
-    comet.attach(model)
-    model.compile(backend="aot_eager")
-    return model
-
-
-def _in_place_then_attach(model):
-    model.compile(backend="aot_eager")
-    comet.attach(model)
-    return model
-
-
-def _forward_alone(model):
-    model.forward = _compiled(model.forward)
-    comet.attach(model)
-    return model
-
-
-def _within_a_block(model):
-    compressor, wrapper = comet.ActivationCompressor(model), _compiled(model)
-
-    def call(x):
-        with compressor:
-            return wrapper(x)
-
-    return call
-
-
-@pytest.mark.parametrize(
-    "set_up",
-    [
-        _attach_then_wrap,
-        _wrap_then_attach,
-        _attach_then_in_place,
-        _in_place_then_attach,
-        _forward_alone,
-        _within_a_block,
-    ],
-)
-def test_a_model_compiled_as_a_whole_is_exact_and_warns_once(set_up):
-    (model, plain), x = twins(stack(mlp_block, 2)), torch.randn(1024, 64)
-    with comet_warnings() as messages:
-        call = set_up(model)
-        for _ in range(17):
-            found = gradient(model, x, call)
-    assert noise(found, gradient(plain, x)) < 1e-10
-    assert len(messages) == 1
-    assert "blocks one by one" in messages[0]
-
-
 def test_the_codec_breaks_the_graph_cleanly():
     def function(x):
         return comet.decompress(comet.compress(x * 2, abs_error=0.01)) + x
@@ -319,3 +257,45 @@ def test_the_example():
     compressor = run_example("compile_blocks.py", "--backend", "aot_eager")["compressor"]
     assert compressor.report().ratio > 4
     assert {site["readers"][0] for site in large_sites(compressor)} == {"CompiledFunction.tensors"}
+
+
+class Written(nn.Module):
+    """A function that is written out between two layers."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.second, self.function = nn.Linear(64, 64), nn.Linear(64, 64), function
+
+    def forward(self, x):
+        return self.function(self.first(x), self.second, x)
+
+
+def _attention(h, layer, x):
+    return (h @ layer(x).mT / 8).softmax(-1) @ x
+
+
+def _tanh_gelu(h, layer, x):
+    return layer(0.5 * h * (1 + torch.tanh(0.8 * (h + 0.044715 * h**3))))
+
+
+def _squared_difference(h, layer, x):
+    return (h - layer(x)).square()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _attention,
+        _tanh_gelu,
+        lambda h, layer, x: layer(F.relu6(3 * F.layer_norm(h, (64,)))),
+        _squared_difference,
+    ],
+    ids=["attention", "tanh gelu", "a gate that is computed again", "a difference"],
+)
+def test_what_the_compiler_takes_apart_is_compressed_without_bias(function):
+    (model, plain), x = twins(stack(lambda: Written(function), 2)), torch.randn(4, 64, 64)
+    compressor = comet.attach(compile_blocks(model, DECOMPOSED), Policy())
+    exact, found = gradient(plain, x), [gradient(model, x) for _ in range(16)]
+    assert 0 < noise(found[0], exact) < 0.05
+    assert noise(torch.stack(found).mean(0), exact) < noise(found[0], exact) / 6
+    assert "exact" not in {site["form"] for site in large_sites(compressor)}

@@ -1,6 +1,8 @@
 """Hugging Face's Trainer, peft and Accelerate."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -206,4 +208,22 @@ def test_a_recomputed_layer_writes_to_the_key_value_cache_once(has_prefix):
     (ours, our_keys), (exact, keys) = run(model), run(plain)
     assert compressor.report().to_dict()["recomputed_bytes"] > 0
     assert noise(ours, exact) < 1e-6
+    assert "use_cache=False" in str(compressor.report())
     assert all(map(torch.equal, our_keys, keys))
+
+
+@pytest.mark.slow
+@mock.patch.dict(os.environ)  # the Trainer leaves its choice of compiler there
+def test_the_trainers_torch_compile(tmp_path):
+    options = {"learning_rate": 0.0, "max_grad_norm": 0.0}
+    callback, ours, plain = CompressionCallback(), Recorder(), Recorder()
+    with comet_warnings() as warned:
+        trainer_of(tmp_path, ours, callback, torch_compile=True, **options).train()
+    report = callback.compressor.report()
+    assert not warned
+    assert report.ratio > 3
+    assert any(site["readers"] == ["CompiledFunction.tensors"] and site["bound"] for site in report.sites)
+    with mock.patch.dict(os.environ, ACCELERATE_DYNAMO_BACKEND="no"):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        trainer_of(tmp_path, plain, **options).train()
+    assert 0 < max(map(noise, ours.gradients, plain.gradients)) < 0.1

@@ -205,7 +205,7 @@ def test_a_spared_tensor_that_is_changed_in_place_raises(share, steps):
     comet.attach(model, budget=int(share * plain_bytes(model)))
     for _ in range(steps):
         gradient(model)
-    with pytest.raises(RuntimeError, match="in.?place"):
+    with pytest.raises(RuntimeError, match=r"in.?place"):
         model(True).backward()
 
 
@@ -226,6 +226,29 @@ def test_a_budget_that_cannot_be_met_gives_one_warning_with_one_that_would_do():
         for _ in range(11):
             gradient(model)
     assert not again
+
+
+def test_passes_without_backward_are_no_part_of_the_next_step():
+    model = Tower(2)
+    exact, raw = gradient(model), plain_bytes(model)
+    compressor = comet.attach(model, budget=int(2.2 * raw))
+    for _ in range(30):
+        loss = model()  # noqa: F841  # each graph lives until the next has been made
+    assert torch.equal(gradient(model), exact)
+    assert compressor.report().raw_bytes < 2.2 * raw
+
+
+def test_a_step_that_far_outgrows_its_forecast_says_so_and_the_next_one_fits():
+    model = Tower(1)
+    compressor = comet.attach(model, budget=int(2.1 * plain_bytes(model)))
+    for _ in range(2):
+        gradient(model)
+    with comet_warnings() as warned:
+        for _ in range(2):
+            held_by_step(model, *[()] * 14)
+    assert len(warned) == 1
+    assert "more than earlier steps had suggested" in warned[0]
+    assert compressor.report().stored_bytes <= compressor.report().budget
 
 
 def test_auto_on_a_cpu_says_to_give_a_size():

@@ -405,3 +405,13 @@ def test_other_threads_are_left_alone_and_two_compressors_run_at_once():
     assert [len(each) for each in noises] == [6, 6, 6]
     assert all(0 < noise < 0.15 for noise in noises[0] + noises[1])
     assert max(noises[2]) < 1e-10
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_modules():
+    model = nn.Sequential(nn.Linear(64, 64), torch.jit.script(nn.Linear(64, 64)), nn.GELU(), nn.Linear(64, 8))
+    x = torch.randn(128, 64)
+    exact = gradient(model, x)
+    comet.attach(model)
+    assert 0 < noise_between(gradient(model, x), exact) < 0.1
+    assert torch.equal(torch.jit.script(model)(x), model(x))

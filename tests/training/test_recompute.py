@@ -2,17 +2,19 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import comet
 from comet.policies import FixedBound
-from tests.integrations.common import comet_warnings, conv_block, mlp_block
-from tests.training.gradients import flat_gradient, gradient, noise_between
+from tests.integrations.common import Block, comet_warnings, conv_block, mlp_block
+from tests.training.gradients import flat_gradient, gradient, live_bytes, noise_between
 from tests.training.test_budget import SLACK, Tower, held_by_step, plain_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:comet.*budget")
@@ -73,6 +75,36 @@ class Stateful(nn.Linear):
         return (super().forward(x - self.mean) * random.uniform(0.5, 1.5) * (1 + self.calls % 2)).tanh()
 
 
+class Seeded(nn.Linear):
+    """It has a generator of its own, and keeps a result for logging."""
+
+    def __init__(self):
+        super().__init__(64, 64)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        y = (super().forward(x) * torch.rand(x.shape, generator=self.generator)).tanh()
+        self.rms = y.square().mean()
+        return y
+
+
+class Counted(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+
+    def forward(self, pair, state):
+        state.position.add_(1)
+        return (super().forward(pair[0] * state.position) + pair[1]).tanh()
+
+
+def _under_passing_settings(block, x):
+    with block[1].register_forward_hook(lambda _, args, y: 2 * y), sdpa_kernel(SDPBackend.MATH):
+        block[0].requires_grad_(False)
+        x = block(x)
+        block[0].requires_grad_(True)
+    return x
+
+
 def _by_keyword(block, x):
     return block(hidden=x, options={"factor": 0.5, "shift": [x]}, use_reentrant=2.0, debug="any")
 
@@ -87,6 +119,15 @@ NETS = {
     "spectral norm": lambda: Net(
         lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)), nn.GELU()),
         (256, 64),
+    ),
+    "generator": lambda: Net(Seeded, (256, 64)),
+    "counter": lambda: Net(
+        Counted, (256, 64), lambda block, x: block((x, x * 2), SimpleNamespace(position=torch.ones(())))
+    ),
+    "settings": lambda: Net(
+        lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), Block()),
+        (2, 64, 64),
+        _under_passing_settings,
     ),
     "twice": lambda: Net(mlp_block, (256, 64), lambda block, x: block(block(x) + x)),
 }
@@ -202,8 +243,36 @@ def test_a_parameter_that_changes_before_backward_raises():
     loss = model()
     with torch.no_grad():
         model.layers[0].up.weight.add_(1)
-    with pytest.raises(RuntimeError, match="in.?place"):
+    with pytest.raises(RuntimeError, match=r"in.?place"):
         loss.backward()
+
+
+def test_a_result_that_a_block_keeps_does_not_keep_earlier_steps_alive():
+    model = NETS["generator"]()
+    comet.attach(model, FixedBound(abs_error=0), budget=0, recompute="blocks")
+    sizes = [(gradient(model), live_bytes())[1] for _ in range(6)]
+    assert sizes[5] <= sizes[2]
+
+
+def test_inputs_in_a_tuple_are_compressed_and_counted():
+    model = NETS["counter"]()
+    compressor = comet.attach(model, budget=0, recompute="blocks")
+    gradient(model)
+    inputs = [site for site in compressor.report().sites if site["readers"] == ["checkpoint.input"]]
+    assert [site["form"] for site in inputs] == ["values"] * 6
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: SimpleNamespace(values=x)])
+def test_a_block_that_changes_a_later_argument_in_place_is_refused(wrap):
+    class Adds(nn.Linear):
+        def forward(self, x, total):
+            (total if isinstance(total, torch.Tensor) else total.values).add_(x)
+            return super().forward(x)
+
+    model = Net(lambda: Adds(64, 64), (256, 64), lambda block, x: block(x, wrap(x * 2)))
+    comet.attach(model, budget=0, recompute="blocks")
+    with pytest.raises(ValueError, match="Adds changes one of its arguments in place"):
+        model()
 
 
 def test_an_excluded_block_has_an_exact_gradient():

@@ -1,0 +1,1 @@
+"""Compresses what compiled code saves, by rewriting its forward and backward graphs."""

@@ -1,0 +1,53 @@
+"""Has the compiler rewrite the graphs that it makes under comet's hooks, and no others."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+from torch.fx import Graph
+
+from comet import internals
+from comet.compiler.partition import Partition
+from comet.compiler.rewrite import rewrite
+from comet.runtime.hooks import PackHook
+
+
+@cache
+def _version() -> str:
+    """Of all that decides what a rewritten graph is, so that an upgrade misses the compiler's cache."""
+    package = Path(__file__).parents[1]
+    files = sorted(
+        path for part in ("compiler", "planning", "rules") for path in package.glob(f"{part}/*.py")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _rewrite_if_ours(graphs: internals.PartitionedGraphs) -> bool:
+    if (hook := internals.active_pack_hook(while_tracing=True)) not in PACK_HOOKS.values():
+        return False
+    backend = internals.compiling_backend()
+    if backend != "cudagraphs":  # which would replay the ops' kernels without their Python
+        rewrite(Partition(*graphs), hook is PACK_HOOKS[True], backend == "inductor")
+    return True
+
+
+@cache
+def _step_in() -> None:
+    internals.after_partitioning(_rewrite_if_ours)
+
+
+def _identity(label: str) -> Graph:
+    """The compiler asks for this before it compiles anything under the hooks. Stepping in any earlier would
+    import the compiler into programs that never use it.
+    """
+    _step_in()
+    graph = Graph()
+    graph.output(saved := graph.placeholder("saved"))
+    internals.add_to_cache_key(saved, f"comet {_version()} {label}")
+    return graph
+
+
+UNPACK_GRAPH: Callable[[], Graph] = partial(_identity, "unpack")
+PACK_HOOKS = {derives: PackHook(partial(_identity, f"derives={derives}")) for derives in (False, True)}
+"""By whether the policy allows a tensor to be computed again from others that are lossy."""
