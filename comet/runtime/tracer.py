@@ -31,6 +31,9 @@ _PATIENCE = 25  # later nodes to wait for an op that makes a softmax safe
 # A storage waits for more saves of it, or for one that follows from it, until the pass has saved this many
 # times its values. An adapter's saves may come between a gate's activation and its product.
 _QUIET = 2
+# A derivable storage that is still held also waits for this many saves, however large. A gated MLP saves its
+# wide gate between the two projections of its input.
+_BRANCH = 6
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
 # Compressing it on one would read values that the other has yet to write.
@@ -261,7 +264,11 @@ class Tracer:
             may_be_held |= handle.followers != ()
             waits |= handle.consumer.name in AWAITING and handle.gate is None
         if internals.storage_users(handles[0].held) > len(handles):
-            if not may_be_held:
+            origin = handles[0].origin
+            is_recent = (
+                origin is not None and origin.approval is None and number - pending.numbers[-1] < _BRANCH
+            )
+            if is_recent or not may_be_held:
                 return False
             waits = True
         elif pending.let_go is None:

@@ -215,3 +215,19 @@ def test_the_noise_of_derived_tensors_counts_towards_the_level(name):
     noise = sum([noise_between(gradient(model), exact) for _ in range(16)][10:]) / 6
     assert 0.001 < noise < 0.006
     assert noise / 2 < compressor.report().noise < noise * 2
+
+
+@pytest.mark.parametrize("widening", [3, 8])
+def test_both_projections_of_a_wide_gated_mlp_derive_their_input(widening):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Linear(64, 64), nn.LayerNorm(64)
+            self.gate, self.up = nn.Linear(64, 64 * widening), nn.Linear(64, 64 * widening)
+
+        def forward(self, x):
+            h = self.norm(self.first(x))
+            return F.silu(self.gate(h)) * self.up(h)
+
+    report = errors(Gated(), torch.randn(128, 64)).report
+    assert [site["form"] for site in report.sites if site["readers"] == ["Addmm.mat1"]] == ["computed again"]
