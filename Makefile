@@ -10,7 +10,7 @@ export PYTHON
 TORCH ?= torch
 NATIVE = $(shell find src kernels tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format build gradient-sweep package-check
+.PHONY: demo test lint format build gradient-sweep compile-check package-check
 demo: $(RUN_READY) build
 	$(PYTHON) -m comet demo
 
@@ -31,6 +31,20 @@ format: $(DEV_READY)
 
 gradient-sweep: $(DEV_READY) build
 	OMP_NUM_THREADS=1 $(PYTHON) bench/gradient_sweep.py
+
+COMPILE_TORCHES ?= 2.11 2.13 2.14
+compile-check: $(COMPILE_TORCHES:%=build/torch-%/ready) build
+	for version in $(COMPILE_TORCHES); do \
+		OMP_NUM_THREADS=1 build/torch-$$version/bin/python -m pytest -q -n 2 -m 'slow or not slow' \
+			-k 'compile or whole_model' tests/integrations || exit; \
+	done
+
+# The extension does not link torch, so the one build serves them all.
+build/torch-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'torch==$*.*' numpy rich pytest pytest-xdist hypothesis \
+		transformers accelerate peft
+	touch $@
 
 package-check:
 	tests/package/check.sh

@@ -19,7 +19,6 @@ from tests.integrations.common import (
     loss_of,
     mlp_block,
     noise,
-    run_example,
     stack,
     twins,
 )
@@ -251,12 +250,6 @@ def test_the_codec_breaks_the_graph_cleanly():
         for _ in range(3):
             assert torch.equal(compiled(x), function(x))
     assert (counter.frame_count, counter.op_count, messages) == (2, 2, [])
-
-
-def test_the_example():
-    compressor = run_example("compile_blocks.py", "--backend", "aot_eager")["compressor"]
-    assert compressor.report().ratio > 4
-    assert {site["readers"][0] for site in large_sites(compressor)} == {"CompiledFunction.tensors"}
 
 
 class Written(nn.Module):

@@ -21,7 +21,16 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 import comet
 from comet.policies import ACGC, FixedBound
 from comet.runtime.stored import Compressed
-from tests.integrations.common import Chain, comet_warnings, flat_gradient, gradient, has_probed, noise, twins
+from tests.integrations.common import (
+    Chain,
+    comet_warnings,
+    flat_gradient,
+    gradient,
+    has_probed,
+    noise,
+    run_example,
+    twins,
+)
 from tests.training.gradients import live_bytes
 
 X = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
@@ -378,3 +387,8 @@ def test_recompute_within_a_graph_is_an_error():
     comet.attach(model, budget=1, recompute=list(model))
     with pytest.raises(ValueError, match="within a compiled graph"):
         torch.compile(model)(X)
+
+
+@pytest.mark.slow
+def test_the_example():
+    assert run_example("compiled.py")["compressor"].report().ratio > 8

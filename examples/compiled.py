@@ -1,6 +1,4 @@
-"""torch.compile, block by block. A model that is compiled as a whole saves no memory."""
-
-import argparse
+"""A model that is compiled as a whole. Compiling only its blocks works in the same way."""
 
 import torch
 from torch import nn
@@ -17,16 +15,11 @@ class Block(nn.Module):
         return x + self.layers(x)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--backend", default="inductor")
-args = parser.parse_args()
-
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = nn.Sequential(*(Block() for _ in range(4))).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 
-for block in model:
-    block.compile(backend=args.backend)
+model = torch.compile(model)
 compressor = comet.attach(model)
 
 for _ in range(5):
