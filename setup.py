@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -38,17 +39,10 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
-def architecture_flags() -> list[str]:
-    """Machine code for each architecture, and PTX of the latest for the cards that come after it."""
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0"
-    numbers = set()
-    for word in wanted.replace(";", " ").replace(",", " ").split():
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", word)
-        if match is None:
-            raise SystemExit(f"cometz: TORCH_CUDA_ARCH_LIST takes numbers such as '8.0;9.0', not {word!r}")
-        numbers.add(int(match[1] + match[2]))
-    flags = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in sorted(numbers)]
-    return [*flags, f"-gencode=arch=compute_{max(numbers)},code=compute_{max(numbers)}"]
+def architecture_flags(nvcc: str) -> list[str]:
+    cards = runpy.run_path(str(ROOT / "kernels/architectures.py"))  # a build has no path to import from
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    return cards["nvcc_flags"](cards["choose"](wanted, cards["present_cards"](), cards["compiled_by"](nvcc)))
 
 
 def runtime_flags(nvcc: str) -> list[str]:
@@ -82,7 +76,12 @@ def ninja_file(output: Path) -> str:
     }
     objects = {}
     if nvcc:
-        device = [nvcc, *DEVICE_FLAGS, *architecture_flags(), *(["-Werror=all-warnings"] if strict else [])]
+        device = [
+            nvcc,
+            *DEVICE_FLAGS,
+            *architecture_flags(nvcc),
+            *(["-Werror=all-warnings"] if strict else []),
+        ]
         objects |= {f"cuda_{path.stem}.o": (path, device) for path in sorted(ROOT.glob("kernels/*.cu"))}
         link += runtime_flags(nvcc)
     else:

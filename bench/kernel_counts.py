@@ -24,6 +24,7 @@ BOUND_AXES = {
     "each 14×14 plane": (196, 64),
     "each column": (1, 64),
 }
+ROUNDINGS = {"nearest": "NEAREST", "unbiased": "DITHER", "unbiased, zeros kept": "DITHER_ZEROS"}
 PREDICTORS = ("NONE", "CHANNEL", "LEFT", "LEFT_UP")
 
 # With two multiprocessors, a decoder's block takes as many chunks as it would of LARGE on an H100.
@@ -74,7 +75,7 @@ class Counter:
 
         x = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)).to(getattr(torch, dtype))
         recipe = Recipe(
-            Mode.NEAREST if rounding == "nearest" else Mode.DITHER,
+            Mode[ROUNDINGS[rounding]],
             self.bound,
             bounds=torch.ones(axis[1]) if axis[1] > 1 else None,
             bound_axis=axis,
@@ -96,7 +97,7 @@ class Counter:
         for _, blocks, sectors, kernel in (row for row in rows if len(row) == 4):
             name = self.scopes[kernel].file.removesuffix(".cu")
             entries = ({tuple(row[3:]): row[k] for row in rows if row[3] == kernel} for k in range(2))
-            build = name, dtype.title(), recipe.mode.name.title()
+            build = name, dtype.title(), recipe.mode.name.title().replace("_", "")
             if build not in self.code:
                 self.code[build] = slots.basic_blocks(slots.disassemble(*build), self.scopes)
             by_warps, by_blocks = (slots.issued(self.code[build], self.scopes, each) for each in entries)
@@ -113,7 +114,7 @@ def print_table(title: str, head: list[str], rows: list[list[str]]) -> None:
 
 def report_cases(counter: Counter) -> None:
     slot_rows, traffic_rows = [], []
-    for case in itertools.product(("float32", "bfloat16"), ("nearest", "unbiased"), CODERS):
+    for case in itertools.product(("float32", "bfloat16"), ROUNDINGS, CODERS):
         slot_rows.append([*case, *(counter.run(*case, each).slots_each_way() for each in PREDICTORS)])
         run = counter.run(*case, "ALL")
         sizes = run.compress("traffic", SMALL), run.compress("traffic", LARGE), run.kernels["decode"].traffic

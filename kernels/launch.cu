@@ -83,6 +83,12 @@ template void measure(const AttentionJob&, Target);
 template void measure(const LinesJob&, Target);
 template void measure(const GapJob&, Target);
 
+std::pair<int, int> versions() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "read the driver's version");
+  return {CUDART_VERSION, driver};
+}
+
 std::string unavailable_reason() {
   int devices = 0;
   const cudaError_t error = cudaGetDeviceCount(&devices);

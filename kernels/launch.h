@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "../src/affine.h"
 #include "../src/prepared_job.h"
@@ -34,5 +35,9 @@ void measure(const Job& job, Target target);
 
 // Why no kernel can run here, such as a missing driver; empty if one can.
 std::string unavailable_reason();
+
+// Of the CUDA that built this, and the latest that the driver supports, as 13000 for 13.0. 0 without a
+// driver.
+std::pair<int, int> versions();
 
 }  // namespace comet::cuda

@@ -286,6 +286,7 @@ void bind_cuda(py::module_& module) {
       },
       unlocked);
   module.def("cuda_unavailable_reason", cuda::unavailable_reason);
+  module.def("cuda_versions", cuda::versions);
   module.def(
       "cuda_encode",
       [](EncodeJob job, uintptr_t stream, uintptr_t workspace, int device, uintptr_t cuda_stream) {

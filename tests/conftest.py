@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from comet import _native
+from tests.emulator.late import LateDevice
 
 settings.register_profile(
     "comet",
@@ -39,3 +40,15 @@ def seeded():
 def interruptible():
     """A shell starts its background jobs with Ctrl-C ignored, and some tests press it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--late", action="store_true", help="under tests/emulator/run, have the device run late")
+
+
+@pytest.fixture(autouse=True)
+def late_device(request, monkeypatch):
+    if request.config.getoption("late") and not request.node.get_closest_marker("prompt"):
+        if not _native.EMULATED:
+            pytest.fail("--late needs tests/emulator/run")
+        LateDevice(monkeypatch)

@@ -9,11 +9,11 @@ import torch
 
 from comet import _native
 from comet.codec.engine import native_job
-from comet.codec.layout import WHOLE, Layout, is_dense
+from comet.codec.layout import WHOLE, Axis, Layout, is_dense
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale, real_dtype
 from comet.codec.statistics import prepared_deviations
 from comet.planning.plan import Buffer, How
-from comet.rules.requirements import Deviation, Integers, Mask, Transform
+from comet.rules.requirements import Attention, Deviation, Integers, Mask, Transform
 
 SLAB_VALUES = 4 << 20
 """A transform makes temporary tensors, so it takes a larger tensor in slabs, each a stream of its own."""
@@ -50,6 +50,13 @@ def _recipe(buffer: Buffer, thresholds: tuple[float, ...]) -> Recipe:
     return Recipe(Mode.INTEGER, predictors=Predictors.NONE | Predictors.LORENZO)
 
 
+def _features(layout: Layout, attention: Attention) -> Axis:
+    """Each feature of each head has a mean of its own, which in keys is often larger than their spread."""
+    dims = range(1, len(layout.shape))
+    heads_too = layout.axis([dim for dim in dims if dim != len(layout.shape) + attention.tokens])
+    return heads_too or layout.axis(dims[-1:]) or WHOLE
+
+
 def _own_deviation(buffer: Buffer, values_reach: float) -> Deviation | None:
     if len(buffer.measures) != 1 or not buffer.measures[0].elementwise or values_reach < math.inf:
         return None
@@ -71,6 +78,8 @@ def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], b
     deviation = native = None
     if values is not None:
         recipe.bound_axis = layout.axis_of(buffer.table_shape) or WHOLE
+        if (attention := next((s for s in values.scales if isinstance(s, Attention)), None)) is not None:
+            recipe.channels = _features(layout, attention)
         if not (has_gaps or transform) and (deviation := _own_deviation(buffer, values.reach)):
             sharing = span.shape[1] // deviation.groups if deviation.groups else 1
             native = prepared_deviations(

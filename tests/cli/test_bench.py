@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,12 @@ from comet.cli.benchmark.measure import Bound, Sample, measure
 from comet.cli.benchmark.timing import timed
 
 BOUNDED = ["comet huffman", "comet bitpack", "SZ3", "SZ3 1-D", "zfp"]
+MISSING = [name for name in ("pysz", "zfpy", "zstandard", "matplotlib") if find_spec(name) is None]
+
+needs_peers = pytest.mark.skipif(bool(MISSING), reason=f"not installed: {', '.join(MISSING)}")
 
 
+@needs_peers
 def test_the_figures_are_those_of_the_codec(cometz, field):
     rows = cometz.json("bench field.npy --seconds 0 --sigmas 0.5,0.1 --device cpu")["rows"]
     assert [row["codec"] for row in rows] == [
@@ -56,6 +61,7 @@ def test_its_own_activations_need_no_optional_library(cometz, monkeypatch, devic
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@needs_peers
 def test_a_file_of_awkward_tensors(cometz):
     gaps = torch.tensor([1, math.nan, math.inf, -2, 0.3]).repeat(100)
     tensors = [gaps, torch.ones(9), torch.tensor(2.0), torch.randn(2, 3, 2, 3, 2).half(), torch.empty(0)]
@@ -65,6 +71,7 @@ def test_a_file_of_awkward_tensors(cometz):
     assert rows["zstd"]["max_error"] == 0 and rows["cast bfloat16"]["max_error"] is None
 
 
+@needs_peers
 def test_the_plot(cometz, field):
     line = "bench field.npy --seconds 0 --plot a.svg"
     cometz(line)

@@ -23,29 +23,29 @@ def check(tmp_path, *plan):
 
 
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):
-    command = [sys.executable, gpu_check.__file__, "--report", tmp_path / "report.md"]
+    command = [sys.executable, gpu_check.__file__, "kernels", "--reports", tmp_path]
     done = subprocess.run(
         command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
     )
     assert done.returncode == 1
     assert "sees no CUDA GPU" in done.stdout
-    report = (tmp_path / "report.md").read_text()
+    report = (tmp_path / "gpu-check-kernels.md").read_text()
     assert "| GPU | FAILED |" in report
-    assert "| benchmark | not run |" in report
+    assert "| rates | not run |" in report
 
 
 def test_it_passes_when_every_step_does(tmp_path):
     shown = "import os; print('found', os.environ['SETTING'])"
     passed, report = check(tmp_path, python("a", shown, environment=(("SETTING", "17"),)), python("b", ""))
     assert passed
-    assert "| a | passed |\n| b | passed |" in report
+    assert "| a | passed |" in report and "| b | passed |" in report
     assert "\nfound 17\n" in report
 
 
 def test_a_failed_step_fails_the_check_and_the_rest_still_run(tmp_path):
     passed, report = check(tmp_path, python("a", "raise SystemExit('wr' + 'ong')"), python("b", ""))
     assert not passed
-    assert "| a | FAILED |\n| b | passed |" in report
+    assert "| a | FAILED |" in report and "| b | passed |" in report
     assert "\nwrong\n" in report
 
 
@@ -75,7 +75,22 @@ def test_only_the_benchmark_keeps_all_of_a_long_output(tmp_path):
     assert (report.count("<0>"), report.count("<999>")) == (1, 2)
 
 
+def test_a_step_without_its_optional_package_is_skipped(tmp_path):
+    passed, report = check(tmp_path, python("a", "1 / 0", packages=("no_such_package",)))
+    assert passed
+    assert "| a | skipped: no_such_package is not installed |" in report
+
+
+def test_a_step_that_hangs_keeps_its_output_and_leaves_time_for_the_next(tmp_path):
+    hangs = python("a", "import time; print('so', 'far'); time.sleep(600)", seconds=3)
+    passed, report = check(tmp_path, hangs, python("b", ""))
+    assert not passed
+    assert "so far\n" in report and "stopped after 3 s" in report and "| b | passed |" in report
+
+
 def test_the_files_that_the_steps_name_exist(tmp_path):
-    words = [word for step in gpu_check.steps(tmp_path) for word in step.command if word.endswith(".py")]
-    assert len(words) > 2
-    assert all((gpu_check.ROOT / word).is_file() for word in words)
+    parts = gpu_check.Parts(tmp_path, rehearses=False)
+    steps = [step for part in gpu_check.PARTS.values() for step in part(parts)]
+    words = [word for step in steps for word in step.command if word.startswith(("bench/", "tests/"))]
+    assert len(words) > 10
+    assert all((gpu_check.ROOT / word).exists() for word in words)

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 import comet
 from comet import _native
 from comet.policies.base import Policy
-from comet.runtime.devices import Gpu
 from comet.runtime.window import Window
 from tests.cuda.test_launches import on_emulator
+from tests.emulator.late import LateDevice
 from tests.training.gradients import Apply, gradient
 from tests.training.test_budget import Tower, plain_bytes
 
-pytestmark = on_emulator
+pytestmark = [on_emulator, pytest.mark.prompt]
 
 BOUND = 2**-6
 
@@ -30,23 +30,8 @@ def rooms(monkeypatch):
 
 @pytest.fixture
 def late(monkeypatch):
-    """Once this is called, a receipt arrives only if the host waits. It returns the list of waits."""
-
-    def begin():
-        waits, arrived, size_in, settle = [], set(), Gpu._size_in, Gpu._settle
-
-        def finish(gpu, reference, receipt, *rest):
-            settle(gpu, reference, receipt, *rest)
-            arrived.discard(receipt)
-
-        monkeypatch.setattr(
-            Gpu, "_size_in", lambda gpu, receipt: size_in(gpu, receipt) * (receipt in arrived)
-        )
-        monkeypatch.setattr(Gpu, "_wait", lambda gpu, receipt: waits.append(receipt) or arrived.add(receipt))
-        monkeypatch.setattr(Gpu, "_settle", finish)
-        return waits
-
-    return begin
+    """Once this is called, the device runs late. It returns the list of waits."""
+    return lambda: LateDevice(monkeypatch).waits
 
 
 class Layer:

@@ -10,6 +10,7 @@ import torch
 
 import comet
 from comet import _native
+from comet.codec import selfcheck
 from comet.codec.engine import CudaEngine
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 from tests.cuda.agreement import CHUNK, agree, as_bytes, rough
@@ -169,3 +170,12 @@ def test_indices_past_32_bits(engine):
     y = torch.empty_like(x)
     engine.decode(engine.enqueue(x, Recipe(Mode.INTEGER, channels=(7, 1000))), y)
     assert all(torch.equal(a, b) for a, b in zip(x.split(2**28), y.split(2**28), strict=True))
+
+
+@on_emulator
+def test_the_self_check_and_so_the_sanitizers_reach_every_kernel(engine, pytestconfig):
+    take_kernels = ctypes.CDLL(_native.__file__).emulator_take_kernels
+    take_kernels()
+    selfcheck.check(engine)
+    sources = pytestconfig.rootpath.glob("kernels/*.cu")
+    assert take_kernels() == sum(path.read_text().count("__global__") for path in sources)

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <vector>
 
 #include "emulator.h"
@@ -20,6 +21,7 @@ struct Launches {
   uint64_t device, stream;  // of the latest
 };
 thread_local Launches launches;
+std::set<uintptr_t> kernels;  // that have been launched
 
 int setting(const char* name, int otherwise) {
   const char* text = getenv(name);
@@ -36,12 +38,13 @@ bool is_allowed(const cudaLaunchConfig_t& config) {
 
 }  // namespace
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+cudaError_t launch(const cudaLaunchConfig_t& config, uintptr_t kernel, const std::function<void()>& thread) {
   if (!is_allowed(config)) return cudaErrorInvalidConfiguration;
   launches = {launches.count + 1, uint64_t(current_device), reinterpret_cast<uintptr_t>(config.stream)};
 
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
+  kernels.insert(kernel);
   static std::minstd_rand random(setting("COMET_EMULATOR_SEED", 1));
   std::vector<unsigned> order(gridDim.x = config.gridDim.x);
   std::iota(order.begin(), order.end(), 0);
@@ -109,4 +112,11 @@ extern "C" __attribute__((visibility("default"))) void emulator_state(uint64_t* 
   for (uint64_t field : {launches.count, launches.device, launches.stream, uint64_t(current_device)}) {
     *state++ = field;
   }
+}
+
+// For the tests too: how many different kernels have run since the last call.
+extern "C" __attribute__((visibility("default"))) int emulator_take_kernels() {
+  const int count = int(kernels.size());
+  kernels.clear();
+  return count;
 }

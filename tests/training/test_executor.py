@@ -82,3 +82,16 @@ def test_a_frozen_weight_s_check_needs_no_wait(request):
     assert host.flights and not host.waits
     assert torch.equal(*results)
     assert any(site["form"] == "cast again" for site in compressor.report().sites)
+
+
+def test_attentions_tensors_do_not_pay_for_each_features_mean():
+    def stored(offsets):
+        def attend(*qkv):
+            q, k, v = (x.transpose(1, 2) for x in qkv)
+            return F.scaled_dot_product_attention(q, k, v + offsets.transpose(0, 1))
+
+        torch.manual_seed(0)
+        report = errors(Apply(attend, *torch.randn(3, 2, 256, 4, 16)), draws=1).report
+        return next(site["stored_bytes"] for site in report.sites if site["readers"][0].endswith(".value"))
+
+    assert stored(4 * torch.randn(1, 4, 16)) < 1.15 * stored(torch.zeros(1, 4, 16))

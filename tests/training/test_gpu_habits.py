@@ -85,3 +85,15 @@ def test_a_self_check_that_cannot_run_says_what_to_do(monkeypatch, capturing, ad
     monkeypatch.setattr(selfcheck, "check", check)
     with pytest.raises(RuntimeError, match=advice):
         backend.engine_for.__wrapped__(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    ("driver", "words"),
+    [(12040, r"CUDA 13\.0.*only CUDA 12\.4.*driver to 580.*toolkit of CUDA 12"), (0, "bare$")],
+)
+def test_a_driver_that_is_too_old_is_told_with_both_versions(monkeypatch, driver, words):
+    monkeypatch.setattr(_native, "HAS_CUDA", True)
+    monkeypatch.setattr(_native, "cuda_unavailable_reason", lambda: "bare", raising=False)
+    monkeypatch.setattr(_native, "cuda_versions", lambda: (13000, driver), raising=False)
+    with pytest.raises(RuntimeError, match=words):
+        backend.engine_for.__wrapped__(torch.device("cuda", 0))

@@ -72,7 +72,7 @@ int source_lane(int wanted, int width);
 // Checks an atomic operation's address. No other thread runs before the caller has finished with it.
 void note_atomic(const void* address, size_t size);
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+cudaError_t launch(const cudaLaunchConfig_t& config, uintptr_t kernel, const std::function<void()>& thread);
 int resident_blocks(int threads, size_t shared_bytes);
 
 inline int lane() { return int(threadIdx.x % kWarp); }
@@ -95,6 +95,8 @@ uint32_t reduce(unsigned mask, uint32_t value, Site site, Combine combine) {
 
 }  // namespace emulator
 
+constexpr int CUDART_VERSION = 13000;
+inline cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
@@ -114,7 +116,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Arguments&... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "parameters are copied to the device");
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters may take 4 KiB");
-  return emulator::launch(*config, [&] { kernel(arguments...); });
+  return emulator::launch(*config, reinterpret_cast<uintptr_t>(kernel), [&] { kernel(arguments...); });
 }
 
 #define EMULATOR_SITE emulator::Site site = emulator::Site::here()
