@@ -51,8 +51,10 @@ def _pack(call: Tensor, number: int, x: Tensor, operands: list[Tensor]) -> Tenso
     return token_for(held_by(call).pack(number, x, operands), _token(x.shape, x.device))
 
 
-@_op("end(Tensor call, SymInt[] sizes) -> Tensor", lambda call, sizes: _token([1], call.device))
-def _end(call: Tensor, sizes: list[int]) -> Tensor:
+@_op(
+    "end(Tensor call, SymInt[] sizes, Tensor[] pins) -> Tensor", lambda call, *rest: _token([1], call.device)
+)
+def _end(call: Tensor, sizes: list[int], pins: list[Tensor]) -> Tensor:
     return token_for(held_by(call).end(sizes), _token([1], call.device))
 
 

@@ -158,6 +158,17 @@ class _Rewriter:
             _side_effect(self._graph),
         )
 
+    def _pins(self, weights: list[Node]) -> list[Node]:
+        """Inductor would put channels_last copies in the place of weights and images, and save those. It
+        leaves an input as it is if `as_strided` reads it, so each gets an empty view.
+        """
+        partition, kept = self._partition, {*weights, *self._partition.saved.values()}
+        inputs = [node for node in partition.inputs if node in kept and len(shape_of(node)) == 4]
+        view, end = torch.ops.aten.as_strided.default, partition.forward.output_node()
+        return [
+            add_call(partition.forward, end, view, node, [0], [1]) for node in inputs if self._channels_last
+        ]
+
     def run(self) -> None:
         self._sort_saves()
         partition, tokens = self._partition, {}
@@ -183,7 +194,10 @@ class _Rewriter:
             )
             saved.replace_all_uses_with(restored, lambda user, own=restored: user is not own)  # type: ignore[misc]
 
-        ended = partition.save(add_call(forward, forward.output_node(), OPS.end.default, call, self._sizes))
+        end = forward.output_node()
+        ended = partition.save(
+            add_call(forward, end, OPS.end.default, call, self._sizes, self._pins(weights))
+        )
         ended.meta[internals.NOT_DONATED] = True
         for number, node in enumerate(self._layers):
             x, dy = sorted(node.args[:2], key=self._graph.is_gradient)

@@ -299,6 +299,15 @@ def test_autocast_stores_nothing_for_weights():
     assert weights == ["cast again"] * 3
 
 
+def test_convolutions_keep_no_copy_of_a_weight_or_an_image_and_are_watched():
+    model, twin = twins(Chain(*(nn.Conv2d(72, 72, 3, padding=1, bias=False) for _ in range(3))))
+    images, compressor = torch.randn(2, 72, 12, 12), comet.attach(call := torch.compile(model))
+    assert all(0 < noise(gradient(model, images, call), gradient(twin, images)) < 0.1 for _ in range(3))
+    saved = {x.data_ptr() for x in call(images).grad_fn.saved_tensors if x.dtype is not torch.uint8}
+    assert saved == {x.data_ptr() for x in (images, *model.parameters())}
+    assert "is not watched" not in str(compressor.report())
+
+
 def test_distributed_data_parallel(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
