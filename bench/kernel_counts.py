@@ -94,14 +94,19 @@ class Counter:
 
         rows = [[int(word) for word in line.split()] for line in self.take_counts().splitlines()]
         counts = {}
-        for _, blocks, sectors, kernel in (row for row in rows if len(row) == 4):
+        for _, blocks, _, sectors, kernel in (row for row in rows if len(row) == 5):
             name = self.scopes[kernel].file.removesuffix(".cu")
-            entries = ({tuple(row[3:]): row[k] for row in rows if row[3] == kernel} for k in range(2))
+            entries = [{tuple(row[4:]): row[k] for row in rows if row[4] == kernel} for k in range(3)]
             build = name, dtype.title(), recipe.mode.name.title().replace("_", "")
             if build not in self.code:
                 self.code[build] = slots.basic_blocks(slots.disassemble(*build), self.scopes)
-            by_warps, by_blocks = (slots.issued(self.code[build], self.scopes, each) for each in entries)
-            counts[name] = Count(32 * by_warps, by_blocks, blocks, 32 * sectors)
+            code = self.code[build]
+            by_warps, by_blocks, by_last = (slots.issued(code, self.scopes, each) for each in entries)
+            # The survey's last block has another job than its first ones, so a mean could hide the longer.
+            longest = max(by_last, (by_blocks - by_last) / max(blocks - 1, 1)) * blocks
+            counts[name] = Count(
+                32 * by_warps, longest if name == "survey" else by_blocks, blocks, 32 * sectors
+            )
         return Run(counts, x.nbytes + len(stream))
 
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int kSectorBytes = 32;
 
 struct Nest {
-  uint64_t warps = 0, blocks = 0, sectors = 0;
+  uint64_t warps = 0, blocks = 0, last_block = 0, sectors = 0;
   std::map<int, Nest> inner;
 };
 
@@ -33,7 +33,8 @@ std::unordered_set<uint64_t> sectors;
 void print(const Nest& nest, const std::string& path, std::string& out) {
   for (const auto& [scope, inner] : nest.inner) {
     const std::string name = path + " " + std::to_string(scope);
-    for (uint64_t count : {inner.warps, inner.blocks, inner.sectors}) out += std::to_string(count) + " ";
+    for (uint64_t count : {inner.warps, inner.blocks, inner.last_block, inner.sectors})
+      out += std::to_string(count) + " ";
     out += name + "\n";
     print(inner, name, out);
   }
@@ -54,6 +55,7 @@ void enter_scope(int scope) {
   uint32_t& warps = warps_of_visit[visit];
   const uint32_t warp = 1u << threadIdx.x / emulator::kWarp;
   nest.blocks += warps == 0;
+  nest.last_block += warps == 0 && blockIdx.x + 1 == gridDim.x;
   nest.warps += !(warps & warp);
   warps |= warp;
   stack.push_back({&nest, visit, {}});
@@ -79,7 +81,7 @@ void emulator::observe_block() {
   warps_of_visit.clear();
 }
 
-// A line for each nest: warps, blocks, sectors, and then its scopes. The counts start again.
+// A line for each nest: warps, blocks, the last block, sectors, and then its scopes. The counts start again.
 extern "C" __attribute__((visibility("default"))) const char* take_counts() {
   static std::string out;
   print(root, "", out = "");

@@ -181,6 +181,6 @@ def issued(blocks: list[BasicBlock], scopes: list[Scope], entries: Mapping[Nest,
     placed = {each.nest[:depth] for block in blocks for each in block for depth in range(len(each.nest) + 1)}
     for nest, count in entries.items():
         scope = scopes[nest[-1]]
-        if scope.heading and not scope.unrolled and count >= entries[nest[:1]] and nest not in placed:
+        if scope.heading and not scope.unrolled and count >= entries[nest[:1]] > 0 and nest not in placed:
             raise LookupError(f"no machine code was found for the loop at {scope.heading}")
     return sum(len(block) * runs(block, scopes, entries) for block in blocks)

@@ -30,8 +30,7 @@ struct BitWriter {
 template <int kBundle>
 COMET_DEVICE void pack_bundles(const Share& values, uint32_t bias, int width, uint32_t* words,
                                uint32_t block_at) {
-  // A compiler that saw a power of two here would make two instructions of each multiply-add.
-  const uint32_t radix = __brev(__funnelshift_r(1u << 31, 0, width));
+  const uint32_t radix = opaque_power_of_two(width);
   uint32_t biases = 0;
 #pragma unroll
   for (int k = 0; k < kBundle; ++k) biases = biases * radix + bias;

@@ -17,8 +17,14 @@ constexpr int kWarps = kThreads / kWarp;
 constexpr int kGroup = 8;                     // adjacent values that a thread loads or stores at once
 constexpr int kSpan = kThreads * kGroup;      // values that a block covers with one group a thread
 constexpr int kShare = kChunk / kThreads;     // values of a chunk for each thread
-constexpr int kResidentBlocks = 4;            // on a multiprocessor, which leaves 64 registers a thread
 constexpr size_t kMaxSharedBytes = 48 << 10;  // what every card grants without being asked
+
+// Blocks on a multiprocessor. Four leave 64 registers a thread. Before sm_80, shared memory holds only one.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kResidentBlocks = 1;
+#else
+constexpr int kResidentBlocks = 4;
+#endif
 static_assert(kBlocks == kWarp && kBlocks * kLanes == kThreads && kSymbols == kThreads && kShare == 32);
 
 // The remainder changes nothing, and tells the compiler the range.
@@ -121,6 +127,11 @@ COMET_DEVICE uint64_t repeated(uint64_t bits, int size) {
   if (size < 4) bits |= bits << 16;
   if (size < 8) bits |= bits << 32;
   return bits;
+}
+
+// A compiler that saw a power of two would make two instructions of each multiply-add with it.
+COMET_DEVICE uint32_t opaque_power_of_two(int exponent) {
+  return __brev(__funnelshift_r(1u << 31, 0, exponent));
 }
 
 // Removes the lowest set bit of a mask that has one, and returns its place.

@@ -60,10 +60,11 @@ class ChunkEncoder {
   }
 
   COMET_DEVICE void run() {
-    const bool differs = visit_quantizer(job_.header, [&](auto quantizer) {
-      return quantize(quantizer, source(), storage_.tile, storage_.outliers);
+    const bool constant = visit_quantizer(job_.header, [&](auto quantizer) {
+      quantize(quantizer, source(), storage_.tile, storage_.outliers);
+      return is_constant<typename decltype(quantizer)::Stored>(source());
     });
-    if (!__syncthreads_or(differs)) {
+    if (constant) {
       uint8_t* chunk = place(8, ChunkKind::kConstant);
       if (chunk && thread_index() == 0) {
         *reinterpret_cast<uint64_t*>(chunk) = load_bits(values(), 0, extent_.value_size);

@@ -93,15 +93,16 @@ COMET_DEVICE Predictor choose_predictor(const EncodeJob& job, const Workspace& w
 
 // Counts the sample's symbols in one window. Ends with a barrier.
 COMET_DEVICE Trial try_window(const Share& run, int blocks, Window window, int patience, Storage& storage) {
-  const int slot = bit_width(window.width) - 1, shift = block_shift(run, window, patience);
+  const int slot = bit_width(window.width) - 1;
+  const Fit fit = fit_window(run, Extremes(run), window, patience);
   uint32_t* counts = storage.symbols[slot];
   uint32_t uncoded = 0;
   if (own_block() < blocks) {
     visit_field_width(window.width, [&](auto width) {
-      const uint32_t escaped = for_each_symbol<decltype(width)::value>(
-          run, window.low(shift), shift, [&](int, uint32_t symbol) { atomicAdd(&counts[symbol], 1u); });
-      uncoded = kShare * shift + 8 * sizeof(Escape) * __popc(escaped);
+      for_each_symbol<decltype(width)::value>(run, window.low(fit.shift), fit.shift,
+                                              [&](int, uint32_t symbol) { atomicAdd(&counts[symbol], 1u); });
     });
+    uncoded = kShare * fit.shift + 8 * sizeof(Escape) * __popc(fit.escaped);
   }
   add_up(uncoded, storage.uncoded[slot]);
   __syncthreads();
@@ -165,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, 1) plan_kernel(const EncodeJob job, 
     build_code(job, predictor, *workspace, storage);
   }
   if (thread_index() == 0) {
-    workspace->set_header(storage.header, workspace->spacing.unit, job.stream);
+    workspace->set_header(storage.header, job.stream);
   }
 }
 

@@ -78,66 +78,92 @@ COMET_DEVICE Attempt attempt_code(const Q& quantizer, typename Q::Stored value, 
   }
 }
 
+// Groups whose loads are in flight together. Wider values have no registers to spare for that.
 template <class Q>
-COMET_DEVICE bool quantize_groups(const Q& quantizer, const Source& source, Tile& tile,
+constexpr int kGroupsAtOnce = sizeof(typename Q::Stored) <= 4 ? 2 : 1;
+
+// Fills a group's slots. Returns a bit for each value whose code is in doubt.
+template <class Q>
+COMET_DEVICE uint32_t quantize_group(const Q& quantizer, const PackedGroup<typename Q::Stored>& group,
+                                     Grid<typename Q::Real> grid, Dither dither, int start, uint32_t* slots) {
+  if constexpr (kMayVary<Q>) {
+    grid.limit = Q::is_never_zero(grid.step, dither) ? grid.limit : 0;
+  }
+  Group<uint32_t> codes;
+  Group<bool> refused;
+  bool any = false;
+#pragma unroll
+  for (int k = 0; k < kGroup; ++k) {
+    const float u = dither_after(dither, start, k);
+    Attempt attempt;
+    if constexpr (kMayVary<Q>) {
+      attempt = quantizer.quick_attempt(group.get(k), grid, u);
+    } else {
+      attempt = attempt_code(quantizer, group.get(k), grid, u);
+    }
+    codes.at[k] = uint32_t(attempt.code);
+    any |= refused.at[k] = !attempt.accepted;
+  }
+  store_wide(slots, codes);
+  uint32_t doubtful = 0;
+  if (any) {
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) doubtful |= uint32_t(refused.at[k]) << k;
+  }
+  return doubtful;
+}
+
+// A whole chunk, with one bound for each group. The few values in doubt get a second attempt at the end.
+template <class Q>
+COMET_DEVICE void quantize_groups(const Q& quantizer, const Source& source, Tile& tile,
                                   OutlierMap& outliers) {
   using Stored = typename Q::Stored;
+  constexpr int kAtOnce = kGroupsAtOnce<Q>;
   const Stored* values = static_cast<const Stored*>(source.values);
-  using Word = typename PackedGroup<Stored>::Word;
-  const Word first = Word(repeated(bit_cast<BitsOf<Stored>>(values[0]), sizeof(Stored)));
   const Dither dither = source.view.dither;
-  const auto* grids = source.grids<Q>();
+  const auto* table = source.grids<Q>();
   const AxisView& axis = source.view.steps;
-  auto grid = load_grid(grids);
-  Word differences = 0;
-  uint32_t* slots = tile.group(0);
+  auto grid = load_grid(table);
+  uint32_t doubtful = 0;  // a byte for each of this thread's groups
 #pragma unroll 1
-  for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
-    const auto group = PackedGroup<Stored>::load(values + start);
-    if (source.tabled) {
-      grid = load_grid(axis.in(grids, start));
-    }
+  for (int index = 0; index < kChunk / kSpan; index += kAtOnce) {
+    const int start = Tile::group_start(index);
+    Array<PackedGroup<Stored>, kAtOnce> groups;
 #pragma unroll
-    for (Word word : group.words.at) differences |= word ^ first;
-
-    Group<uint32_t> codes;
-    Group<bool> refused;
-    bool any = false;
+    for (int k = 0; k < kAtOnce; ++k) groups.at[k] = PackedGroup<Stored>::load(values + start + k * kSpan);
 #pragma unroll
-    for (int k = 0; k < kGroup; ++k) {
-      const Attempt attempt = attempt_code(quantizer, group.get(k), grid, dither_after(dither, start, k));
-      codes.at[k] = uint32_t(attempt.code);
-      any |= refused.at[k] = !attempt.accepted;
-    }
-    if (any) {
-      uint32_t bits = 0;
-#pragma unroll
-      for (int k = 0; k < kGroup; ++k) {
-        bits |= uint32_t(refused.at[k]) << k;
-        codes.at[k] = refused.at[k] ? 0 : codes.at[k];
+    for (int k = 0; k < kAtOnce; ++k) {
+      const int at = start + k * kSpan;
+      if (source.tabled) {
+        grid = load_grid(axis.in(table, at));
       }
-      outliers.mark(start, bits);
+      const uint32_t own = quantize_group(quantizer, groups.at[k], grid, dither, at, tile.group(index + k));
+      doubtful |= own << (index + k) * kGroup;
     }
-    store_wide(slots, codes);
   }
-  return differences != 0;
+#pragma unroll 1
+  while (doubtful) {
+    const int bit = take_lowest(doubtful), position = Tile::group_start(bit / kGroup) + bit % kGroup;
+    grid = load_grid(axis.in(table, position));
+    const Attempt attempt = attempt_code(quantizer, values[position], grid, dither.at(position));
+    tile[position] = attempt.accepted ? uint32_t(attempt.code) : 0;
+    if (!attempt.accepted) outliers.mark(position, 1);
+  }
 }
 
 // A whole chunk, with a bound for each value. Adjacent threads take adjacent pairs, and so nearby grids.
 template <class Q>
-COMET_DEVICE bool quantize_across(const Q& quantizer, const Source& source, Tile& tile,
+COMET_DEVICE void quantize_across(const Q& quantizer, const Source& source, Tile& tile,
                                   OutlierMap& outliers) {
   constexpr int kRows = 4;  // blocks, in which a thread has two pairs, whose loads are in flight together
   const auto position_of = [](int k) { return k % 2 + k / 2 * 2 * kBlock; };
   const auto slot_of = [](int k) { return k % 2 + k / 2 * 2 * Tile::kBlockWords; };
   using Stored = typename Q::Stored;
   const Stored* values = static_cast<const Stored*>(source.values);
-  const auto first = bit_cast<BitsOf<Stored>>(values[0]);
   const Dither dither = source.view.dither;
   const AxisView axis = source.view.steps;
   const auto* grids = source.grids<Q>();
   uint32_t* slots = &tile[2 * thread_index()];
-  BitsOf<Stored> differences = 0;
 #pragma unroll 1
   for (int start = 2 * thread_index(); start < kChunk;
        start += kRows * kBlock, slots += kRows * Tile::kBlockWords) {
@@ -147,7 +173,6 @@ COMET_DEVICE bool quantize_across(const Q& quantizer, const Source& source, Tile
     for (int k = 0; k < kRows; ++k) {
       const int position = start + position_of(k);
       const Stored value = values[position];
-      differences |= bit_cast<BitsOf<Stored>>(value) ^ first;
       attempts.at[k] = attempt_code(quantizer, value, load_grid(axis.in(grids, position)),
                                     dither_after(dither, start, position_of(k)));
       all &= attempts.at[k].accepted != 0;
@@ -164,22 +189,18 @@ COMET_DEVICE bool quantize_across(const Q& quantizer, const Source& source, Tile
       }
     }
   }
-  return differences != 0;
 }
 
 template <class Q>
-COMET_DEVICE bool quantize_singly(const Q& quantizer, const Source& source, Tile& tile,
+COMET_DEVICE void quantize_singly(const Q& quantizer, const Source& source, Tile& tile,
                                   OutlierMap& outliers) {
   using Stored = typename Q::Stored;
   const Stored* values = static_cast<const Stored*>(source.values);
-  const auto first = bit_cast<BitsOf<Stored>>(values[0]);
-  bool differs = false;
 #pragma unroll 1
   for (int position = thread_index(); position < kChunk; position += kThreads) {
     uint32_t code = 0;
     if (position < source.count) {
       const Stored value = values[position];
-      differs |= bit_cast<BitsOf<Stored>>(value) != first;
       const Attempt attempt =
           attempt_code(quantizer, value, source.grid<Q>(position), source.view.dither.at(position));
       if (attempt.accepted) {
@@ -190,21 +211,37 @@ COMET_DEVICE bool quantize_singly(const Q& quantizer, const Source& source, Tile
     }
     tile[position] = code;
   }
-  return differs;
 }
 
-// Fills the whole tile, and marks outliers in a map that starts empty. Returns whether any of this thread's
-// values differs from the chunk's first.
+// Fills the whole tile, and marks outliers in a map that starts empty.
 template <class Q>
-COMET_DEVICE bool quantize(const Q& quantizer, const Source& source, Tile& tile, OutlierMap& outliers) {
+COMET_DEVICE void quantize(const Q& quantizer, const Source& source, Tile& tile, OutlierMap& outliers) {
   const Path path = path_of<Q>(source.values, source.count, source.view.steps);
   if (path == Path::kSharedBound) {
-    return quantize_groups(quantizer, source, tile, outliers);
+    quantize_groups(quantizer, source, tile, outliers);
   } else if (kMayVary<Q> && path == Path::kOwnBounds) {
-    return quantize_across(quantizer, source, tile, outliers);
+    quantize_across(quantizer, source, tile, outliers);
   } else {
-    return quantize_singly(quantizer, source, tile, outliers);
+    quantize_singly(quantizer, source, tile, outliers);
   }
+}
+
+// Whether all of a chunk's values have the same bits. One for each thread nearly always shows that they do
+// not. Holds barriers.
+template <class Stored>
+COMET_DEVICE bool is_constant(const Source& source) {
+  const auto* values = static_cast<const BitsOf<Stored>*>(source.values);
+  const auto first = values[0];
+  bool constant = !__syncthreads_or(values[lesser(thread_index() * kShare, source.count - 1)] != first);
+  if (constant) {
+    bool differs = false;
+#pragma unroll 1
+    for (int position = thread_index(); position < source.count; position += kThreads) {
+      differs |= values[position] != first;
+    }
+    constant = !__syncthreads_or(differs);
+  }
+  return constant;
 }
 
 // Writes what a decoder would make of the chunk, padded with zeros to a multiple of `padding` bytes.
@@ -235,25 +272,36 @@ struct Sink {
 };
 
 template <bool kVaries, class Q>
-COMET_DEVICE void dequantize_groups(const Q& quantizer, const typename Q::Real* steps, const ChunkView& view,
-                                    Tile& tile, const Sink& sink) {
+COMET_DEVICE void dequantize_groups(const Q& quantizer, const typename Q::Real* steps, bool tabled,
+                                    const ChunkView& view, Tile& tile, const Sink& sink) {
   using Stored = typename Q::Stored;
+  constexpr int kAtOnce = kVaries ? 1 : kGroupsAtOnce<Q>;
   const Dither dither = view.dither;
-  const AxisView axis = view.steps;
   const auto kept = typename PackedGroup<Stored>::Word(sink.kept);
-  const uint32_t* slots = tile.group(0);
-#pragma unroll 1
-  for (int start = Tile::group_start(0); start < kChunk; start += kSpan, slots += Tile::kSpanWords) {
-    const Group<uint32_t> codes = load_wide<kGroup>(slots);
-    PackedGroup<Stored> group = {};
+  Array<typename Q::Real, kAtOnce> shared_steps;
 #pragma unroll
-    for (int k = 0; k < kGroup; ++k) {
-      const auto step = Q::kBounded ? *axis.in(steps, kVaries ? start + k : start) : 0;
-      group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither_after(dither, start, k)));
+  for (auto& step : shared_steps.at) step = Q::kBounded && !kVaries ? steps[0] : 0;
+#pragma unroll 1
+  for (int index = 0; index < kChunk / kSpan; index += kAtOnce) {
+    if (Q::kBounded && !kVaries && tabled) {
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k)
+        shared_steps.at[k] = *view.steps.in(steps, Tile::group_start(index + k));
     }
 #pragma unroll
-    for (auto& word : group.words.at) word &= kept;
-    group.store(static_cast<Stored*>(sink.values) + start);
+    for (int each = 0; each < kAtOnce; ++each) {
+      const int start = Tile::group_start(index) + each * kSpan;
+      const Group<uint32_t> codes = load_wide<kGroup>(tile.group(index + each));
+      PackedGroup<Stored> group = {};
+#pragma unroll
+      for (int k = 0; k < kGroup; ++k) {
+        const auto step = kVaries ? *view.steps.in(steps, start + k) : shared_steps.at[each];
+        group.put(k, quantizer.decode(int32_t(codes.at[k]), step, dither_after(dither, start, k)));
+      }
+#pragma unroll
+      for (auto& word : group.words.at) word &= kept;
+      group.store(static_cast<Stored*>(sink.values) + start);
+    }
   }
 }
 
@@ -264,9 +312,9 @@ COMET_DEVICE void dequantize(const Q& quantizer, const Header& header, const uin
   const auto* steps = reinterpret_cast<const typename Q::Real*>(stream + header.steps_at());
   const Path path = path_of<Q>(sink.values, sink.count, view.steps);
   if (path == Path::kSharedBound) {
-    dequantize_groups<false>(quantizer, steps, view, tile, sink);
+    dequantize_groups<false>(quantizer, steps, header.step_axis.count > 1, view, tile, sink);
   } else if (kMayVary<Q> && path == Path::kOwnBounds) {
-    dequantize_groups<true>(quantizer, steps, view, tile, sink);
+    dequantize_groups<true>(quantizer, steps, header.step_axis.count > 1, view, tile, sink);
   } else {
 #pragma unroll 1
     for (int position = thread_index(); position < sink.count; position += kThreads) {

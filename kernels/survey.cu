@@ -16,8 +16,10 @@ static_assert(kSurveyGroups == kThreads && kExponentBins == kThreads);
 
 struct Storage {
   uint32_t histogram[kExponentBins];
-  uint32_t first, last, total;
-  Spacing spacing;
+  uint32_t below[kExponentBins];
+  double pivots[kSurveyGroups];
+  ScanStorage scan;
+  Bulk bulk;
   int32_t sums[kWarps][kWarp];
   int32_t counts[kWarps][kWarp];
   CanonicalStorage canonical;
@@ -28,46 +30,73 @@ COMET_DEVICE Real bound_entry(const EncodeJob& job, uint64_t entry) {
   return job.bounds ? static_cast<const Real*>(job.bounds)[entry] : Real(1);
 }
 
+// A thread takes a group. Holds barriers.
 template <class E>
-COMET_DEVICE void survey_spacing(const EncodeJob& job, Storage& storage) {
-  const uint64_t count = job.header.count;
+COMET_DEVICE void fill_histogram(const EncodeJob& job, Storage& storage) {
+  using Real = typename E::Real;
+  const uint64_t count = job.header.count, start = survey_start(thread_index(), count);
+  const int length = start < count ? int(lesser<uint64_t>(count - start, kSurveyGroup)) : 0;
+  const auto* values = static_cast<const typename E::Stored*>(job.values) + (length ? start : 0);
+  Array<Real, kSurveyGroup> group;  // a zero is not counted
+#pragma unroll
+  for (int k = 0; k < kSurveyGroup; ++k) group.at[k] = E::load(k < length ? values[k] : 0);
   storage.histogram[thread_index()] = 0;
-  if (thread_index() == 0) {
-    storage.first = kExponentBins - 1;
-    storage.last = storage.total = 0;
-  }
+  storage.pivots[thread_index()] = group.at[0];
   __syncthreads();
-  if (threadIdx.x < survey_groups(count)) {
-    const uint64_t start = survey_start(threadIdx.x, count), end = lesser(start + kSurveyGroup, count);
-    const auto* values = static_cast<const typename E::Stored*>(job.values);
-    const uint64_t elsewhere = survey_start(survey_pivot(threadIdx.x, survey_groups(count)), count);
-    const auto pivot = E::load(values[job.scale == Scale::kMagnitude ? elsewhere : start]);
-#pragma unroll 1
-    for (uint64_t index = start; index < end; ++index) {
-      const auto x = E::load(values[index]);
-      const int bin =
-          exponent_bin(x, pivot, bound_entry<typename E::Real>(job, job.header.step_axis.entry(index)), job);
-      if (bin >= 0) atomicAdd(&storage.histogram[bin], 1u);
+
+  const Real pivot = Real(storage.pivots[survey_pivot(thread_index(), greater(survey_groups(count), 1u))]);
+  const auto add = [&](Real x, Real entry) {
+    if (const int bin = exponent_bin(x, pivot, entry, job); bin >= 0) atomicAdd(&storage.histogram[bin], 1u);
+  };
+  const Axis axis = job.header.step_axis;
+  if (axis.count == 1 || axis.inner % kSurveyGroup == 0) {
+    uint64_t entry = 0;
+    if (axis.count > 1) {
+      entry = axis.entry(start);
     }
-  }
-  __syncthreads();
-  if (const uint32_t values = storage.histogram[thread_index()]) {
-    atomicMin(&storage.first, threadIdx.x);
-    atomicMax(&storage.last, threadIdx.x);
-    atomicAdd(&storage.total, values);
-  }
-  __syncthreads();
-  if (thread_index() == 0) {
-    storage.spacing =
-        settle_spacing<E>(job, storage.histogram, int(storage.first), int(storage.last), storage.total);
+    const Real bound = bound_entry<Real>(job, entry);
+#pragma unroll
+    for (Real x : group.at) add(x, bound);
+  } else {
+#pragma unroll 1
+    for (int k = 0; k < length; ++k) {
+      add(E::load(values[k]), bound_entry<Real>(job, axis.entry(start + k)));
+    }
   }
   __syncthreads();
 }
 
+// A thread takes a bin. Holds barriers.
+COMET_DEVICE Bulk find_bulk(Storage& storage) {
+  const int bin = thread_index();
+  const uint32_t values = storage.histogram[bin];
+  const auto [below, total] = block_sums(values, storage.scan);
+  storage.below[bin] = below;
+  if (bin == 0) storage.bulk = {total, 0, 0, 0};
+  __syncthreads();
+  const bool is_apart = values && Bulk::is_apart(below, storage.below[greater(bin - Bulk::kGap, 0)], total);
+  if (is_apart) atomicMin(&storage.bulk.count, below);
+  __syncthreads();
+  Bulk bulk = {storage.bulk.count, 0, 0, 0};
+  if (values && below + values == bulk.count) storage.bulk.top = bin;
+  if (bulk.leaves_enough(below) && !bulk.leaves_enough(below + values)) storage.bulk.high = bin;
+  __syncthreads();
+  bulk.top = storage.bulk.top;
+  const uint32_t sum = warp_sum(bulk.term(bin, values));
+  if (lane_index() == 0) atomicAdd(&storage.bulk.sum, sum);
+  __syncthreads();
+  return storage.bulk;
+}
+
 COMET_DEVICE Spacing find_spacing(const EncodeJob& job, Storage& storage) {
-  if (job.header.mode == Mode::kGate || job.header.mode == Mode::kInteger) return {};
-  visit_float(job.header.dtype, [&](auto element) { survey_spacing<decltype(element)>(job, storage); });
-  return storage.spacing;
+  Spacing spacing = {};
+  if (job.header.mode != Mode::kGate && job.header.mode != Mode::kInteger) {
+    visit_float(job.header.dtype, [&](auto element) {
+      fill_histogram<decltype(element)>(job, storage);
+      spacing = settle_spacing<decltype(element)>(job, find_bulk(storage));
+    });
+  }
+  return spacing;
 }
 
 // The stream gets the steps, with their padding, and the workspace the whole grids.
@@ -153,33 +182,36 @@ COMET_DEVICE void find_centres(const EncodeJob& job, Spacing spacing, int block,
   }
 }
 
-// For the plan kernel, or in its place.
-COMET_DEVICE void leave_for_next(const EncodeJob& job, Spacing spacing, Workspace& workspace,
-                                 Storage& storage) {
+// For a planned job, in the place of the plan kernel. It needs no spacing, so a block of its own does it.
+COMET_DEVICE void write_plan(const EncodeJob& job, Workspace& workspace, Storage& storage) {
   if (thread_index() == 0) {
-    workspace.spacing = spacing;
-    if (job.planned) workspace.set_header(job.header, spacing.unit, job.stream);
+    workspace.set_header(job.header, job.stream);
   }
-  if (job.planned && job.header.width) {
+  if (job.header.width) {
     const int length = job.lengths[thread_index() / 2] >> thread_index() % 2 * 4 & 15;
     workspace.set_code(length, job.stream + job.header.lengths_at(), storage.canonical);
   }
 }
 
+// The `first_blocks` write the plan if the job has one, and else fill the sample.
 __global__ void __launch_bounds__(kThreads, 2)
-    survey_kernel(const EncodeJob job, Workspace* workspace, int sample_blocks) {
+    survey_kernel(const EncodeJob job, Workspace* workspace, int first_blocks) {
   Storage& storage = shared_storage<Storage>();
-  const Spacing spacing = find_spacing(job, storage);
-  const int block = int(blockIdx.x) - sample_blocks, blocks = int(gridDim.x) - sample_blocks;
-  if (block < 0) {
-    fill_sample(job, spacing, *workspace);
+  const int block = int(blockIdx.x) - first_blocks, blocks = int(gridDim.x) - first_blocks;
+  if (block < 0 && job.planned) {
+    write_plan(job, *workspace, storage);
   } else {
-    if (block == 0) {
-      leave_for_next(job, spacing, *workspace, storage);
-    }
-    write_grids(job, spacing, block, blocks, *workspace);
-    if (job.allows(Predictor::kChannel)) {
-      find_centres(job, spacing, block, blocks, storage);
+    const Spacing spacing = find_spacing(job, storage);
+    if (block < 0) {
+      fill_sample(job, spacing, *workspace);
+    } else {
+      if (block == 0 && thread_index() == 0) {
+        workspace->set_spacing(job, spacing);
+      }
+      write_grids(job, spacing, block, blocks, *workspace);
+      if (job.allows(Predictor::kChannel)) {
+        find_centres(job, spacing, block, blocks, storage);
+      }
     }
   }
 }
@@ -194,8 +226,9 @@ void launch_survey(const EncodeJob& job, Workspace* workspace, Target target) {
       greater(divide_up<uint64_t>(channels, kWarp),
               divide_up<uint64_t>(job.header.step_axis.count, kThreads * kGridsPerThread));
   const uint64_t table_blocks = lesser<uint64_t>(wanted, kMostTableBlocks);
-  launch<Storage>("launch the survey kernel", survey_kernel, sample_blocks + table_blocks, target, job,
-                  workspace, sample_blocks);
+  const int first_blocks = job.planned ? 1 : sample_blocks;
+  launch<Storage>("launch the survey kernel", survey_kernel, first_blocks + table_blocks, target, job,
+                  workspace, first_blocks);
 }
 
 }  // namespace comet::cuda

@@ -13,7 +13,6 @@ namespace comet::cuda {
 struct alignas(16) Workspace {
   // From the survey. The sample's second row holds the codes that lie `lag` before those of the first.
   uint32_t sample[2][kChunk];
-  Spacing spacing;
 
   // From the plan, or from the survey of a planned job. The stream's own header is not read while blocks add
   // to its size.
@@ -21,12 +20,24 @@ struct alignas(16) Workspace {
   uint32_t codes[kSymbols];
   uint32_t placed;  // the chunks that have taken their room in the stream
 
-  // One thread calls it, with the choices made.
-  COMET_DEVICE void set_header(Header chosen, double unit, uint8_t* stream) {
-    if (chosen.mode != Mode::kGate && chosen.mode != Mode::kInteger) chosen.low = unit;
+  // One thread calls it, with the choices made. It leaves the thresholds or the bound to set_spacing.
+  COMET_DEVICE void set_header(Header chosen, uint8_t* stream) {
+    constexpr int kWords = sizeof(Header) / 8, kLow = offsetof(Header, low) / 8;
     chosen.size = chosen.chunks_at();
-    *reinterpret_cast<Header*>(stream) = header = chosen;
+    const auto words = bit_cast<Array<uint64_t, kWords>>(chosen);
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      if (word != kLow) {
+        reinterpret_cast<uint64_t*>(stream)[word] = reinterpret_cast<uint64_t*>(&header)[word] =
+            words.at[word];
+      }
+    }
     placed = 0;
+  }
+
+  COMET_DEVICE void set_spacing(const EncodeJob& job, Spacing spacing) {
+    const bool is_bounded = job.header.mode != Mode::kGate && job.header.mode != Mode::kInteger;
+    reinterpret_cast<Header*>(job.stream)->low = header.low = is_bounded ? spacing.unit : job.header.low;
   }
 
   // Each thread brings its symbol's length, and `lengths` is the stream's section. Holds barriers.

@@ -123,6 +123,28 @@ struct Quantizer {
     }
   }
 
+  // Whatever this accepts, attempt() accepts with the same code. It is quicker, and refuses a little more.
+  // The caller vouches that is_never_zero() holds for the value's step and dither.
+  COMET_SHARED Attempt quick_attempt(Stored stored, Grid<Real> grid, float u) const {
+    if constexpr (M == Mode::kDitherZeros) {
+      const Real x = E::load(stored);
+      const int32_t code = candidate(x, grid.inverse, u);
+      const Real y = E::round((Real(code) - u) * grid.step);
+      const bool accepted = (magnitude(y - x) < grid.limit) & (kHasWideRange || y != 0);
+      return {x == 0 ? 0 : wrapping_add(code, int32_t(~uint32_t(code) >> 31)), accepted};
+    } else {
+      return attempt(stored, grid, u);
+    }
+  }
+
+  // Whether no dithered value can round to zero, as far as quick_attempt() relies on that. A key with a low
+  // bit keeps every dither at least 2^-23 from a whole number. Without one the least step is NaN, since a
+  // plain condition would make a compiler write the caller's loop twice.
+  COMET_SHARED static bool is_never_zero(Real step, Dither dither) {
+    const float least = bit_cast<float>(bit_cast<uint32_t>(0x1p-100f) | ((dither.key & 0xffu) - 1));
+    return M != Mode::kDitherZeros || !kHasWideRange || step >= least;
+  }
+
   COMET_SHARED int32_t encode(Stored stored, Grid<Real> grid, float u) const {
     const auto [code, accepted] = attempt(stored, grid, u);
     return accepted ? code : kOutlier;
@@ -133,6 +155,8 @@ struct Quantizer {
   }
 
  private:
+  static constexpr bool kHasWideRange = E::kTiny <= 0x1p-126f;
+
   COMET_SHARED static int32_t candidate(Real x, Real inverse, Real u) {
     if constexpr (M == Mode::kNearest) {
       return nearest_integer(x * inverse);
@@ -151,7 +175,8 @@ struct Quantizer {
     } else if constexpr (M == Mode::kDither) {
       return (Real(code) - u) * step;
     } else if constexpr (M == Mode::kDitherZeros) {
-      const Real y = (Real(code - (code > 0)) - u) * step;
+      // It is `code - (code > 0)` wherever the code is not 0, in fewer instructions.
+      const Real y = (Real(int32_t(uint32_t(code) + (uint32_t(code) >> 31) - 1)) - u) * step;
       return code == 0 ? 0 : y;
     } else {
       // The lowest level is far above the subnormals, which are slow in the arithmetic that follows.

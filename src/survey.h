@@ -24,12 +24,18 @@ COMET_SHARED uint32_t survey_groups(uint64_t count) {
   return uint32_t(lesser<uint64_t>(kSurveyGroups, divide_up<uint64_t>(count, kSurveyGroup)));
 }
 COMET_SHARED uint64_t survey_start(uint32_t group, uint64_t count) {
-  return sample_place(group, survey_groups(count), divide_up<uint64_t>(count, kSurveyGroup)) * kSurveyGroup;
+  // A constant number of groups turns the divisions into shifts. With fewer, all are taken.
+  const uint64_t total = divide_up<uint64_t>(count, kSurveyGroup);
+  return kSurveyGroup * (total < kSurveyGroups ? group : sample_place(group, kSurveyGroups, total));
 }
 
 // The group, elsewhere in the tensor, whose first value this group's are compared with.
 COMET_SHARED uint32_t survey_pivot(uint32_t group, uint32_t groups) {
-  return (group + kSurveyGroups / 2 - 1) % groups;
+  const uint32_t place = group + kSurveyGroups / 2 - 1;
+  if (groups < kSurveyGroups) {
+    return place % groups;
+  }
+  return place % kSurveyGroups;
 }
 
 // The bin of x's exponent relative to its bound's, or -1 for a value that is not counted. `entry` is as in
@@ -46,47 +52,49 @@ COMET_SHARED int exponent_bin(Real x, Real pivot, Real entry, const EncodeJob& j
 }
 
 // The sample without what lies far above the rest (attention masks, a language model's few huge values),
-// which would otherwise set the steps for everything else.
+// which would otherwise set the steps for everything else. Each bin's part follows from the counts below it,
+// so a GPU can take all bins at once.
 struct Bulk {
-  int top;  // the highest bin
+  static constexpr int kGap = 6;       // empty octaves that set values apart
+  static constexpr int kOctaves = 20;  // under the top, beyond which a value adds nothing to the mean
+
   uint32_t count;
-  double mean_magnitude;
+  int top;       // the highest bin
+  int high;      // the bin that all but 1% stay in or under
+  uint32_t sum;  // of the magnitudes, in units of 2^-kOctaves of the top bin's lower edge
+
+  // Whether a bin that is in use lies past the bulk. So many values are under it, and under its gap.
+  COMET_SHARED static bool is_apart(uint32_t below, uint32_t below_gap, uint32_t total) {
+    return below == below_gap && 8 * below >= total;
+  }
+  // Whether 1% of the bulk or more is left if the `below` lowest values are taken away.
+  COMET_SHARED bool leaves_enough(uint32_t below) const {
+    return below < count && 100 * (count - below) >= count;
+  }
+  COMET_SHARED uint32_t term(int bin, uint32_t values) const {
+    return bin <= top && top - bin <= kOctaves ? values << (kOctaves - top + bin) : 0;
+  }
+
+  COMET_SHARED double mean_magnitude() const {
+    const double edge = bit_cast<double>(uint64_t(1023 + top - kOctaves - kExponentBins / 2) << 52);
+    // The mean of a log-uniform mantissa, 1.44, and what the pivot takes from a normal distribution.
+    return 1.9 * edge * sum / count;
+  }
 };
 
-COMET_SHARED Bulk find_bulk(const uint32_t* histogram, int first, int last, uint32_t total) {
-  constexpr int kGap = 6;  // empty octaves that set values apart
-  double sum = 0;          // in units of the top bin's lower edge
-  uint32_t count = 0;
-  int top = first;
-  for (int bin = first; bin <= last; ++bin) {
-    if (histogram[bin] == 0) continue;
-    if (bin - top > kGap && 8 * count >= total) break;
-    sum = sum * bit_cast<double>(uint64_t(1023 + top - bin) << 52) + histogram[bin];
-    count += histogram[bin];
-    top = bin;
-  }
-  const double edge = bit_cast<double>(uint64_t(1023 + top - kExponentBins / 2) << 52);
-  // The mean of a log-uniform mantissa, 1.44, and what the pivot takes from a normal distribution.
-  return {top, count, 1.9 * edge * sum / count};
-}
-
-// `first` and `last` are the outermost bins in use, and `total` the values counted, which may be 0.
+// The bulk may be empty.
 template <class E>
-COMET_SHARED Spacing settle_spacing(const EncodeJob& job, const uint32_t* histogram, int first, int last,
-                                    uint32_t total) {
+COMET_SHARED Spacing settle_spacing(const EncodeJob& job, Bulk bulk) {
   using Real = typename E::Real;
   constexpr int kMostStepBits = 12;  // leaves a margin for the rounding of the arithmetic itself
   if (job.scale == Scale::kLattice) return {job.unit, kLattice};
   const bool scaled = job.scale == Scale::kMagnitude;
-  if (total == 0) return {scaled ? 0 : job.unit, kMostStepBits};
+  if (bulk.count == 0) return {scaled ? 0 : job.unit, kMostStepBits};
 
-  const Bulk bulk = find_bulk(histogram, first, last, total);
-  int high = bulk.top;  // the bin that all but 1% of the bulk stay in or under
-  for (uint32_t above = histogram[high]; 100 * above < bulk.count; above += histogram[high]) --high;
-  int octaves = high - kExponentBins / 2;  // from the bound up to those values
+  int octaves = bulk.high - kExponentBins / 2;  // from the bound up to those values
   double unit = job.unit;
   if (scaled) {
-    unit = Real(lesser<double>(unit * bulk.mean_magnitude, job.ceiling));
+    unit = Real(lesser<double>(unit * bulk.mean_magnitude(), job.ceiling));
     octaves -= exponent(unit);
   }
   return {unit, clamp(E::kMantissa - octaves, 0, kMostStepBits)};

@@ -16,31 +16,41 @@ Spacing spacing_from(const EncodeJob& job, const int* bins, int size) {
   for (int i = 0; i < size; i += 4) {
     for (int k = 0; k < 4; ++k) ++counts[1 + bins[i + k]][k];
   }
-  uint32_t histogram[kExponentBins], total = 0;
-  int first = kExponentBins - 1, last = 0;
+  uint32_t below[kExponentBins + 1] = {};
+  int first = kExponentBins, last = 0;
   for (int bin = 0; bin < kExponentBins; ++bin) {
     const uint16_t* parts = counts[1 + bin];
-    total += histogram[bin] = parts[0] + parts[1] + parts[2] + parts[3];
-    first = lesser(first, histogram[bin] ? bin : kExponentBins - 1);
-    last = greater(last, histogram[bin] ? bin : 0);
+    const uint32_t values = parts[0] + parts[1] + parts[2] + parts[3];
+    below[bin + 1] = below[bin] + values;
+    first = lesser(first, values ? bin : kExponentBins);
+    last = greater(last, values ? bin : 0);
   }
-  return settle_spacing<E>(job, histogram, first, last, total);
+  Bulk bulk = {};
+  for (int bin = first; bin <= last; ++bin) {
+    if (below[bin + 1] == below[bin]) continue;
+    if (Bulk::is_apart(below[bin], below[greater(bin - Bulk::kGap, 0)], below[kExponentBins])) break;
+    bulk.top = bin;
+    bulk.count = below[bin + 1];
+  }
+  for (int bin = first; bin <= bulk.top; ++bin) {
+    if (bulk.leaves_enough(below[bin])) bulk.high = bin;
+    bulk.sum += bulk.term(bin, below[bin + 1] - below[bin]);
+  }
+  return settle_spacing<E>(job, bulk);
 }
 
 template <class E>
 __attribute__((flatten, noinline)) Spacing survey_as(const EncodeJob job) {
   using Real = typename E::Real;
-  const uint64_t count = job.header.count, total = divide_up<uint64_t>(count, kSurveyGroup);
+  const uint64_t count = job.header.count;
   const uint32_t groups = survey_groups(count);
   const auto* values = static_cast<const typename E::Stored*>(job.values);
   const auto* bounds = static_cast<const Real*>(job.bounds);
   const Axis axis = job.header.step_axis;
 
-  // These are survey_start(). A constant number of groups turns its divisions into shifts.
   uint64_t starts[kSurveyGroups];
   for (uint32_t group = 0; group < groups; ++group) {
-    starts[group] =
-        kSurveyGroup * (groups < kSurveyGroups ? group : sample_place(group, kSurveyGroups, total));
+    starts[group] = survey_start(group, count);
     __builtin_prefetch(values + starts[group]);
   }
 
@@ -48,8 +58,7 @@ __attribute__((flatten, noinline)) Spacing survey_as(const EncodeJob job) {
   for (uint32_t group = 0; group < groups; ++group) {
     const uint64_t start = starts[group];
     const int length = int(lesser<uint64_t>(kSurveyGroup, count - start));
-    const uint32_t other =
-        groups < kSurveyGroups ? survey_pivot(group, groups) : survey_pivot(group, kSurveyGroups);
+    const uint32_t other = survey_pivot(group, groups);
     const Real pivot = E::load(values[job.scale == Scale::kMagnitude ? starts[other] : start]);
     int* to = bins + group * kSurveyGroup;
     if (length == kSurveyGroup && (axis.count == 1 || axis.inner % kSurveyGroup == 0)) {

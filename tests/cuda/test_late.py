@@ -1,5 +1,8 @@
 """Faults that only a device which runs behind the host can show. Each is planted, and must be caught."""
 
+import itertools
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,10 +25,16 @@ def reads_a_size_too_early(monkeypatch):
     )
 
 
+class Livelock(Exception):
+    pass
+
+
 def reuses_a_receipt_in_flight(monkeypatch):
-    launch = Gpu._launch
+    launch, launches = Gpu._launch, itertools.count()
 
     def in_the_first_slot(gpu, *arguments):
+        if next(launches) > 50:  # streams that read each other's sizes are encoded again without end
+            raise Livelock
         gpu._launches = 0
         launch(gpu, *arguments)
 
@@ -65,4 +74,5 @@ def test_a_planted_fault_passes_on_a_prompt_device_and_fails_on_a_late_one(monke
     plant(monkeypatch)
     assert trains_rightly()
     LateDevice(monkeypatch)
-    assert not trains_rightly()
+    with suppress(Livelock):
+        assert not trains_rightly()
