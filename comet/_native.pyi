@@ -1,9 +1,12 @@
+from typing import overload
+
 CHUNK: int
 MAX_VALUES: int
 MIN_LAG: int
 MAX_LAG: int
 LEAST_UNIT: float
 RECEIPT_BYTES: int
+TALLY_BYTES: int
 HAS_CUDA: bool
 EMULATED: bool
 
@@ -16,6 +19,17 @@ class CachedTable:
     def __init__(self, front: int = ..., /) -> None: ...
     def rescaled(self, factor: float, /) -> CachedTable: ...
     def observe(self, receipt: int, used_table: bool, /) -> float: ...
+
+class Mapping:
+    @overload
+    def __init__(self, map: int, dtype: int, row: int, /) -> None: ...
+    @overload
+    def __init__(self, rows: tuple[int, ...], columns: tuple[int, ...], width: int, span: int, /) -> None: ...
+
+class ConfidenceJob:
+    def __init__(
+        self, values: int, count: int, dtype: int, axis: tuple[int, int], reading: int, tally: int, /
+    ) -> None: ...
 
 class NormSpread:
     def __init__(self, known: int, statistics: int, sharing: int, epsilon: float, /) -> None: ...
@@ -75,6 +89,7 @@ class EncodeJob:
         lag: int,
         huffman: bool,
         table: CachedTable | None,
+        mapping: Mapping | None,
         /,
     ) -> None: ...
     def capacity(self) -> int: ...
@@ -83,28 +98,51 @@ class PreparedJob:
     front_bytes: int
     def __init__(self, job: EncodeJob, deviations: DeviationJob | None, /) -> None: ...
 
+_Measurement = DeviationJob | AttentionJob | ConfidenceJob | LinesJob | GapJob
+
 def instruction_sets() -> list[str]: ...
 def cpu_encode(job: EncodeJob, stream: int, threads: int, instruction_set: int, /) -> int: ...
 def cpu_store(
     job: PreparedJob, inputs: _Inputs, table: CachedTable, threads: int, instruction_set: int, /
 ) -> tuple[bytes, float]: ...
 def cpu_round_trip(
-    job: PreparedJob, inputs: _Inputs, decoded: int, threads: int, instruction_set: int, /
+    job: PreparedJob,
+    inputs: _Inputs,
+    decoded: int,
+    mapping: Mapping | None,
+    threads: int,
+    instruction_set: int,
+    /,
 ) -> None: ...
 def cpu_load(
-    stream: bytes, values: int, count: int, magnitudes: bool, threads: int, instruction_set: int, /
+    stream: bytes,
+    values: int,
+    count: int,
+    magnitudes: bool,
+    mapping: Mapping | None,
+    threads: int,
+    instruction_set: int,
+    /,
 ) -> None: ...
 def cpu_decode(
-    stream: int, values: int, count: int, magnitudes: bool, threads: int, instruction_set: int, /
+    stream: int,
+    values: int,
+    count: int,
+    magnitudes: bool,
+    mapping: Mapping | None,
+    threads: int,
+    instruction_set: int,
+    /,
 ) -> None: ...
-def cpu_measure(
-    job: DeviationJob | AttentionJob | LinesJob | GapJob, results: int, threads: int, instruction_set: int, /
-) -> None: ...
+def cpu_measure(job: _Measurement, results: int, threads: int, instruction_set: int, /) -> None: ...
 def sort_chunks(stream: int, size: int, sorted: int, /) -> bool: ...
 def find_fault(stream: int, size: int, /) -> str | None: ...
 def cuda_versions() -> tuple[int, int]: ...
 def cuda_unavailable_reason() -> str: ...
+@overload
 def cuda_workspace_bytes(job: EncodeJob | PreparedJob, /) -> int: ...
+@overload
+def cuda_workspace_bytes(mapping: Mapping, count: int, /) -> int: ...
 def cuda_store(
     job: PreparedJob,
     inputs: _Inputs,
@@ -118,13 +156,26 @@ def cuda_store(
     /,
 ) -> bool: ...
 def cuda_round_trip(
-    job: PreparedJob, inputs: _Inputs, decoded: int, workspace: int, device: int, cuda_stream: int, /
+    job: PreparedJob,
+    inputs: _Inputs,
+    decoded: int,
+    mapping: Mapping | None,
+    workspace: int,
+    device: int,
+    cuda_stream: int,
+    /,
 ) -> None: ...
 def cuda_wait(receipt: int, device: int, cuda_stream: int, /) -> None: ...
 def cuda_encode(job: EncodeJob, stream: int, workspace: int, device: int, cuda_stream: int, /) -> None: ...
-def cuda_measure(
-    job: DeviationJob | AttentionJob | LinesJob | GapJob, results: int, device: int, cuda_stream: int, /
-) -> None: ...
+def cuda_measure(job: _Measurement, results: int, device: int, cuda_stream: int, /) -> None: ...
 def cuda_decode(
-    stream: int, values: int, count: int, magnitudes: bool, device: int, cuda_stream: int, /
+    stream: int,
+    values: int,
+    count: int,
+    magnitudes: bool,
+    mapping: Mapping | None,
+    workspace: int,
+    device: int,
+    cuda_stream: int,
+    /,
 ) -> None: ...

@@ -9,6 +9,16 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 
 COMET_DEVICE uint32_t from_lane(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
+COMET_DEVICE float from_partner(float value, int flipped) {
+  return bit_cast<float>(__shfl_xor_sync(kAllLanes, bit_cast<uint32_t>(value), flipped));
+}
+COMET_DEVICE double from_partner(double value, int flipped) {
+  const auto bits = bit_cast<uint64_t>(value);
+  const uint64_t low = __shfl_xor_sync(kAllLanes, uint32_t(bits), flipped);
+  const uint64_t high = __shfl_xor_sync(kAllLanes, uint32_t(bits >> 32), flipped);
+  return bit_cast<double>(high << 32 | low);
+}
+
 // Over each run of kWidth lanes.
 template <int kWidth = kWarp>
 COMET_DEVICE uint32_t inclusive_sum(uint32_t value) {

@@ -77,12 +77,6 @@ COMET_DEVICE void store_wide(T* to, const Array<T, N>& values) {
   for (int k = 0; k < kPieces; ++k) reinterpret_cast<Piece*>(to)[k] = pieces.at[k];
 }
 
-// The unsigned integer as large as T.
-template <class T>
-using BitsOf = std::conditional_t<
-    sizeof(T) == 1, uint8_t,
-    std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
-
 // A group as it lies in memory. Taking narrow values from words by shifts compiles far better than copying.
 template <class T>
 struct PackedGroup {

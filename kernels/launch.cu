@@ -30,27 +30,45 @@ uint64_t grids_end(const Header& header) {
   return sizeof(Workspace) + header.step_axis.count * 4 * step_bytes(header.dtype);
 }
 
+// A round trip has no stream, so the header and the steps that the survey writes follow the grids.
+uint64_t stages_at(const Header& header) {
+  return grids_end(header) + round_up<uint64_t>(header.centres_at(), 16);
+}
+
+void* stages_in(void* workspace, const Header& header) {
+  return static_cast<uint8_t*>(workspace) + stages_at(header);
+}
+
 }  // namespace
 
-// A round trip has no stream, so the header and the steps that the survey writes follow the grids.
-uint64_t workspace_bytes(const Header& header) {
-  return grids_end(header) + round_up<uint64_t>(header.centres_at(), 16);
+uint64_t workspace_bytes(const EncodeJob& job) {
+  return stages_at(job.header) + (job.mapping.maps() ? workspace_bytes(job.mapping, job.header.count) : 0);
+}
+
+uint64_t workspace_bytes(const Mapping& mapping, uint64_t count) {
+  return stages_bytes(count, mapping.maps() ? mapping.coded() : mapping.dtype);
 }
 
 void encode(const EncodeJob& job, void* workspace, Target target) {
   const DeviceGuard guard(target.device);
   launch_survey(job, static_cast<Workspace*>(workspace), target);
   if (!job.planned) launch_plan(job, static_cast<Workspace*>(workspace), target);
-  if (job.header.count > 0) launch_encode(job, static_cast<Workspace*>(workspace), target);
+  if (job.header.count == 0) return;
+  if (job.mapping.maps()) {
+    launch_encode_mapped(job, static_cast<Workspace*>(workspace), stages_in(workspace, job.header), target);
+  } else {
+    launch_encode(job, static_cast<Workspace*>(workspace), target);
+  }
 }
 
-void round_trip(const EncodeJob& job, void* workspace, void* decoded, Target target) {
+void round_trip(const EncodeJob& job, void* workspace, const Output& output, Target target) {
   if (job.header.count == 0) return;
   const DeviceGuard guard(target.device);
   EncodeJob bare = without_coding(job);
   bare.stream = static_cast<uint8_t*>(workspace) + grids_end(job.header);
   launch_survey(bare, static_cast<Workspace*>(workspace), target);
-  launch_round_trip(bare, static_cast<Workspace*>(workspace), decoded, target);
+  launch_round_trip(bare, static_cast<Workspace*>(workspace), stages_in(workspace, job.header), output,
+                    target);
 }
 
 // Watching the receipt needs no event. Asking the stream meanwhile notices a kernel that has failed.
@@ -67,10 +85,14 @@ void wait_for(const Receipt* receipt, Target target) {
   }
 }
 
-void decode(const DecodeJob& job, Target target) {
+void decode(const DecodeJob& job, void* workspace, Target target) {
   if (job.count == 0) return;
   const DeviceGuard guard(target.device);
-  launch_decode(job, target);
+  if (job.output.mapping.maps() || job.output.mapping.row) {
+    launch_decode_mapped(job, workspace, target);
+  } else {
+    launch_decode(job, target);
+  }
 }
 
 template <class Job>
@@ -80,6 +102,7 @@ void measure(const Job& job, Target target) {
 }
 template void measure(const DeviationJob&, Target);
 template void measure(const AttentionJob&, Target);
+template void measure(const ConfidenceJob&, Target);
 template void measure(const LinesJob&, Target);
 template void measure(const GapJob&, Target);
 

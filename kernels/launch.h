@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "../src/affine.h"
+#include "../src/confidence.h"
 #include "../src/prepared_job.h"
 
 namespace comet::cuda {
@@ -16,20 +17,24 @@ struct Target {
 };
 
 // Of the scratch that encode() and round_trip() need; a multiple of 16.
-uint64_t workspace_bytes(const Header& header);
+uint64_t workspace_bytes(const EncodeJob& job);
+
+// Of the scratch that decode() needs with a mapping. It needs none without.
+uint64_t workspace_bytes(const Mapping& mapping, uint64_t count);
 
 // `workspace` is 16-byte aligned. The stream's size is its header's first field once the kernels have run.
 void encode(const EncodeJob& job, void* workspace, Target target);
 
-// Writes what decoding the job's stream would give, and no stream. `decoded` may be the job's values.
-void round_trip(const EncodeJob& job, void* workspace, void* decoded, Target target);
+// Writes what decoding the job's stream would give, and no stream. The output may be the job's values, and
+// its map is the job's or none.
+void round_trip(const EncodeJob& job, void* workspace, const Output& output, Target target);
 
 // Returns once the receipt has arrived. Its size was 0 when its job was enqueued on the target.
 void wait_for(const Receipt* receipt, Target target);
 
-void decode(const DecodeJob& job, Target target);
+void decode(const DecodeJob& job, void* workspace, Target target);
 
-// A DeviationJob, an AttentionJob, a LinesJob or a GapJob.
+// A DeviationJob, an AttentionJob, a ConfidenceJob, a LinesJob or a GapJob.
 template <class Job>
 void measure(const Job& job, Target target);
 

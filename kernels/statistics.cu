@@ -10,16 +10,6 @@ struct Storage {
   double cells[kWarps][kWarp];
 };
 
-COMET_DEVICE float from_partner(float value, int flipped) {
-  return bit_cast<float>(__shfl_xor_sync(kAllLanes, bit_cast<uint32_t>(value), flipped));
-}
-COMET_DEVICE double from_partner(double value, int flipped) {
-  const auto bits = bit_cast<uint64_t>(value);
-  const uint64_t low = __shfl_xor_sync(kAllLanes, uint32_t(bits), flipped);
-  const uint64_t high = __shfl_xor_sync(kAllLanes, uint32_t(bits >> 32), flipped);
-  return bit_cast<double>(high << 32 | low);
-}
-
 template <class Real>
 COMET_DEVICE Real over_warp(Real value) {
 #pragma unroll

@@ -18,6 +18,7 @@ struct Storage {
   uint32_t histogram[kExponentBins];
   uint32_t below[kExponentBins];
   double pivots[kSurveyGroups];
+  double mapped[kSurveyGroups][kSurveyGroup];
   ScanStorage scan;
   Bulk bulk;
   int32_t sums[kWarps][kWarp];
@@ -30,6 +31,17 @@ COMET_DEVICE Real bound_entry(const EncodeJob& job, uint64_t entry) {
   return job.bounds ? static_cast<const Real*>(job.bounds)[entry] : Real(1);
 }
 
+// The bits of a value as the stream takes it.
+COMET_DEVICE uint64_t mapped_bits(const EncodeJob& job, uint64_t index) {
+  uint64_t bits = 0;
+  visit_map(job.mapping, index, [&](auto map) {
+    using Map = decltype(map);
+    const auto coded = map.forward(static_cast<const typename Map::Stored*>(job.values)[index], 0);
+    bits = bit_cast<BitsOf<typename Map::Coded>>(coded);
+  });
+  return bits;
+}
+
 // A thread takes a group. Holds barriers.
 template <class E>
 COMET_DEVICE void fill_histogram(const EncodeJob& job, Storage& storage) {
@@ -37,6 +49,12 @@ COMET_DEVICE void fill_histogram(const EncodeJob& job, Storage& storage) {
   const uint64_t count = job.header.count, start = survey_start(thread_index(), count);
   const int length = start < count ? int(lesser<uint64_t>(count - start, kSurveyGroup)) : 0;
   const auto* values = static_cast<const typename E::Stored*>(job.values) + (length ? start : 0);
+  if (std::is_same_v<typename E::Stored, Real> && job.mapping.maps()) {
+    void* mapped = storage.mapped[thread_index()];
+#pragma unroll 1
+    for (int k = 0; k < length; ++k) store_bits(mapped, k, sizeof(Real), mapped_bits(job, start + k));
+    values = static_cast<const typename E::Stored*>(mapped);
+  }
   Array<Real, kSurveyGroup> group;  // a zero is not counted
 #pragma unroll
   for (int k = 0; k < kSurveyGroup; ++k) group.at[k] = E::load(k < length ? values[k] : 0);
@@ -120,10 +138,17 @@ COMET_DEVICE void write_grids(const EncodeJob& job, Spacing spacing, int block, 
 COMET_DEVICE int32_t code_at(const EncodeJob& job, Spacing spacing, uint64_t index) {
   const float u = Dither::of(job.header.seed, index / kChunk).at(uint32_t(index % kChunk));
   const uint64_t entry = job.header.step_axis.entry(index);
+  uint64_t bits;
+  if (job.mapping.maps()) {
+    bits = mapped_bits(job, index);
+  } else {
+    const int size = value_bytes(job.header.dtype);
+    bits = load_bits(static_cast<const uint8_t*>(job.values) + index * size, 0, size);
+  }
   return visit_quantizer(job.header, [&](auto quantizer) {
     using Q = decltype(quantizer);
     const auto grid = Q::grid(bound_entry<typename Q::Real>(job, entry), spacing);
-    return quantizer.encode(static_cast<const typename Q::Stored*>(job.values)[index], grid, u);
+    return quantizer.encode(bit_cast<typename Q::Stored>(BitsOf<typename Q::Stored>(bits)), grid, u);
   });
 }
 

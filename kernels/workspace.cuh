@@ -18,7 +18,7 @@ struct alignas(16) Workspace {
   // to its size.
   Header header;
   uint32_t codes[kSymbols];
-  uint32_t placed;  // the chunks that have taken their room in the stream
+  uint32_t placed;  // the blocks whose chunks have taken their room in the stream
 
   // One thread calls it, with the choices made. It leaves the thresholds or the bound to set_spacing.
   COMET_DEVICE void set_header(Header chosen, uint8_t* stream) {

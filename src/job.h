@@ -1,7 +1,7 @@
 // What a backend is asked to do. Pointers are in the backend's memory, and the caller owns every buffer.
 #pragma once
 
-#include "format.h"
+#include "mapping.h"
 
 namespace comet {
 
@@ -23,6 +23,7 @@ struct EncodeJob {
   // centre_axis and lag that the predictors would use. The backend settles the rest.
   Header header;
   const void* values;  // contiguous, and aligned to their own size only
+  Mapping mapping;     // if it maps the values, the header's dtype is that of the results
   const void* bounds;  // one Real for each entry of header.step_axis, or null
   double unit;         // exact as a Real
   double ceiling;      // with kMagnitude, the most that the bound may come to; exact as a Real
@@ -43,11 +44,17 @@ struct EncodeJob {
   COMET_SHARED bool allows(Predictor p) const { return predictors >> int(p) & 1; }
 };
 
+// Where decoded values go.
+struct Output {
+  void* values;  // contiguous, and aligned to their own size only
+  Mapping mapping;
+};
+
 struct DecodeJob {
   const uint8_t* stream;  // 8-byte aligned; made by a backend, or validated
-  void* values;           // contiguous, and aligned to their own size only
-  uint64_t count;         // as in the header, which the host may not be able to read
-  bool magnitudes;        // clear the sign of every value; for floats only
+  Output output;
+  uint64_t count;   // as in the header, which the host may not be able to read
+  bool magnitudes;  // clear the sign of every value; for floats only
 };
 
 // The most that can precede the chunks.

@@ -45,7 +45,7 @@ void set_bound(EncodeJob& job, int scale, double unit, double ceiling) {
 EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64_t seed, double unit,
                    double ceiling, int scale, uintptr_t bounds, Pair bound_axis,
                    std::pair<double, double> thresholds, int predictors, Pair centre_axis, uint32_t lag,
-                   bool huffman, const CachedTable* table) {
+                   bool huffman, const CachedTable* table, const Mapping* mapping) {
   EncodeJob job = {};
   job.header.count = count;
   job.header.seed = seed;
@@ -53,7 +53,8 @@ EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64
   job.header.centre_axis = {centre_axis.first, centre_axis.second};
   std::tie(job.header.low, job.header.high) = thresholds;
   job.header.lag = lag;
-  job.header.dtype = Dtype(dtype);
+  if (mapping) job.mapping = *mapping;
+  job.header.dtype = job.mapping.maps() ? job.mapping.coded() : Dtype(dtype);
   job.header.mode = Mode(mode);
   job.header.chunk_log2 = kChunkLog2;
   job.values = at<void>(values);
@@ -64,6 +65,18 @@ EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64
   job.capacity = stream_capacity(job.header);
   if (table) table->apply(job);
   return job;
+}
+
+Output output_at(uintptr_t values, const Mapping* mapping) {
+  return {at<void>(values), mapping ? *mapping : Mapping{}};
+}
+
+// An Axis of the stream, and the windows' stride and padding along it.
+using Pooled = std::array<uint32_t, 4>;
+
+Mapping make_pooling(Pooled rows, Pooled columns, uint32_t width, uint32_t span) {
+  const auto axis = [](Pooled n) { return PooledAxis{Divisor::of(n[0]), Divisor::of(n[1]), n[2], n[3]}; };
+  return {Map::kPlaces, Dtype::kInt64, 0, {axis(rows), axis(columns), Divisor::of(width), Divisor::of(span)}};
 }
 
 // The addresses of the values, of a table of bounds and of a norm's statistics, the last two of which may be
@@ -116,17 +129,17 @@ std::pair<py::bytes, double> cpu_store(const PreparedJob& prepared, const Inputs
   return {py::bytes(reinterpret_cast<char*>(job.encode.stream), receipt.header.size), receipt.header.low};
 }
 
-void cpu_load(const py::bytes& stream, uintptr_t values, uint64_t count, bool magnitudes, int threads,
-              int instruction_set) {
+void cpu_load(const py::bytes& stream, uintptr_t values, uint64_t count, bool magnitudes,
+              const Mapping* mapping, int threads, int instruction_set) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(std::string_view(stream).data());
   const py::gil_scoped_release unlocked;
-  cpu::decode({bytes, at<void>(values), count, magnitudes}, {threads, instruction_set});
+  cpu::decode({bytes, output_at(values, mapping), count, magnitudes}, {threads, instruction_set});
 }
 
 #ifdef COMET_CUDA
 // The table of bounds follows the encoder's own workspace.
 void prepare_on_gpu(PreparedJob& job, uintptr_t workspace, cuda::Target target) {
-  void* table = at<void>(workspace + cuda::workspace_bytes(job.encode.header));
+  void* table = at<void>(workspace + cuda::workspace_bytes(job.encode));
   if (const DeviationJob* deviations = job.use_table(table)) cuda::measure(*deviations, target);
 }
 
@@ -192,6 +205,12 @@ AttentionJob make_attention_job(const Strided& q, const Strided& k, const Stride
   return {as_matrices(q), as_matrices(k), as_matrices(v), Dtype(dtype), scale, nullptr};
 }
 
+ConfidenceJob make_confidence_job(uintptr_t values, uint64_t count, int dtype, Pair axis, int reading,
+                                  uintptr_t shared) {
+  return {at<void>(values),        count,  Dtype(dtype), {axis.first, axis.second}, Reading(reading),
+          at<SharedTally>(shared), nullptr};
+}
+
 template <class Job>
 void bind_measuring(py::module_& module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
@@ -227,19 +246,20 @@ void bind_cpu(py::module_& module) {
   module.def("cpu_load", cpu_load);
   module.def(
       "cpu_round_trip",
-      [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, int threads,
-         int instruction_set) {
+      [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, const Mapping* mapping,
+         int threads, int instruction_set) {
         PreparedJob job = with_inputs(prepared, inputs);
         Scratch table(job.table_bytes());
         prepare_on_cpu(job, table.data(), {threads, instruction_set});
-        cpu::round_trip(job.encode, at<void>(decoded), {threads, instruction_set});
+        cpu::round_trip(job.encode, output_at(decoded, mapping), {threads, instruction_set});
       },
       unlocked);
   module.def(
       "cpu_decode",
-      [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, int threads,
-         int instruction_set) {
-        cpu::decode({at<uint8_t>(stream), at<void>(values), count, magnitudes}, {threads, instruction_set});
+      [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, const Mapping* mapping,
+         int threads, int instruction_set) {
+        cpu::decode({at<uint8_t>(stream), output_at(values, mapping), count, magnitudes},
+                    {threads, instruction_set});
       },
       unlocked);
   module.def(
@@ -265,18 +285,19 @@ void bind_cuda(py::module_& module) {
 #ifdef COMET_CUDA
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.attr("HAS_CUDA") = true;
-  module.def("cuda_workspace_bytes", [](const EncodeJob& job) { return cuda::workspace_bytes(job.header); });
-  module.def("cuda_workspace_bytes", [](const PreparedJob& job) {
-    return cuda::workspace_bytes(job.encode.header) + job.table_bytes();
-  });
+  module.def("cuda_workspace_bytes", [](const EncodeJob& job) { return cuda::workspace_bytes(job); });
+  module.def("cuda_workspace_bytes",
+             [](const Mapping& mapping, uint64_t count) { return cuda::workspace_bytes(mapping, count); });
+  module.def("cuda_workspace_bytes",
+             [](const PreparedJob& job) { return cuda::workspace_bytes(job.encode) + job.table_bytes(); });
   module.def("cuda_store", cuda_store);
   module.def(
       "cuda_round_trip",
-      [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, uintptr_t workspace,
-         int device, uintptr_t cuda_stream) {
+      [](const PreparedJob& prepared, const Inputs& inputs, uintptr_t decoded, const Mapping* mapping,
+         uintptr_t workspace, int device, uintptr_t cuda_stream) {
         PreparedJob job = with_inputs(prepared, inputs);
         prepare_on_gpu(job, workspace, {device, cuda_stream});
-        cuda::round_trip(job.encode, at<void>(workspace), at<void>(decoded), {device, cuda_stream});
+        cuda::round_trip(job.encode, at<void>(workspace), output_at(decoded, mapping), {device, cuda_stream});
       },
       unlocked);
   module.def(
@@ -296,9 +317,10 @@ void bind_cuda(py::module_& module) {
       unlocked);
   module.def(
       "cuda_decode",
-      [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, int device,
-         uintptr_t cuda_stream) {
-        cuda::decode({at<uint8_t>(stream), at<void>(values), count, magnitudes}, {device, cuda_stream});
+      [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, const Mapping* mapping,
+         uintptr_t workspace, int device, uintptr_t cuda_stream) {
+        cuda::decode({at<uint8_t>(stream), output_at(values, mapping), count, magnitudes},
+                     at<void>(workspace), {device, cuda_stream});
       },
       unlocked);
 #else
@@ -322,6 +344,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_LAG") = kMaxLag;
   module.attr("LEAST_UNIT") = kLeastUnit;
   module.attr("RECEIPT_BYTES") = sizeof(Receipt);
+  module.attr("TALLY_BYTES") = sizeof(SharedTally);
   py::class_<CachedTable>(module, "CachedTable", py::module_local())
       .def(py::init())
       .def(py::init([](uintptr_t front) {
@@ -337,6 +360,11 @@ PYBIND11_MODULE(_native, module) {
            })
       .def("rescaled", &CachedTable::rescaled)
       .def_property_readonly("highest_rate", &CachedTable::highest_rate);
+  py::class_<Mapping>(module, "Mapping", py::module_local())
+      .def(
+          py::init([](int map, int dtype, uint32_t row) { return Mapping{Map(map), Dtype(dtype), row, {}}; }))
+      .def(py::init(&make_pooling));
+  py::class_<ConfidenceJob>(module, "ConfidenceJob", py::module_local()).def(py::init(&make_confidence_job));
   py::class_<NormSpread>(module, "NormSpread", py::module_local()).def(py::init(&make_spread));
   py::class_<LinesJob>(module, "LinesJob", py::module_local()).def(py::init(&make_lines_job));
   py::class_<GapJob>(module, "GapJob", py::module_local()).def(py::init(&make_gap_job));
@@ -357,6 +385,7 @@ PYBIND11_MODULE(_native, module) {
   bind_cuda(module);
   bind_measuring<DeviationJob>(module);
   bind_measuring<AttentionJob>(module);
+  bind_measuring<ConfidenceJob>(module);
   bind_measuring<LinesJob>(module);
   bind_measuring<GapJob>(module);
 }

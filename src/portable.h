@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 // Shared code is always inlined. The CPU stages are compiled once per instruction set, and the linker
 // could otherwise hand an AVX-512 copy of a function to a caller on a machine without it.
@@ -14,6 +15,12 @@
 #endif
 
 namespace comet {
+
+// The unsigned integer as large as T.
+template <class T>
+using BitsOf = std::conditional_t<
+    sizeof(T) == 1, uint8_t,
+    std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 
 template <class To, class From>
 COMET_SHARED To bit_cast(From from) {

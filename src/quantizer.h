@@ -236,6 +236,22 @@ struct Quantizer<E, Mode::kInteger> {
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
+template <class Visitor>
+COMET_SHARED void visit_float(Dtype dtype, Visitor visitor) {
+  if (dtype == Dtype::kFloat32) {
+    visitor(Plain<float>());
+  } else if (dtype == Dtype::kFloat16) {
+    visitor(Float16());
+  } else if (dtype == Dtype::kBfloat16) {
+    visitor(Bfloat16());
+  } else {
+    visitor(Plain<double>());
+  }
+}
+
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
 template <class E, class Visitor>
 COMET_SHARED auto visit_mode(const Header& header, Visitor&& visitor) {
   switch (header.mode) {

@@ -40,22 +40,6 @@ struct Matrices {
   }
 };
 
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class Visitor>
-COMET_SHARED void visit_float(Dtype dtype, Visitor visitor) {
-  if (dtype == Dtype::kFloat32) {
-    visitor(Plain<float>());
-  } else if (dtype == Dtype::kFloat16) {
-    visitor(Float16());
-  } else if (dtype == Dtype::kBfloat16) {
-    visitor(Bfloat16());
-  } else {
-    visitor(Plain<double>());
-  }
-}
-
 // Stretches of a matrix's rows: 64 at most, and 8,192 values, which may be all of it.
 class Stretches {
  public:

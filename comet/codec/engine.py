@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,8 +14,6 @@ from torch import Tensor
 
 from comet import _native
 from comet.codec.recipe import DTYPE_CODES, Predictors, Recipe
-
-Measurement = _native.DeviationJob | _native.AttentionJob | _native.LinesJob | _native.GapJob
 
 _NEED_ROWS = int(Predictors.UP | Predictors.LEFT_UP)
 _NEED_VALUES = int(Predictors.CHANNEL)
@@ -45,6 +44,7 @@ def native_job(recipe: Recipe, count: int, dtype: torch.dtype, address: int = 0)
         recipe.lag,
         recipe.huffman,
         recipe.cached_table,
+        recipe.mapping,
     )
 
 
@@ -64,6 +64,20 @@ def empty_bytes(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
+def decode_on_gpu(
+    stream: Tensor,
+    values: Tensor,
+    count: int,
+    magnitudes: bool,
+    mapping: _native.Mapping | None,
+    *target: int,
+) -> None:
+    """`target` is the device's index and the CUDA stream."""
+    stages = mapping and empty_bytes(_native.cuda_workspace_bytes(mapping, count), values.device)
+    workspace = 0 if stages is None else stages.data_ptr()
+    _native.cuda_decode(stream.data_ptr(), values.data_ptr(), count, magnitudes, mapping, workspace, *target)
+
+
 @dataclass(frozen=True)
 class CpuEngine:
     instruction_set: int = len(_native.instruction_sets()) - 1
@@ -81,18 +95,30 @@ class CpuEngine:
         array.resize(self._write(job, array.ctypes.data), refcheck=False)
         return torch.from_numpy(array)
 
-    def decode(self, stream: Tensor, values: Tensor, magnitudes: bool = False) -> None:
+    def decode(
+        self, stream: Tensor, values: Tensor, magnitudes: bool = False, mapping: _native.Mapping | None = None
+    ) -> None:
         threads = torch.get_num_threads()
         _native.cpu_decode(
-            stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes, threads, self.instruction_set
+            stream.data_ptr(),
+            values.data_ptr(),
+            values.numel(),
+            magnitudes,
+            mapping,
+            threads,
+            self.instruction_set,
         )
 
-    def round_trip(self, values: Tensor, recipe: Recipe, decoded: Tensor) -> None:
-        """Writes what encoding and decoding would give, without a stream. `decoded` may be `values`."""
+    def round_trip(
+        self, values: Tensor, recipe: Recipe, decoded: Tensor, mapping: _native.Mapping | None = None
+    ) -> None:
+        """Writes what encoding, and decoding with `mapping`, would give. `decoded` may be `values`."""
         threads = torch.get_num_threads()
-        _native.cpu_round_trip(*_prepared(values, recipe), decoded.data_ptr(), threads, self.instruction_set)
+        _native.cpu_round_trip(
+            *_prepared(values, recipe), decoded.data_ptr(), mapping, threads, self.instruction_set
+        )
 
-    def measure(self, job: Measurement, results: Tensor) -> None:
+    def measure(self, job: "_native._Measurement", results: Tensor) -> None:
         _native.cpu_measure(job, results.data_ptr(), torch.get_num_threads(), self.instruction_set)
 
 
@@ -125,15 +151,19 @@ class CudaEngine:
         scratch = self.enqueue(values, recipe)
         return scratch[: int(scratch[:8].view(torch.int64))].clone()
 
-    def decode(self, stream: Tensor, values: Tensor, magnitudes: bool = False) -> None:
-        self._launch(_native.cuda_decode, stream.data_ptr(), values.data_ptr(), values.numel(), magnitudes)
+    def decode(
+        self, stream: Tensor, values: Tensor, magnitudes: bool = False, mapping: _native.Mapping | None = None
+    ) -> None:
+        self._launch(partial(decode_on_gpu, stream, values, values.numel(), magnitudes, mapping))
 
-    def round_trip(self, values: Tensor, recipe: Recipe, decoded: Tensor) -> None:
+    def round_trip(
+        self, values: Tensor, recipe: Recipe, decoded: Tensor, mapping: _native.Mapping | None = None
+    ) -> None:
         job, inputs = _prepared(values, recipe)
         workspace = empty_bytes(_native.cuda_workspace_bytes(job), self.device)
-        self._launch(_native.cuda_round_trip, job, inputs, decoded.data_ptr(), workspace.data_ptr())
+        self._launch(_native.cuda_round_trip, job, inputs, decoded.data_ptr(), mapping, workspace.data_ptr())
 
-    def measure(self, job: Measurement, results: Tensor) -> None:
+    def measure(self, job: "_native._Measurement", results: Tensor) -> None:
         self._launch(_native.cuda_measure, job, results.data_ptr())
 
 

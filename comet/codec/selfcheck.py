@@ -10,6 +10,8 @@ from torch import Tensor
 from comet import _native
 from comet.codec import lines, statistics
 from comet.codec.engine import CpuEngine, CudaEngine, Engine
+from comet.codec.layout import Layout
+from comet.codec.mapping import Map, float_mapping, pooling_mapping
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 
 _ROW = 96
@@ -17,7 +19,7 @@ _ROWS = _native.CHUNK // _ROW + 9  # a whole chunk, and part of one
 
 
 def _cases() -> Iterator[tuple[Tensor, Recipe]]:
-    """Every dtype, mode, predictor, coder and kind of chunk, with outliers, escapes and shifts."""
+    """Every dtype, mode, predictor, coder, map and kind of chunk, with outliers, escapes and shifts."""
     index = torch.arange(_ROWS * _ROW, dtype=torch.float32, device="cpu")
     x = (index * index * 1e-3).sin() + (index % _ROW) / 32
     x[::1001], x[5::2003], x[7::13] = 300, torch.nan, 0
@@ -40,13 +42,22 @@ def _cases() -> Iterator[tuple[Tensor, Recipe]]:
     yield x, replace(base, mode=Mode.GATE, thresholds=(0.0, 2.0), predictors=Predictors.NONE)
     yield (index % 5).long(), replace(base, mode=Mode.INTEGER)
     yield x.masked_fill(index < _native.CHUNK, 3), replace(base, unit=0.0)
+    for function, y in ((Map.LOGARITHM, x.sigmoid().bfloat16()), (Map.ATANH, x.tanh().double())):
+        yield (
+            y,
+            replace(
+                base, mode=Mode.DITHER, mapping=float_mapping(function, y.dtype, _ROW * (y.itemsize == 2))
+            ),
+        )
+    pooling = pooling_mapping(Layout.dense((_ROWS, _ROW), (_ROW, 1)), ((3,), (1,), (1,), (1,)), (_ROWS, _ROW))
+    yield (index + index % 3 - 1).long(), replace(base, mode=Mode.INTEGER, mapping=pooling)
 
 
 def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe, planned: bool) -> bool:
-    cpu, device = CpuEngine(), engine.device
+    cpu, device, mapping = CpuEngine(), engine.device, recipe.mapping
     reference = cpu.encode(x, recipe)
     expected = torch.empty_like(x)
-    cpu.decode(reference, expected)
+    cpu.decode(reference, expected, mapping=mapping)
 
     bounds = None if recipe.bounds is None else recipe.bounds.to(device)
     cached_table = _native.CachedTable(reference.data_ptr()) if planned else None
@@ -58,9 +69,9 @@ def _agrees(engine: CudaEngine, x: Tensor, recipe: Recipe, planned: bool) -> boo
     if _native.find_fault(ordered.data_ptr(), len(ordered)):
         return False
     encoded_there, decoded_there = torch.empty_like(x), torch.empty_like(x, device=device)
-    cpu.decode(ordered, encoded_there)
-    engine.decode(reference.to(device), decoded_there)
-    engine.round_trip(there, replace(recipe, bounds=bounds), there)
+    cpu.decode(ordered, encoded_there, mapping=mapping)
+    engine.decode(reference.to(device), decoded_there, mapping=mapping)
+    engine.round_trip(there, replace(recipe, bounds=bounds), there, mapping)
     results = encoded_there, decoded_there.cpu(), there.cpu()
     return all(torch.equal(result.view(torch.uint8), expected.view(torch.uint8)) for result in results)
 
@@ -75,9 +86,11 @@ def _measurements(engine: Engine, device: torch.device) -> Tensor:
     assert layout is not None
     gaps = lines.Gaps(layout, table, ones, 0.25)
     opened = gaps.apply(engine, lines.GapMap.OPEN, x, x - 1, torch.empty_like(x))
+    tally = statistics.new_tally(device)
     found = (
         statistics.deviations(engine, x, [3]),
         *statistics.attention_units(engine, [x.bfloat16()] * 3, -2, 0.125),
+        statistics.softmax_unit(engine, x - 2, 3, statistics.Reading.SOFT_TARGETS, tally),
         opened,
         gaps.apply(engine, lines.GapMap.OUTPUT, opened, opened, torch.empty_like(x)),
     )

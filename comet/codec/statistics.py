@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from comet import _native
-from comet.codec.engine import Engine, Measurement
-from comet.codec.layout import Layout, remembered
+from comet.codec.engine import Engine
+from comet.codec.layout import WHOLE, Layout, is_dense, remembered
 from comet.codec.recipe import DTYPE_CODES, real_dtype
 
 LEAST_UNIT = _native.LEAST_UNIT
@@ -24,6 +24,14 @@ class Known(IntEnum):
     NOTHING = 0
     VARIANCE = 1
     INVERSE = 2  # 1/√(variance + epsilon)
+
+
+class Reading(IntEnum):
+    """What reads a softmax. Its values are probabilities for the first, and else their logarithms."""
+
+    ATTENTION_WEIGHTS = 0
+    CLASS_LABELS = 1
+    SOFT_TARGETS = 2
 
 
 Spread = tuple[Known, Tensor, float]
@@ -81,7 +89,7 @@ def _address(x: Tensor) -> int:
     return x.data_ptr()
 
 
-def _measured(engine: Engine, job: Measurement, x: Tensor, shape: Sequence[int]) -> Tensor:
+def _measured(engine: Engine, job: "_native._Measurement", x: Tensor, shape: Sequence[int]) -> Tensor:
     results = torch.empty(shape, dtype=real_dtype(x.dtype), device=x.device)
     engine.measure(job, results)
     return results
@@ -137,3 +145,24 @@ def attention_units(engine: Engine, qkv: Sequence[Tensor], tokens: int, scale: f
     job = _native.AttentionJob(q, k, v, DTYPE_CODES[x.dtype], abs(scale))
     results = _measured(engine, job, x, [job.reals()])
     return results[0], results[1], results[2]
+
+
+def new_tally(device: torch.device) -> Tensor:
+    """A GPU's scratch for `softmax_unit`, which any number of calls on one CUDA stream can share."""
+    return torch.zeros(_native.TALLY_BYTES, dtype=torch.uint8, device=device)
+
+
+@remembered
+def _rows_along(shape: tuple[int, ...], strides: tuple[int, ...], dim: int) -> tuple[int, int] | None:
+    return (
+        (Layout.dense(shape, strides).axis([dim % len(shape)]) or WHOLE) if is_dense(shape, strides) else None
+    )
+
+
+def softmax_unit(engine: Engine, x: Tensor, dim: int, reading: Reading, tally: Tensor | None) -> Tensor:
+    """The unit of the bound on a softmax along `dim`. src/confidence.h defines it."""
+    if (axis := _rows_along(x.shape, x.stride(), dim)) is None:
+        return softmax_unit(engine, x.contiguous(), dim, reading, tally)
+    shared = 0 if tally is None else tally.data_ptr()
+    job = _native.ConfidenceJob(_address(x), x.numel(), DTYPE_CODES[x.dtype], axis, reading, shared)
+    return _measured(engine, job, x, ())

@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from comet.codec import header
+from comet.codec.backend import engine_for
 from comet.codec.engine import CpuEngine
 from comet.codec.layout import memory_order
+from comet.codec.mapping import mapped
 from comet.codec.recipe import Mode, Predictors, Recipe
 from comet.rules.requirements import Transform
-from comet.runtime.transforms import transformed
+from comet.runtime.jobs import mapping_for
 
 Array = NDArray[np.float64]
 
@@ -45,7 +47,9 @@ def sample(source: Tensor, transform: Transform | None, table: Tensor | None) ->
     places = np.arange(total) if total <= wanted else np.random.default_rng(0).integers(total, size=wanted)
     indices = torch.from_numpy(np.stack(np.unravel_index(np.sort(places), values.shape[:-1])))
     index = tuple(indices.to(source.device, non_blocking=True))
-    picked = transformed(transform, values[index]) if transform else values[index]
+    picked = mapped(
+        engine_for(source.device), values[index].contiguous(), mapping_for(transform, source.dtype)
+    )
     units = torch.ones_like(picked) if table is None else runs(table.expand_as(source))[index]
     return torch.stack([picked.float(), units.float()])
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from comet import _native, internals
 from comet.codec.backend import engine_for, is_capturing
-from comet.codec.engine import CpuEngine, Engine, empty_bytes
-from comet.codec.statistics import is_freed
+from comet.codec.engine import CpuEngine, Engine, decode_on_gpu, empty_bytes
+from comet.codec.statistics import is_freed, new_tally
 from comet.planning.sites import Site
 from comet.runtime.window import Flight, Window
 
@@ -65,6 +65,7 @@ class Host:
         self.window, self.where = window, torch.device("cpu")
         self.is_gpu = self.offloads = False
         self.engine: Engine = CpuEngine()
+        self.tally: Tensor | None = None
 
     def encode(
         self,
@@ -90,9 +91,13 @@ class Host:
         stream.on_cpu, stream.unit = _native.cpu_store(job, inputs, table, threads, _INSTRUCTION_SET)
         _record(site, len(stream.on_cpu), stream.unit, bound)
 
-    def decode(self, stream: Stream, values: Tensor, count: int, magnitudes: bool) -> None:
+    def decode(
+        self, stream: Stream, values: Tensor, count: int, magnitudes: bool, mapping: _native.Mapping | None
+    ) -> None:
         threads = torch.get_num_threads()
-        _native.cpu_load(stream.on_cpu, values.data_ptr(), count, magnitudes, threads, _INSTRUCTION_SET)
+        _native.cpu_load(
+            stream.on_cpu, values.data_ptr(), count, magnitudes, mapping, threads, _INSTRUCTION_SET
+        )
 
     def when_known(self, tensor: Tensor, nbytes: int, finish: Callable[[Tensor], None]) -> None:
         """Calls `finish` with a host copy of `tensor`, now or later. Until then `nbytes` are in flight."""
@@ -132,7 +137,7 @@ class Gpu(Host):
         self.where, self.is_gpu, self.offloads = device, True, offload
         self._cuda = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._target = self._current_target()
-        self._workspace = empty_bytes(0, device)
+        self._workspace, self.tally = empty_bytes(0, device), new_tally(device)
         # Flights finish in order, so the slots are a ring. A retry takes one while its own is being read.
         self._slots, self._launches = 2 * Window.MOST, 0
         with torch.inference_mode(False):
@@ -225,14 +230,15 @@ class Gpu(Host):
         else:  # backward will raise, as it does for any saved tensor that was changed in place
             _record(site, launch.values.nbytes, unit, bound)
 
-    def decode(self, stream: Stream, values: Tensor, count: int, magnitudes: bool) -> None:
+    def decode(
+        self, stream: Stream, values: Tensor, count: int, magnitudes: bool, mapping: _native.Mapping | None
+    ) -> None:
         """Until the receipt is in, the values are quantized again, to the same result and with no wait."""
         if self.window.flights:
             self.window.advance()
         if (launch := stream.launch) is None:
-            data = self.hand_over(stream.data)
-            _native.cuda_decode(
-                data.data_ptr(), values.data_ptr(), count, magnitudes, *self._current_target()
+            decode_on_gpu(
+                self.hand_over(stream.data), values, count, magnitudes, mapping, *self._current_target()
             )
             return
         internals.check_version(launch.values, launch.version)
@@ -242,8 +248,8 @@ class Gpu(Host):
             if tensor is not None:
                 self.hand_over(tensor)
         workspace = empty_bytes(_native.cuda_workspace_bytes(launch.job), self.where)
-        addresses = values.data_ptr(), workspace.data_ptr()
-        _native.cuda_round_trip(launch.job, launch.inputs(), *addresses, *self._current_target())
+        output = values.data_ptr(), mapping, workspace.data_ptr()
+        _native.cuda_round_trip(launch.job, launch.inputs(), *output, *self._current_target())
         if magnitudes:
             values.abs_()
 

@@ -20,18 +20,16 @@ from comet.codec.recipe import Scale
 from comet.planning.geometry import View
 from comet.planning.plan import Buffer, How
 from comet.planning.sites import Choice, Site
-from comet.rules.requirements import Integers
 from comet.runtime import scales
 from comet.runtime.cross_entropy import Shortcut
-from comet.runtime.devices import LOSSLESS, Bound, Host, Stream
+from comet.runtime.devices import LOSSLESS, Bound, Host
 from comet.runtime.handle import Activation
 from comet.runtime.jobs import Job, direct_job, job_for
 from comet.runtime.site_cache import Prepared, SiteCache
 from comet.runtime.stored import Blank, Compressed, Gapped, Kept, Kinked, Probabilities
-from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows, transformed
 from comet.runtime.verify import verify
 
-_SEED_STEP, _SEEDS = 0xBF58476D1CE4E5B9, 2**64 - 2**20  # a stream's slabs count on from its seed
+_SEED_STEP, _SEEDS = 0xBF58476D1CE4E5B9, 2**64
 
 
 class Observer(Protocol):
@@ -94,7 +92,7 @@ class Executor:
     def _store_with_gaps(
         self, buffer: Buffer, prepared: Prepared, site: Site, lead: Activation, nbytes: int
     ) -> None:
-        x, device, job = lead.held, lead.device, job_for(buffer, buffer.dtype, (), self.bitpacks)
+        x, device, job = lead.held, lead.device, job_for(buffer, (), self.bitpacks)
         assert lead.gate is not None and lead.lines is not None
         table = scales.table_of(buffer, [lead])
         assert table is not None
@@ -141,20 +139,18 @@ class Executor:
         span = lead.held if buffer.as_saved else buffer.span.onto(lead.held)
         encode = partial(self._encode, lead, prepared, site)
         if buffer.values is not None:
-            job, table = job_for(buffer, buffer.dtype, (), self.bitpacks), scales.table_of(buffer, handles)
+            job, table = job_for(buffer, (), self.bitpacks), scales.table_of(buffer, handles)
             bounds = _coded(job, scales.limited(table, buffer.values, prepared.choice, prepared.bound, span))
             stored = encode(job, span, prepared.bound, bounds)
             if self.observer is not None:
                 stored.probed = site, bounds, self._seed_of(lead)
                 self.observer.stored(site, buffer, span, table, _members(buffer, handles), lead.device)
         elif buffer.lossless is not None:
-            windows = _windows(buffer, lead, span)
-            values = span if windows is None else windows.places(span)
-            stored = encode(job_for(buffer, values.dtype, (), False), values, prepared.bound)
-            stored.windows = windows
+            plane = lead.extra if isinstance(lead.extra, tuple) else ()
+            stored = encode(job_for(buffer, (), False, plane), span, prepared.bound)
 
         gates = {
-            thresholds: encode(job_for(buffer, buffer.dtype, thresholds, False), span, LOSSLESS)
+            thresholds: encode(job_for(buffer, thresholds, False), span, LOSSLESS)
             for thresholds in {restore.thresholds for restore in buffer.restores} - {()}
         }
         for restore in buffer.restores:
@@ -177,18 +173,11 @@ class Executor:
         bound: Bound,
         bounds: Tensor | None = None,
     ) -> Compressed:
-        values = dense = _dense_copy(span) if job.has_gaps else span
+        values, table = _dense_copy(span) if job.has_gaps else span, prepared.tables[job.recipe.thresholds]
         stored, seed = Compressed(job, lead.device, self.shared), self._seed_of(lead)
-        if later := job.slabs[1:]:
-            stored.later = [Stream() for _ in later]
-        for number, (slab, stream) in enumerate(zip(job.slabs, [stored, *stored.later], strict=True)):
-            if job.transform:
-                part = dense.as_strided((slab.size,), (1,), dense.storage_offset() + slab.start)
-                values = transformed(job.transform, part)
-            table = prepared.tables[slab.recipe.thresholds, number]
-            lead.device.encode(stream, slab.native, values, bounds, None, bound, seed + number, table, site)
-            if self._cache.verify:
-                verify(values, stream, replace(slab.recipe, bounds=bounds), lead.device, site.name)
+        lead.device.encode(stored, job.native, values, bounds, None, bound, seed, table, site)
+        if self._cache.verify:
+            verify(values, stored, replace(job.recipe, bounds=bounds), lead.device, site.name)
         return stored
 
     def _keep(self, buffer: Buffer, site: Site, handles: list[Activation], in_place: bool) -> None:
@@ -233,33 +222,22 @@ def _dense_copy(span: Tensor) -> Tensor:
     return span.new_empty_strided(shape, strides).copy_(span)
 
 
-def _windows(buffer: Buffer, lead: Activation, indices: Tensor) -> PoolingWindows | None:
-    """For a window without a maximum, the index from CUDA's channels-last kernel may lie outside it."""
-    if not (
-        isinstance(buffer.lossless, Integers) and buffer.lossless.window and isinstance(lead.extra, tuple)
-    ):
-        return None
-    if lead.extra[0] * lead.extra[1] >= 2**30 or (indices.is_cuda and not indices.is_contiguous()):
-        return None
-    return PoolingWindows.of(buffer.lossless.window, lead.extra[1])
-
-
 def _trial(
     buffer: Buffer, table: Tensor | None, base: int, kept: Tensor, multiple: float, seed: int
 ) -> Tensor:
     """A dense copy of kept values, as they would come back from a stream with this multiple."""
     assert buffer.values is not None
-    job, choice = job_for(buffer, buffer.dtype, (), False), Choice(multiple)
+    job, choice = job_for(buffer, (), False), Choice(multiple)
     bound, _ = scales.bound_for(buffer, buffer.values, choice)
     bounds = _coded(job, scales.limited(table, buffer.values, choice, bound, kept))
     recipe = replace(
-        job.slabs[0].recipe,
+        job.recipe,
         scale=Scale(bound[0]),
         unit=bound[1],
         ceiling=bound[2],
         bounds=bounds,
         seed=(base + seed) % 2**64,
     )
-    values = transformed(job.transform, kept) if job.transform else _dense_copy(kept)
-    engine_for(values.device).round_trip(values, recipe, values)
-    return INVERSE_IN_PLACE[job.transform](values).to(kept.dtype) if job.transform else values
+    values = _dense_copy(kept)
+    engine_for(values.device).round_trip(values, recipe, values, recipe.mapping)
+    return values

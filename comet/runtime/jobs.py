@@ -1,29 +1,31 @@
 """Prepares the native job of a buffer's stream, once for all steps and all layers that have such a buffer."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 
 from comet import _native
 from comet.codec.engine import native_job
 from comet.codec.layout import WHOLE, Axis, Layout, is_dense
-from comet.codec.recipe import Mode, Predictors, Recipe, Scale, real_dtype
+from comet.codec.mapping import Map, float_mapping, pooling_mapping
+from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 from comet.codec.statistics import prepared_deviations
 from comet.planning.plan import Buffer, How
 from comet.rules.requirements import Attention, Deviation, Integers, Mask, Transform
 
-SLAB_VALUES = 4 << 20
-"""A transform makes temporary tensors, so it takes a larger tensor in slabs, each a stream of its own."""
+_MAPS = {
+    None: Map.NONE,
+    Transform.LOGARITHM: Map.LOGARITHM,
+    Transform.PROBABILITIES: Map.EXPONENTIAL,
+    Transform.ATANH: Map.ATANH,
+    Transform.LOGIT: Map.LOGIT,
+}
 
 
-class Slab(NamedTuple):
-    start: int  # in the coding order
-    size: int
-    recipe: Recipe  # without its bound and seed
-    native: _native.PreparedJob
+def mapping_for(transform: Transform | None, dtype: torch.dtype, row: int = 0) -> _native.Mapping | None:
+    return float_mapping(_MAPS[transform], dtype, row)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +37,8 @@ class Job:
     has_gaps: bool  # the span must be copied before it is encoded
     transform: Transform | None
     deviation: Deviation | None  # a scale that the native call can measure itself
-    slabs: tuple[Slab, ...]
-    native: _native.PreparedJob  # of the first slab
+    recipe: Recipe  # without its bound and seed
+    native: _native.PreparedJob
     sharers: int  # the consumers that may share one decoded copy
 
 
@@ -68,8 +70,13 @@ def _own_deviation(buffer: Buffer, values_reach: float) -> Deviation | None:
 
 
 @lru_cache(maxsize=256)
-def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], bitpacks: bool, /) -> Job:
-    """For the buffer's gate at these thresholds, or without any for its values."""
+def job_for(
+    buffer: Buffer, thresholds: tuple[float, ...], bitpacks: bool, plane: tuple[int, ...] = (), /
+) -> Job:
+    """For the buffer's gate at these thresholds, or without any for its values. Max pooling's indices point
+    into a `plane` of this size.
+    """
+    dtype = buffer.dtype
     span, values = buffer.span, None if thresholds else buffer.values
     layout, recipe = Layout.dense(span.shape, span.closed_up().strides), _recipe(buffer, thresholds)
     recipe.channels, recipe.lag = layout.channels(), layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
@@ -86,17 +93,10 @@ def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], b
                 layout, dtype, deviation.dims, deviation.known, sharing, deviation.epsilon
             )
 
-    length, period = span.size, math.prod(recipe.channels)
-    if transform and span.size > SLAB_VALUES and recipe.bound_axis == WHOLE:
-        if period > SLAB_VALUES:
-            recipe, period = replace(recipe, channels=WHOLE), 1
-        parts = -(-span.size // (SLAB_VALUES // period * period))
-        length = -(-span.size // period // parts) * period
-    coded = real_dtype(dtype) if transform else dtype
-    sizes = [(start, min(length, span.size - start)) for start in range(0, span.size, length)]
-    slabs = tuple(
-        Slab(*part, recipe, _native.PreparedJob(native_job(recipe, part[1], coded), native)) for part in sizes
-    )
+    if plane and isinstance(buffer.lossless, Integers) and buffer.lossless.window:
+        recipe.mapping = pooling_mapping(layout, buffer.lossless.window, plane)
+    else:
+        recipe.mapping = mapping_for(transform, dtype)
     sharers = sum(restore.shared for restore in buffer.restores)
     return Job(
         span.shape,
@@ -106,8 +106,8 @@ def job_for(buffer: Buffer, dtype: torch.dtype, thresholds: tuple[float, ...], b
         has_gaps,
         transform,
         deviation if native else None,
-        slabs,
-        slabs[0].native,
+        recipe,
+        _native.PreparedJob(native_job(recipe, span.size, dtype), native),
         sharers,
     )
 
@@ -123,8 +123,12 @@ def direct_job(buffer: Buffer, bitpacks: bool, /) -> Job | None:
         or (buffer.values is not None and any(streams))
     ):
         return None
-    job = job_for(buffer, buffer.dtype, next(iter(streams)), bitpacks)
-    if job.has_gaps or job.transform or (isinstance(lossless, Integers) and lossless.window):
+    job = job_for(buffer, next(iter(streams)), bitpacks)
+    # These two need something of their saves: cross-entropy's shortcut, and the plane that indices point into.
+    needs_more = job.transform is Transform.PROBABILITIES or (
+        isinstance(lossless, Integers) and lossless.window
+    )
+    if job.has_gaps or needs_more:
         return None
     if not buffer.measures or (job.deviation and buffer.measures[0].member == buffer.lead):
         return job

@@ -9,12 +9,18 @@ from torch import Tensor
 from comet.codec import bounds
 from comet.codec.lines import UNITS
 from comet.codec.recipe import Scale, real_dtype
-from comet.codec.statistics import LEAST_UNIT, attention_units, deviations, usable
+from comet.codec.statistics import LEAST_UNIT, Reading, attention_units, deviations, softmax_unit, usable
 from comet.planning.plan import Buffer, Measure
 from comet.planning.sites import Choice
 from comet.rules.requirements import Attention, Deviation, Statistic, Values
 from comet.runtime.devices import Bound
 from comet.runtime.handle import Activation
+
+_READINGS = {
+    "attention weights": Reading.ATTENTION_WEIGHTS,
+    "class labels": Reading.CLASS_LABELS,
+    "soft targets": Reading.SOFT_TARGETS,
+}
 
 
 def norm_statistics(handle: Activation, deviation: Deviation) -> Tensor | None:
@@ -54,14 +60,6 @@ def attention_scale(handle: Activation, attention: Attention) -> Tensor:
     return shared.tables[attention.which]
 
 
-def _uncertainty(peaks: Tensor) -> Tensor:
-    """A typical 1 - max p, weighted as the gradient is. Rounding with a step of b adds about b(1 - max p)
-    of variance to a row, whose gradient is of the size (1 - max p)²: a confident model needs a finer step.
-    """
-    rest = (1 - peaks).nan_to_num_(0).clamp_(1e-7, 1)
-    return rest.square().sum() / rest.sum()
-
-
 def _measured(handle: Activation, measure: Measure) -> Tensor:
     scale = measure.scale
     if type(scale) is Attention:
@@ -72,16 +70,10 @@ def _measured(handle: Activation, measure: Measure) -> Tensor:
     if scale.name == "norm's slope":
         assert handle.lines is not None
         return handle.lines[UNITS]
-    x, real = handle.held, real_dtype(handle.held.dtype)
+    x, device = handle.held, handle.device
     if scale.name == "mean magnitude":
-        return usable(x.abs().mean(dtype=real))
-    peaks = x.amax(measure.dim).to(real)
-    if scale.name == "attention weights":
-        return (_uncertainty(peaks) / 16).clamp_max(1 / x.shape[measure.dim])
-    uncertainty = _uncertainty(peaks.exp_())
-    if scale.name == "class labels":
-        return uncertainty
-    return usable(torch.minimum(uncertainty, peaks.nan_to_num_(0).square_().mean()))
+        return usable(x.abs().mean(dtype=real_dtype(x.dtype)))
+    return softmax_unit(device.engine, x, measure.dim, _READINGS[scale.name], device.tally)
 
 
 def table_of(buffer: Buffer, handles: Sequence[Activation]) -> Tensor | None:

@@ -18,8 +18,8 @@ from comet.runtime.stored import SharedCopies
 _fields_of = attrgetter(*Site.__slots__)
 _SIZES = slice(Site.__slots__.index("shape"), Site.__slots__.index("raw_bytes") + 1)
 
-Tables = dict[tuple[tuple[float, ...], int], _native.CachedTable]
-"""Of a site's streams, by a gate's thresholds and the slab."""
+Tables = dict[tuple[float, ...], _native.CachedTable]
+"""Of a site's streams, by a gate's thresholds."""
 
 
 class Chooser(Protocol):
@@ -80,7 +80,7 @@ class SiteCache:
         tables = _tables_from(earlier, bound, measured) if earlier else defaultdict(_native.CachedTable)
         limited = choice.rel_error or (choice.abs_error and buffer.measures)
         job = None if site.reason or limited or measured or self.verify else direct_job(buffer, False)
-        table = tables[job.slabs[0].recipe.thresholds if job else (), 0]
+        table = tables[job.recipe.thresholds if job else ()]
         revision = None if measured else self.policy.revision
         return Prepared(buffer, revision, list(_fields_of(site)), choice, bound, tables, job, table)
 
@@ -92,7 +92,7 @@ def _tables_from(earlier: Prepared, bound: Bound, measured: bool) -> Tables:
     if earlier.bound == bound and not measured:
         return earlier.tables
     factor = bound[1] / earlier.bound[1] if bound[1] and earlier.bound[1] else 1.0
-    kept = {key: table.rescaled(1.0 if key[0] else factor) for key, table in earlier.tables.items()}
+    kept = {key: table.rescaled(1.0 if any(key) else factor) for key, table in earlier.tables.items()}
     return defaultdict(_native.CachedTable, kept)
 
 

@@ -1,6 +1,6 @@
 """The last step of a saved tensor's way: what takes its place in a handle, and gives it back in backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 from weakref import ref
@@ -8,18 +8,18 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from comet import internals
+from comet import _native, internals
 from comet.codec.backend import engine_for
 from comet.codec.layout import contiguous_strides
 from comet.codec.lines import GapMap, Gaps
-from comet.codec.recipe import Mode, Scale, real_dtype
+from comet.codec.mapping import LONGEST_ROW
+from comet.codec.recipe import Mode, Recipe, Scale
 from comet.planning.plan import How, Restore
 from comet.planning.sites import Site
 from comet.runtime.cross_entropy import Shortcut
 from comet.runtime.devices import Host, Stream
 from comet.runtime.handle import Activation, Perturbation
-from comet.runtime.jobs import Job
-from comet.runtime.transforms import INVERSE_IN_PLACE, PoolingWindows
+from comet.runtime.jobs import Job, mapping_for
 
 _NONZERO = How.NONZERO
 
@@ -70,23 +70,21 @@ class SharedCopies:
 class Compressed(Stream):
     """A buffer as a stream."""
 
-    __slots__ = ("_device", "_shared", "copy", "job", "later", "probed", "windows")
+    __slots__ = ("_device", "_shared", "copy", "job", "probed")
 
     def __init__(self, job: Job, device: Host, shared: SharedCopies) -> None:
         self.job, self._device, self._shared = job, device, shared
-        self.later: Sequence[Stream] = ()  # of its other slabs, if its job has several
         self.copy: Copy | None = None
-        self.windows: PoolingWindows | None = None
-        self.probed: tuple[Site, Tensor | None, int] | None = (
-            None  # with its bounds and seed, if it is measured
-        )
+        self.probed: tuple[Site, Tensor | None, int] | None = None  # with its bounds and seed, if measured
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
+        if restore.renormalise is not None:
+            return self._renormalised(restore, restore.renormalise, perturbation)
         # Dither may take a small value below zero, but never to it, so a ReLU's gate is in the magnitudes.
         magnitudes, copy = restore.how is _NONZERO, self.copy
         if copy is None or not restore.shared or copy[1:] != (internals.version(copy[0]), perturbation):
             tensor, keeps = (
-                self.decode(None if magnitudes else perturbation, magnitudes),
+                self.decode(None if magnitudes else perturbation, self.job.recipe.mapping, magnitudes),
                 self._shared.keeps_origins,
             )
             if restore.shared and not magnitudes and (self.job.sharers > 1 if keeps is None else keeps):
@@ -96,55 +94,44 @@ class Compressed(Stream):
             tensor = tensor.abs_() if internals.storage_users(tensor) == 1 else tensor.abs()
         else:
             tensor = copy[0]
-        if not restore.whole:
-            tensor = tensor.as_strided(*restore.view)
-        if restore.renormalise is not None:
-            total = tensor.sum(restore.renormalise, keepdim=True)
-            tensor.div_(total.masked_fill_(total == 0, 1))  # a row that is wholly masked stays zero
-        return tensor
+        return tensor if restore.whole else tensor.as_strided(*restore.view)
+
+    def _renormalised(self, restore: Restore, dim: int, perturbation: Perturbation | None) -> Tensor:
+        """The decoder does it for rows of adjacent values, and torch for any others."""
+        job = self.job
+        if restore.whole and job.strides[dim] == 1 and job.shape[dim] <= LONGEST_ROW:
+            return self.decode(perturbation, mapping_for(job.transform, job.dtype, job.shape[dim]))
+        tensor = self.decode(perturbation, job.recipe.mapping).as_strided(*restore.view)
+        total = tensor.sum(dim, keepdim=True)
+        return tensor.div_(total.masked_fill_(total == 0, 1))  # a row that is wholly masked stays zero
 
     def decode(
-        self, perturbation: Perturbation | None, magnitudes: bool = False, invert: bool = True
+        self,
+        perturbation: Perturbation | None,
+        mapping: _native.Mapping | None = None,
+        magnitudes: bool = False,
     ) -> Tensor:
-        """A new dense tensor. Without `invert`, it holds the transformed values."""
+        """A new dense tensor. Without a `mapping` it has the stream's own values, which must be of its dtype."""
         if self._shared.holders and self._shared.keeps_origins is None:
             self._shared.clear(spare_lasting=True)
-        job = self.job
+        job, probed = self.job, self.probed
         result = torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=self._device.where)
-        if job.transform is None and perturbation is None:
-            self._device.decode(self, result, job.size, magnitudes)
+        if perturbation is None or probed is None or probed[0].name not in perturbation.multiples:
+            self._device.decode(self, result, job.size, magnitudes, mapping)
         else:
-            self._decode_slabs(result.as_strided((result.numel(),), (1,)), perturbation, invert)
-        return result if self.windows is None else self.windows.indices(result)
+            recipe = replace(self._perturbed(*probed, perturbation), mapping=mapping and job.recipe.mapping)
+            self._device.decode(self, result, job.size, False, recipe.mapping)
+            engine_for(result.device).round_trip(result, recipe, result, mapping)
+        return result
 
-    def _decode_slabs(self, flat: Tensor, perturbation: Perturbation | None, invert: bool) -> None:
-        transform, real = self.job.transform, real_dtype(flat.dtype)
-        for number, slab in enumerate(self.job.slabs):
-            target = flat[slab.start : slab.start + slab.size]
-            values = torch.empty_like(target, dtype=real) if transform and flat.dtype != real else target
-            self._device.decode([self, *self.later][number], values, slab.size, False)
-            if perturbation is not None:
-                self._perturb(number, values, perturbation)
-            if transform and invert:
-                INVERSE_IN_PLACE[transform](values)
-            if values is not target:
-                target.copy_(values)
-
-    def _perturb(self, number: int, values: Tensor, perturbation: Perturbation) -> None:
-        if self.probed is None or self.probed[0].name not in perturbation.multiples:
-            return
-        (site, bounds, seed), recipe = self.probed, self.job.slabs[number].recipe
+    def _perturbed(self, site: Site, bounds: Tensor | None, seed: int, perturbation: Perturbation) -> Recipe:
         perturbation.reached.add(site.name)
         self._device.window.drain()  # for the stream's unit
-        # Values that lie on their levels already would not move, so the levels are set apart.
-        factor = (
-            perturbation.multiples[site.name]
-            / site.multiple
-            * (1.5 if recipe.mode == Mode.STOCHASTIC_SIGN else 1)
-        )
-        unit, seed = [self, *self.later][number].unit * factor, (seed + number + perturbation.seed) % 2**64
-        again = replace(recipe, unit=unit, scale=Scale.ABSOLUTE, bounds=bounds, seed=seed)
-        engine_for(values.device).round_trip(values, again, values)
+        recipe, unit = self.job.recipe, self.unit * perturbation.multiples[site.name] / site.multiple
+        if recipe.mode == Mode.STOCHASTIC_SIGN:
+            unit *= 1.5  # values that lie on their levels already would not move
+        seed = (seed + perturbation.seed) % 2**64
+        return replace(recipe, unit=unit, scale=Scale.ABSOLUTE, bounds=bounds, seed=seed)
 
 
 @dataclass(slots=True)
@@ -187,9 +174,7 @@ class Probabilities:
     shortcut: Shortcut
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
-        return self.shortcut.unpack(
-            lambda: self.stored.decode(perturbation, invert=False).as_strided(*restore.view)
-        )
+        return self.shortcut.unpack(lambda: self.stored.decode(perturbation).as_strided(*restore.view))
 
 
 @dataclass
@@ -242,5 +227,5 @@ class Blank:
         if (
             strides == contiguous_strides(shape) and not internals.in_forward_mode()
         ):  # a tangent takes them too
-            return torch.zeros((), dtype=self.dtype, device=self.where).expand(shape)
+            return torch.empty((), dtype=self.dtype, device=self.where).expand(shape)
         return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.where)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from comet.codec.mapping import mapped
 from comet.codec.recipe import Mode, Recipe, Scale
 from comet.runtime.devices import Host, Stream
 
@@ -29,9 +30,9 @@ def _holds(x: Tensor, y: Tensor, recipe: Recipe, unit: float) -> Tensor:
 
 def verify(values: Tensor, stream: Stream, recipe: Recipe, device: Host, name: str) -> None:
     """`values` are dense."""
-    values = values.as_strided((values.numel(),), (1,))
+    values = mapped(device.engine, values.as_strided((values.numel(),), (1,)), recipe.mapping)
     decoded = torch.empty_like(values)
     device.window.drain()
-    device.decode(stream, decoded, len(decoded), False)
+    device.decode(stream, decoded, len(decoded), False, None)
     if faults := int((~_holds(values, decoded, recipe, stream.unit)).sum()):
         raise RuntimeError(f"comet's verification failed: {faults} values of {name} are outside their bound")

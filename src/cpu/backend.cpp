@@ -81,6 +81,21 @@ void for_each_chunk(uint64_t chunks, int threads, Work work) {
   }
 }
 
+// Calls work(first, end) for runs of rows, each of about a chunk's values and of at least `fewest` rows.
+template <class Work>
+void for_each_run_of_rows(uint64_t count, uint64_t length, uint64_t fewest, int threads, Work work) {
+  const uint64_t rows = count / length, each = std::max(divide_up<uint64_t>(kChunk, length), fewest);
+  for_each_chunk(divide_up(rows, each), threads,
+                 [&](uint64_t run) { work(run * each, std::min((run + 1) * each, rows)); });
+}
+
+void renormalise(const Output& output, uint64_t count, const Stages& stages, int threads) {
+  if (!output.mapping.row) return;
+  for_each_run_of_rows(count, output.mapping.row, 1, threads, [&](uint64_t first, uint64_t end) {
+    stages.renormalise(output.mapping, output.values, first, end);
+  });
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -100,7 +115,7 @@ uint64_t encode(const EncodeJob& job, Target target) {
   return load<Header>(job.stream).size;
 }
 
-void round_trip(const EncodeJob& job, void* decoded, Target target) {
+void round_trip(const EncodeJob& job, const Output& output, Target target) {
   const Stages& stages = *usable_stages().at(target.instruction_set);
   const IeeeArithmetic arithmetic;
   Encoder encoder;
@@ -109,7 +124,8 @@ void round_trip(const EncodeJob& job, void* decoded, Target target) {
   encoder.job.stream = front.data();
   plan(encoder, stages);
   for_each_chunk(job.header.chunks(), target.threads,
-                 [&](uint64_t chunk) { stages.round_trip_chunk(encoder, chunk, decoded); });
+                 [&](uint64_t chunk) { stages.round_trip_chunk(encoder, chunk, output); });
+  renormalise(output, job.header.count, stages, target.threads);
 }
 
 void decode(const DecodeJob& job, Target target) {
@@ -121,6 +137,20 @@ void decode(const DecodeJob& job, Target target) {
   if (decoder.header.width) decoder.table.build(job.stream + decoder.header.lengths_at());
   for_each_chunk(decoder.header.chunks(), target.threads,
                  [&](uint64_t chunk) { stages.decode_chunk(decoder, chunk); });
+  renormalise(job.output, job.count, stages, target.threads);
+}
+
+void measure(const ConfidenceJob& job, Target target) {
+  const Stages& stages = *usable_stages().at(target.instruction_set);
+  const uint64_t adjacent = std::min<uint64_t>(job.axis.inner, 64);
+  Tally all = {};
+  for_each_run_of_rows(job.count, job.axis.count, adjacent, target.threads,
+                       [&](uint64_t first, uint64_t end) {
+                         const Tally own = stages.tally_rows(job, first, end);
+                         for (int word = 0; word < Tally::kWords; ++word)
+                           __atomic_fetch_add(&all.words[word], own.words[word], __ATOMIC_RELAXED);
+                       });
+  job.set_unit(all);
 }
 
 void measure(const DeviationJob& job, Target target) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../affine.h"
+#include "../confidence.h"
 #include "../prepared_job.h"
 
 namespace comet::cpu {
@@ -20,13 +21,14 @@ struct Target {
 // Returns the stream's size.
 uint64_t encode(const EncodeJob& job, Target target);
 
-// Writes what decoding the job's stream would give, and no stream. `decoded` may be the job's values.
-void round_trip(const EncodeJob& job, void* decoded, Target target);
+// Writes what decoding the job's stream would give, and no stream. The output may be the job's values.
+void round_trip(const EncodeJob& job, const Output& output, Target target);
 
 void decode(const DecodeJob& job, Target target);
 
 void measure(const DeviationJob& job, Target target);
 void measure(const AttentionJob& job, Target target);
+void measure(const ConfidenceJob& job, Target target);
 void measure(const LinesJob& job, Target target);
 void measure(const GapJob& job, Target target);
 

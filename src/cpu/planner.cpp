@@ -12,7 +12,8 @@ namespace comet::cpu {
 namespace {
 
 void prefetch(const EncodeJob& job, uint64_t index) {
-  __builtin_prefetch(static_cast<const uint8_t*>(job.values) + index * value_bytes(job.header.dtype));
+  const int size = value_bytes(job.mapping.maps() ? job.mapping.dtype : job.header.dtype);
+  __builtin_prefetch(static_cast<const uint8_t*>(job.values) + index * size);
 }
 
 template <class Real>
@@ -22,7 +23,7 @@ Real bound_entry(const EncodeJob& job, uint64_t index) {
 
 // A channel's centre is the code of the mean of a few short runs of its values.
 template <class Q>
-void write_centres(const Q& quantizer, const Encoder& encoder) {
+void write_centres(const Q& quantizer, const Encoder& encoder, const Stages& stages) {
   using Real = typename Q::Real;
   const EncodeJob& job = encoder.job;
   const Axis axis = job.header.centre_axis;
@@ -35,17 +36,24 @@ void write_centres(const Q& quantizer, const Encoder& encoder) {
     const auto picks = uint32_t(std::min(runs, std::clamp<uint64_t>(runs / 16, 8, 32)));
     std::vector<Real> sums(axis.count);
     Real mean_entry = 0;
+    typename Q::Stored mapped[kBlock];
+    const auto read = [&](uint64_t start, uint64_t count) {
+      return job.mapping.maps()
+                 ? static_cast<const typename Q::Stored*>(stages.coded_values(job, start, int(count), mapped))
+                 : static_cast<const typename Q::Stored*>(job.values) + start;
+    };
     for (uint32_t pick = 0; pick < picks; ++pick) {
       const uint64_t place = sample_place(pick, picks, runs);
       const uint64_t start = place / runs_in_inner * axis.inner * axis.count + place % runs_in_inner * run;
-      const auto* values = static_cast<const typename Q::Stored*>(job.values) + start;
       mean_entry += bound_entry<Real>(job, start) / Real(picks);
-      if (axis.inner == 1) {
-        for (uint64_t c = 0; c < axis.count; ++c) sums[c] += E::load(values[c]);
-        continue;
+      for (uint64_t first = 0; axis.inner == 1 && first < axis.count; first += kBlock) {
+        const uint64_t count = std::min<uint64_t>(kBlock, axis.count - first);
+        const auto* values = read(start + first, count);
+        for (uint64_t c = 0; c < count; ++c) sums[first + c] += E::load(values[c]);
       }
-      for (uint64_t c = 0; c < axis.count; ++c) {
-        for (uint64_t i = 0; i < run; ++i) sums[c] += E::load(values[c * axis.inner + i]);
+      for (uint64_t c = 0; axis.inner > 1 && c < axis.count; ++c) {
+        const auto* values = read(start + c * axis.inner, run);
+        for (uint64_t i = 0; i < run; ++i) sums[c] += E::load(values[i]);
       }
     }
     const bool own_bounds =
@@ -231,7 +239,7 @@ void plan(Encoder& encoder, const Stages& stages) {
       encoder.spacing = stages.survey(job);
       header.low = encoder.spacing.unit;
     }
-    if (job.allows(Predictor::kChannel)) write_centres(quantizer, encoder);
+    if (job.allows(Predictor::kChannel)) write_centres(quantizer, encoder, stages);
   });
   stages.write_steps(encoder);
 

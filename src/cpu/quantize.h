@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lanes.h"
+#include "mapping.h"
 #include "stages.h"
 
 namespace comet::cpu {
@@ -51,15 +52,16 @@ class TileDither {
 };
 
 template <class Q>
-__attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Encoder& encoder, uint64_t start,
-                                                    int count, int32_t* codes) {
+__attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Encoder& encoder,
+                                                    const void* values, uint64_t start, int count,
+                                                    int32_t* codes) {
   const EncodeJob& job = encoder.job;
   const TileDither<Q> dither(job.header.seed, start, count);
   for_each_grid_span<Q>(
       job.bounds, job.header.step_axis, start, count,
       [spacing = encoder.spacing](typename Q::Real entry) { return Q::grid(entry, spacing); },
       [&](int offset, int length, auto grid_at) {
-        const auto* __restrict from = static_cast<const typename Q::Stored*>(job.values) + start + offset;
+        const auto* __restrict from = static_cast<const typename Q::Stored*>(values) + offset;
         int32_t* __restrict to = codes + offset;
         for_each_in_span(length, [=, dither_at = dither.from(offset)](int i) {
           to[i] = quantizer.encode(from[i], grid_at(i), dither_at(i));
@@ -70,10 +72,16 @@ __attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Enc
   return least == kOutlier;
 }
 
-bool quantize(const Encoder& encoder, uint64_t start, int count, int32_t* codes) {
+// `values` is the place of the value at `start`, which has been mapped if it must be.
+bool quantize(const Encoder& encoder, const void* values, uint64_t start, int count, int32_t* codes) {
   return visit_quantizer(encoder.job.header, [&](auto quantizer) {
-    return quantize_as(quantizer, encoder, start, count, codes);
+    return quantize_as(quantizer, encoder, values, start, count, codes);
   });
+}
+
+bool quantize_run(const Encoder& encoder, uint64_t start, int count, int32_t* codes) {
+  alignas(64) double mapped[kBlock];
+  return quantize(encoder, coded_values(encoder.job, start, count, mapped), start, count, codes);
 }
 
 void write_steps(const Encoder& encoder) {
@@ -92,10 +100,7 @@ void write_steps(const Encoder& encoder) {
 // The bits of a value that decoding keeps.
 template <class Stored>
 COMET_SHARED auto kept_bits(bool magnitudes) {
-  using Bits =
-      std::conditional_t<sizeof(Stored) == 8, uint64_t,
-                         std::conditional_t<sizeof(Stored) == 4, uint32_t,
-                                            std::conditional_t<sizeof(Stored) == 2, uint16_t, uint8_t>>>;
+  using Bits = BitsOf<Stored>;
   return Bits(Bits(~Bits{0}) >> int(magnitudes));
 }
 

@@ -28,7 +28,7 @@ class ChunkEncoder {
         start_(chunk * kChunk),
         count_(job_.header.values_in(chunk)),
         size_(value_bytes(job_.header.dtype)),
-        values_(static_cast<const uint8_t*>(job_.values) + start_ * size_) {}
+        values_(static_cast<const uint8_t*>(coded_values(job_, start_, count_, mapped_))) {}
 
   void run() {
     if (all_equal(values_, count_, size_)) {
@@ -45,13 +45,14 @@ class ChunkEncoder {
     write(bitpack);
   }
 
-  void round_trip(void* decoded) const {
-    uint8_t* to = static_cast<uint8_t*>(decoded) + start_ * size_;
-    if (all_equal(values_, count_, size_)) {
-      memmove(to, values_, count_ * size_);
-    } else {
-      write_decoded(to);
-    }
+  void round_trip(const Output& output) const {
+    through_inverse(output.mapping, output.values, start_, count_, size_, [&](uint8_t* to) {
+      if (all_equal(values_, count_, size_)) {
+        memmove(to, values_, count_ * size_);
+      } else {
+        write_decoded(to);
+      }
+    });
   }
 
  private:
@@ -84,7 +85,8 @@ class ChunkEncoder {
       const int count = lesser(kTile, count_ - first), padded = round_up(count, kBlock);
       uint32_t* codes = prediction.tile(start_ + first);
       for (int i = count; i < padded; ++i) codes[i] = 0;
-      if (quantize(encoder_, start_ + first, count, reinterpret_cast<int32_t*>(codes))) {
+      if (quantize(encoder_, values_ + first * size_, start_ + first, count,
+                   reinterpret_cast<int32_t*>(codes))) {
         for (int at = 0; at < padded; at += kBlock) take_outliers(codes + at, first + at);
       }
       uint32_t* residuals = prediction.subtract(start_ + first, count);
@@ -124,7 +126,7 @@ class ChunkEncoder {
       const int count = lesser(kTile, count_ - first);
       int32_t codes[kTile];
       alignas(64) uint8_t tile[kTile * sizeof(double)];
-      const bool any_outlier = quantize(encoder_, start_ + first, count, codes);
+      const bool any_outlier = quantize(encoder_, values_ + first * size_, start_ + first, count, codes);
       dequantize(job_.header, job_.stream, start_ + first, count, codes, false, tile);
       for (int i = 0; any_outlier && i < count; ++i) {
         if (codes[i] == kOutlier) memcpy(tile + i * size_, values_ + (first + i) * size_, size_);
@@ -133,6 +135,7 @@ class ChunkEncoder {
     }
   }
 
+  alignas(64) uint8_t mapped_[kChunk * sizeof(double)];
   const Encoder& encoder_;
   const EncodeJob& job_;
   const uint64_t start_;
@@ -144,8 +147,8 @@ class ChunkEncoder {
 
 void encode_chunk(const Encoder& encoder, uint64_t chunk) { ChunkEncoder(encoder, chunk).run(); }
 
-void round_trip_chunk(const Encoder& encoder, uint64_t chunk, void* decoded) {
-  ChunkEncoder(encoder, chunk).round_trip(decoded);
+void round_trip_chunk(const Encoder& encoder, uint64_t chunk, const Output& output) {
+  ChunkEncoder(encoder, chunk).round_trip(output);
 }
 
 // Copies `count` values that are stored exactly, `stride` values apart.
@@ -169,7 +172,7 @@ void copy_exact(const Decoder& decoder, const uint8_t* from, int stride, int cou
 }
 
 template <class Reader>
-void decode_tiles(const Decoder& decoder, uint64_t chunk, Reader&& reader) {
+void decode_tiles(const Decoder& decoder, uint64_t chunk, uint8_t* values, Reader&& reader) {
   const Header& header = decoder.header;
   const DecodeJob& job = decoder.job;
   const int size = value_bytes(header.dtype);
@@ -180,20 +183,19 @@ void decode_tiles(const Decoder& decoder, uint64_t chunk, Reader&& reader) {
     uint32_t* codes = prediction.tile(start);
     for (int at = 0; at < count; at += kBlock) {
       reader.read((first + at) / kBlock, codes + at,
-                  {reinterpret_cast<uintptr_t>(job.values) + (start + at) * size, size});
+                  {reinterpret_cast<uintptr_t>(values) + (first + at) * size, size});
     }
     prediction.add(start, count);
     dequantize(header, job.stream, start, count, reinterpret_cast<int32_t*>(codes), job.magnitudes,
-               static_cast<uint8_t*>(job.values) + start * size);
+               values + first * size);
   }
 }
 
-void decode_chunk(const Decoder& decoder, uint64_t chunk) {
+void decode_values(const Decoder& decoder, uint64_t chunk, uint8_t* values) {
   const Header& header = decoder.header;
   const uint8_t* stream = decoder.job.stream;
   const int count = header.values_in(chunk), blocks = divide_up(count, kBlock);
   const int size = value_bytes(header.dtype);
-  uint8_t* values = static_cast<uint8_t*>(decoder.job.values) + chunk * kChunk * size;
   const auto entry = load<ChunkEntry>(stream + header.directory_at() + 8 * chunk);
   const uint8_t* from = stream + entry.offset();
   if (entry.kind() == ChunkKind::kConstant || entry.kind() == ChunkKind::kRaw) {
@@ -204,9 +206,10 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
   const auto head = load<ChunkHeader>(from);
   const int body = head.body_at(size);
   if (entry.kind() == ChunkKind::kHuffman) {
-    decode_tiles(decoder, chunk, HuffmanReader(decoder, from + body, entry.size() - body, head, blocks));
+    decode_tiles(decoder, chunk, values,
+                 HuffmanReader(decoder, from + body, entry.size() - body, head, blocks));
   } else {
-    decode_tiles(decoder, chunk, BitpackReader(from + body, blocks));
+    decode_tiles(decoder, chunk, values, BitpackReader(from + body, blocks));
   }
   for (int i = 0; i < head.outliers; ++i) {
     const int position = load<uint16_t>(from + head.positions_at(size) + 2 * i);
@@ -214,10 +217,16 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
   }
 }
 
+void decode_chunk(const Decoder& decoder, uint64_t chunk) {
+  const Output& output = decoder.job.output;
+  through_inverse(output.mapping, output.values, chunk * kChunk, decoder.header.values_in(chunk),
+                  value_bytes(decoder.header.dtype), [&](uint8_t* to) { decode_values(decoder, chunk, to); });
+}
+
 }  // namespace
 
-const Stages COMET_STAGES = {COMET_STAGES_NAME, survey,       quantize,         count_symbols,
-                             write_steps,       encode_chunk, round_trip_chunk, decode_chunk,
-                             find_deviations,   find_moments, map_gaps};
+const Stages COMET_STAGES = {
+    COMET_STAGES_NAME, survey,       coded_values, quantize_run, count_symbols,   write_steps,  encode_chunk,
+    round_trip_chunk,  decode_chunk, renormalise,  tally_rows,   find_deviations, find_moments, map_gaps};
 
 }  // namespace comet::cpu

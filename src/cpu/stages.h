@@ -3,6 +3,7 @@
 
 #include "../affine.h"
 #include "../codebook.h"
+#include "../confidence.h"
 #include "../job.h"
 #include "../quantizer.h"
 
@@ -27,7 +28,10 @@ struct Stages {
   // Of a job whose values are floats.
   Spacing (*survey)(const EncodeJob&);
 
-  // The codes of `count` values from `start`: 2,048 at most, in one chunk. Returns whether any is kOutlier.
+  // `count` values from `start`, as the stream takes them. It maps them into `buffer` if it must.
+  const void* (*coded_values)(const EncodeJob&, uint64_t start, int count, void* buffer);
+
+  // The codes of `count` values from `start`: a block at most, in one chunk. Returns whether any is kOutlier.
   bool (*quantize)(const Encoder&, uint64_t start, int count, int32_t* codes);
 
   // Adds a block's symbols to `counts`. Returns the bits that its escapes and low bits would take.
@@ -38,11 +42,12 @@ struct Stages {
   // Adds a chunk to the stream. Threads may do so at once.
   void (*encode_chunk)(const Encoder&, uint64_t chunk);
 
-  // `decoded` is the place of the tensor's first value.
-  void (*round_trip_chunk)(const Encoder&, uint64_t chunk, void* decoded);
-
+  // Neither of these renormalises, since a row may span chunks.
+  void (*round_trip_chunk)(const Encoder&, uint64_t chunk, const Output&);
   void (*decode_chunk)(const Decoder&, uint64_t chunk);
+  void (*renormalise)(const Mapping&, void* values, uint64_t first_row, uint64_t end);
 
+  Tally (*tally_rows)(const ConfidenceJob&, uint64_t first_row, uint64_t end);
   void (*find_deviations)(const DeviationJob&, uint64_t first_matrix, uint64_t end);
   void (*find_moments)(const AttentionJob&, uint64_t slice);
   void (*map_gaps)(const GapJob&, uint64_t chunk);

@@ -1,7 +1,7 @@
 // What is measured of saved tensors: the units of their bounds.
 #pragma once
 
-#include "../statistics.h"
+#include "../confidence.h"
 #include "lanes.h"
 
 namespace comet::cpu {
@@ -93,6 +93,52 @@ void find_moments(const AttentionJob& job, uint64_t number) {
     using E = decltype(element);
     job.moments<typename E::Real>()[number] = slice_moments(x, Slice<E>(x, slice));
   });
+}
+
+// `count` rows at once, or one row in that many parts: its values are `stride` apart either way.
+template <class E>
+COMET_SHARED void raise_to_largest(const typename E::Stored* values, uint64_t length, uint64_t stride,
+                                   int count, typename E::Real* __restrict largest) {
+  for (uint64_t i = 0; i < length; ++i) {
+#pragma GCC unroll 1
+    for (int k = 0; k < count; ++k) largest[k] = greater(E::load(values[i * stride + k]), largest[k]);
+  }
+}
+
+template <class E>
+__attribute__((flatten, noinline)) Tally tally_rows_as(const ConfidenceJob job, uint64_t first,
+                                                       uint64_t end) {
+  using Real = typename E::Real;
+  constexpr int kAtOnce = 32;
+  const auto [inner, length] = job.axis;
+  Tally tally = {};
+  for (uint64_t row = first; row < end;) {
+    const auto* values =
+        static_cast<const typename E::Stored*>(job.values) + row + row / inner * inner * (length - 1);
+    const int rows = int(lesser<uint64_t>(kAtOnce, lesser(end - row, inner - row % inner)));
+    Real largest[kAtOnce];
+    for (Real& each : largest) each = -infinity<Real>();
+    if (inner == 1) {
+      const int rest = int(length % kAtOnce);
+      raise_to_largest<E>(values, length / kAtOnce, kAtOnce, kAtOnce, largest);
+      raise_to_largest<E>(values + (length - rest), 1, 0, rest, largest);
+#pragma GCC unroll 8
+      for (int half = kAtOnce / 2; half; half /= 2) {
+        for (int k = 0; k < half; ++k) largest[k] = greater(largest[k + half], largest[k]);
+      }
+    } else {
+      raise_to_largest<E>(values, length, inner, rows, largest);
+    }
+    for (int k = 0; k < rows; ++k) job.add_row(largest[k], tally);
+    row += rows;
+  }
+  return tally;
+}
+
+Tally tally_rows(const ConfidenceJob& job, uint64_t first, uint64_t end) {
+  Tally tally = {};
+  visit_float(job.dtype, [&](auto element) { tally = tally_rows_as<decltype(element)>(job, first, end); });
+  return tally;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "../survey.h"
 #include "lanes.h"
+#include "mapping.h"
 
 namespace comet::cpu {
 namespace {
@@ -44,14 +45,19 @@ __attribute__((flatten, noinline)) Spacing survey_as(const EncodeJob job) {
   using Real = typename E::Real;
   const uint64_t count = job.header.count;
   const uint32_t groups = survey_groups(count);
-  const auto* values = static_cast<const typename E::Stored*>(job.values);
   const auto* bounds = static_cast<const Real*>(job.bounds);
   const Axis axis = job.header.step_axis;
 
   uint64_t starts[kSurveyGroups];
+  const typename E::Stored* places[kSurveyGroups];
+  typename E::Stored mapped[kSurveyGroups][kSurveyGroup];
   for (uint32_t group = 0; group < groups; ++group) {
-    starts[group] = survey_start(group, count);
-    __builtin_prefetch(values + starts[group]);
+    const uint64_t start = starts[group] = survey_start(group, count);
+    places[group] = static_cast<const typename E::Stored*>(
+        job.mapping.maps()
+            ? map_values(job, start, int(lesser<uint64_t>(kSurveyGroup, count - start)), mapped[group])
+            : static_cast<const typename E::Stored*>(job.values) + start);
+    __builtin_prefetch(places[group]);
   }
 
   int bins[kSurveyed];
@@ -59,18 +65,18 @@ __attribute__((flatten, noinline)) Spacing survey_as(const EncodeJob job) {
     const uint64_t start = starts[group];
     const int length = int(lesser<uint64_t>(kSurveyGroup, count - start));
     const uint32_t other = survey_pivot(group, groups);
-    const Real pivot = E::load(values[job.scale == Scale::kMagnitude ? starts[other] : start]);
+    const auto* values = places[group];
+    const Real pivot = E::load(*places[job.scale == Scale::kMagnitude ? other : group]);
     int* to = bins + group * kSurveyGroup;
     if (length == kSurveyGroup && (axis.count == 1 || axis.inner % kSurveyGroup == 0)) {
       const Real entry = bounds ? bounds[axis.entry(start)] : 1;
 #pragma GCC unroll 1
-      for (int i = 0; i < kSurveyGroup; ++i)
-        to[i] = exponent_bin(E::load(values[start + i]), pivot, entry, job);
+      for (int i = 0; i < kSurveyGroup; ++i) to[i] = exponent_bin(E::load(values[i]), pivot, entry, job);
       continue;
     }
     for (int i = 0; i < kSurveyGroup; ++i) {
       const Real entry = bounds && i < length ? bounds[axis.entry(start + i)] : 1;
-      to[i] = i < length ? exponent_bin(E::load(values[start + i]), pivot, entry, job) : -1;
+      to[i] = i < length ? exponent_bin(E::load(values[i]), pivot, entry, job) : -1;
     }
   }
   return spacing_from<E>(job, bins, int(groups) * kSurveyGroup);

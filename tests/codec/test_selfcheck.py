@@ -22,13 +22,13 @@ class StandIn:
         stream = CpuEngine().encode(values, recipe)
         return torch.full_like(stream, 255) if self.fault == "the stream" else stream
 
-    def decode(self, stream, values):
-        CpuEngine().decode(stream, values)
+    def decode(self, stream, values, mapping):
+        CpuEngine().decode(stream, values, mapping=mapping)
         if self.fault == "a decoded bit" and values.dtype == torch.bfloat16:
             values.view(torch.int16)[-1] ^= 1
 
-    def round_trip(self, values, recipe, decoded):
-        CpuEngine().round_trip(values, recipe, decoded)
+    def round_trip(self, values, recipe, decoded, mapping):
+        CpuEngine().round_trip(values, recipe, decoded, mapping)
         if self.fault == "a round trip" and recipe.mode == Mode.GATE:
             decoded[1] = 77
 

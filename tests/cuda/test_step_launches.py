@@ -58,19 +58,20 @@ CASES = {
     "gelu and convolution": (lambda x: F.conv2d(F.gelu(x), WEIGHT), 2, 3),
     "square": (lambda x: x.view(-1, 64) ** 2, 3, 1),
     "attention": (lambda x: F.scaled_dot_product_attention(x, x + 1, x + 2), 10, 4),
-}
-
-# What is stored is a function of these, or is finished after decoding, and torch's kernels do that.
-MAPPED = {
-    "tanh": (torch.tanh, 4, 2),
-    "softmax": (lambda x: x.view(2, 64, 64).softmax(2).bmm(torch.ones(2, 64, 1)), 12, 5),
+    "tanh": (torch.tanh, 2, 1),
+    "sigmoid": (torch.sigmoid, 2, 1),
+    "softmax": (lambda x: x.view(-1, 64).softmax(1), 2, 1),
+    "attention's softmax": (lambda x: x.view(2, 64, 64).softmax(2).bmm(torch.ones(2, 64, 1)), 3, 1),
+    "log-softmax": (lambda x: x.view(-1, 64).log_softmax(1), 3, 1),
+    "cross-entropy": (lambda x: F.cross_entropy(x.view(-1, 64), torch.arange(128) % 64), 3, 1),
+    "max pooling": (lambda x: F.max_pool2d(x, 3, 1, 1), 2, 1),
 }
 
 
 @on_emulator
-@pytest.mark.parametrize("name", CASES | MAPPED)
+@pytest.mark.parametrize("name", CASES)
 def test_what_a_saved_tensor_takes_there_and_back(monkeypatch, name):
-    function, *expected = (CASES | MAPPED)[name]
+    function, *expected = CASES[name]
     model = Apply(function, torch.randn(4, 32, 8, 8))
     list(costs(model))  # so that gradients exist
     plain = [kernels for _, kernels in costs(model)]

@@ -64,11 +64,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const size_t bytes = header.count * value_bytes(header.dtype);
   std::vector<uint8_t> first(bytes, 0x55), second(bytes, 0xaa);
   const bool magnitudes = header.dtype <= Dtype::kFloat64 && header.seed % 4 == 0;
-  cpu::decode({data, first.data(), header.count, magnitudes}, {1, 0});
+  cpu::decode({data, {first.data(), {}}, header.count, magnitudes}, {1, 0});
 #ifdef FUZZ_KERNEL
-  cuda::launch_decode({data, second.data(), header.count, magnitudes}, {0, 0});
+  cuda::launch_decode({data, {second.data(), {}}, header.count, magnitudes}, {0, 0});
 #else
-  cpu::decode({data, second.data(), header.count, magnitudes}, {1, 0});
+  cpu::decode({data, {second.data(), {}}, header.count, magnitudes}, {1, 0});
 #endif
   expect(first == second, "two decodings differ");
   return 0;

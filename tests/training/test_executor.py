@@ -1,4 +1,4 @@
-"""Slabs, verification, and measurements whose results come late."""
+"""Transforms, verification, and measurements whose results come late."""
 
 import pytest
 import torch
@@ -7,26 +7,18 @@ import torch.nn.functional as F
 import comet
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.runtime import jobs
 from comet.runtime.devices import Host
 from tests.training import models
 from tests.training.gradients import Apply, errors, gradient
 
 
-@pytest.mark.parametrize("slab_values", [1000, 9000])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_transform_takes_a_huge_tensor_in_slabs(monkeypatch, slab_values, dtype, memory_format):
-    sizes, encode = [], Host.encode
-    monkeypatch.setattr(jobs, "SLAB_VALUES", slab_values)
-    monkeypatch.setattr(Host, "encode", lambda *given: sizes.append(given[3].numel()) or encode(*given))
+def test_a_transform_keeps_the_layout_and_the_bound(dtype, memory_format):
     values = torch.randn(3, 6, 40, 41).contiguous(memory_format=memory_format).to(dtype)
     model = Apply(torch.tanh, values)
-    jobs.job_for.cache_clear()
     comet.attach(model, FixedBound(abs_error=0.125), verify=True)
     saved = model().grad_fn._saved_result
-    jobs.job_for.cache_clear()
-    assert sum(sizes) == values.numel() and max(sizes) <= slab_values
     assert saved.stride() == values.stride()
     assert 0.1 < (saved.double() - values.tanh().double()).abs().max() <= 0.125 + torch.finfo(dtype).eps
 
