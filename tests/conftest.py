@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -34,6 +35,13 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_heap():
+    """Some tests walk the heap, which the libraries that earlier ones imported would make slow."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, GraphModule
+from torch.nn import Module
 
 from comet import internals
 from comet.runtime.handle import Handle
@@ -43,6 +44,7 @@ class Hook(GraphModule):
         return object.__new__(cls)
 
     def __init__(self, graph: Callable[[], Graph]) -> None:
+        Module.__init__(self)  # compiled autograd looks for its parameters
         vars(self)["_make_graph"] = graph
 
     @property

@@ -1,5 +1,6 @@
 """Steps into a model's calls, outside any code that torch.compile makes of them."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -101,6 +102,7 @@ class _Attributes:
             self._own["forward"] = functools.update_wrapper(
                 functools.partial(_forward, module), module.forward
             )
+            self._own["__prepare_scriptable__"] = functools.partial(copy.copy, module)  # a plain one
         self._own = {name: value for name, value in self._own.items() if name not in vars(module)}
         vars(module).update(self._own)
 

@@ -147,3 +147,4 @@ def main(directory, cases):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), sys.argv[2:])
+    os._exit(0)  # a thread of gloo's that frees a tensor while Python shuts down aborts the process

@@ -1,5 +1,7 @@
 """Set-ups in which nothing can be compressed. Training stays correct, and one message says what to do."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -150,13 +152,14 @@ def test_compiling_the_whole_model_after_some_steps_is_told(in_place):
     model, x = mlp_block(), torch.randn(128, 64)
     compressor = comet.attach(model)
     gradient(model, x)
+    exact = gradient(copy.deepcopy(model), x)
     compiled = model.compile(backend="aot_eager") if in_place else torch.compile(model, backend="aot_eager")
     with comet_warnings() as messages:
         for _ in range(5):
-            gradient(model, x, compiled)
+            assert noise(gradient(model, x, compiled), exact) < 1e-10
     assert len(messages) == 1
     assert "compiled as a whole" in messages[0]
-    assert compressor.report().ratio == 1
+    assert all(site["form"] != "values" for site in compressor.report().sites)
 
 
 def test_compiled_autograd():

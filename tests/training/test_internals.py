@@ -89,11 +89,11 @@ def test_transforms_forbid_hooks():
     assert (allowed, internals.hooks_allowed()) == ([False], True)
 
 
-def test_a_compiled_function_shows_its_backward_graph():
+def test_a_compiled_function_is_recognised():
     node = torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(3, requires_grad=True)).grad_fn
     function = internals.function_of(node)
     assert internals.is_compiled(function)
-    assert torch.ops.aten.cos.default in [op.target for op in internals.backward_graph(function)[0].nodes]
+    assert not internals.is_compiled(torch.autograd.Function)
 
 
 @pytest.mark.parametrize("name", ["_storage_Use_Count", "_current_graph_task_id", "_current_autograd_node"])

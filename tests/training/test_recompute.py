@@ -170,7 +170,7 @@ def test_it_takes_as_few_blocks_as_fit():
     model = Tower(8)
     exact, raw = gradient(model), plain_bytes(model)
     counts = []
-    for share in (0.5, 0.055, 0.025):
+    for share in (0.5, 0.042, 0.025):
         compressor = comet.attach(model, budget=int(share * raw), recompute="layers.*")
         held = [held_by_step(model) for _ in range(14)]
         assert max(held) <= (share + SLACK) * raw
