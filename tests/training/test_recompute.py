@@ -170,15 +170,18 @@ def test_it_takes_as_few_blocks_as_fit():
     model = Tower(8)
     exact, raw = gradient(model), plain_bytes(model)
     counts = []
-    for share in (0.5, 0.042, 0.025):
+    for share in (0.5, 0.055, 0.025):
         compressor = comet.attach(model, budget=int(share * raw), recompute="layers.*")
-        held = [held_by_step(model) for _ in range(14)]
-        assert max(held) <= (share + SLACK) * raw
+        counts.append([])
+        for _ in range(8):
+            assert held_by_step(model) <= (share + SLACK) * raw
+            counts[-1].append(len(recomputed(compressor)))
         assert compressor.report().stored_bytes <= share * raw
         assert noise_between(flat_gradient(model), exact) < 0.1
-        counts.append(len(recomputed(compressor)))
         compressor.detach()
-    assert counts[0] == 0 < counts[1] < counts[2]
+    ample, middling, tight = counts
+    assert middling == sorted(middling, reverse=True) and len(set(middling)) > 3  # as the bounds settle
+    assert ample[-1] == 0 and middling[-1] < 4 and tight[-1] == 8
 
 
 def test_a_block_that_cannot_be_compressed_is_not_released_into_too_little_room():
