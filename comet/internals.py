@@ -445,6 +445,7 @@ class PartitionedGraphs(NamedTuple):
     outputs: int  # of the forward graph, before what it saves
     static: list[int]  # its inputs that are parameters or buffers
     trained: list[int]  # those that need a gradient
+    parameters: list[int]  # those that are known to be parameters
 
 
 NOT_DONATED = "comet_not_donated"
@@ -471,7 +472,10 @@ def after_partitioning(take: Callable[[PartitionedGraphs], bool]) -> None:
 
     def step(forward: Any, backward: Any, outputs: int, meta: Any, config: Any, static: list[int]) -> None:
         trained = [index for index, info in enumerate(meta.input_info) if info.requires_grad]
-        if not take(PartitionedGraphs(forward, backward, outputs, static, trained)):
+        sources = config.aot_autograd_arg_pos_to_source or ()  # such as L['self']._parameters['weight']
+        is_in_step = len(sources) == len(forward.graph.find_nodes(op="placeholder"))
+        parameters = [i for i, source in enumerate(sources) if is_in_step and "_parameters" in repr(source)]
+        if not take(PartitionedGraphs(forward, backward, outputs, static, trained, parameters)):
             original(forward, backward, outputs, meta, config, static)
 
     vars(module).update(zip(names, (step, donated), strict=True))

@@ -32,6 +32,7 @@ class Listed(NamedTuple):
 
 
 class Convolution(NamedTuple):
+    kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]

@@ -166,4 +166,4 @@ class GraphCall(CompiledCall):
             if convolution is None:
                 layer.gain = x.shape[1]
             else:
-                layer.gain = convolution_gain(x.shape, weight.shape[2:], *convolution)(dy.shape)
+                layer.gain = convolution_gain(x.shape, *convolution)(dy.shape)

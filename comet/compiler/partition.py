@@ -43,9 +43,11 @@ class Partition:
         outputs: int,
         static: Collection[int],
         trained: Collection[int],
+        parameters: Collection[int],
     ) -> None:
         """The forward graph returns so many `outputs`, and then what it saves. `static` numbers the inputs
-        that are parameters or buffers, and `trained` those that need a gradient.
+        that are parameters or buffers, `trained` those that need a gradient, and `parameters` those that are
+        known to be such, frozen or not.
         """
         self._modules, self.forward, self.backward = (forward, backward), forward.graph, backward.graph
         results: list[Any] = list(self.forward.output_node().args[0])  # type: ignore[arg-type]
@@ -60,6 +62,9 @@ class Partition:
         self.parameters = frozenset(static) & frozenset(trained)
         self.static = {node for index, node in enumerate(self.inputs) if index in static}
         self.trained = {node for index, node in enumerate(self.inputs) if index in trained}
+        # A program may change any other input before backward, as MoCo does its queue.
+        self.unchanging = {self.inputs[index] for index in (*self.parameters, *parameters)}
+        self.unchanging |= {behind(source, VIEWS) for source in self.saved.values()}
         self.mutated = {behind(n.args[0], VIEWS) for n in self.forward.nodes if internals.mutates(n.target)}
         self._activations, self._with_gradient = set(self.inputs) - self.static, set(self.trained)
         for node in self.forward.nodes:
@@ -101,6 +106,7 @@ class Partition:
             source in self._with_gradient,
             is_weight,
             is_attention_weights(source),
+            _spans_scales(behind(source, REARRANGING)),
             self.parameters,
         )
         return compiled_requirement(graph, uses, traits), uses
@@ -181,6 +187,12 @@ class Partition:
     def device(self) -> torch.device:
         tensors: list[Tensor] = [source.meta["val"] for source in self.tensors().values()]
         return next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+
+
+def _spans_scales(node: Node) -> bool:
+    if op_of(node) == "pow":
+        return not (isinstance(node.args[1], int | float) and node.args[1] >= 1)
+    return op_of(node) in ("exp", "exp2", "reciprocal", "rsqrt", "sqrt", "cumprod")
 
 
 def is_attention_weights(node: Node) -> bool:

@@ -165,10 +165,16 @@ class _ChainSearch:
             REARRANGING | POINTWISE if computes or partition.is_weight(source) else REARRANGING - CASTS
         )
 
+    def _can_read(self, node: Node) -> bool:
+        """Whether backward would still find the values that the node had."""
+        base, partition = behind(node, VIEWS), self._partition
+        is_others = base.op == "placeholder" and not is_symbol(base) and base not in partition.unchanging
+        return not (is_others or node in partition.mutated)
+
     def behind(self, node: Node, depth: int = _MOST_OPS) -> _Chain | None:
         partition, op, size = self._partition, op_of(node), size_of(self._source)
         is_small = tensor_of(node) is not None and BROADCAST * size_of(node) <= size
-        if node in partition.mutated:
+        if not self._can_read(node):
             return None
         if is_symbol(node) or node in partition.static:
             return _Chain(frozenset(), frozenset())
@@ -179,9 +185,7 @@ class _ChainSearch:
         parts = [self.behind(operand, depth - 1) for operand in node.all_input_nodes]
         if None in parts:
             repeated = node.all_input_nodes[0]
-            is_repeat = (
-                op == "expand" and size_of(repeated) < size_of(node) and repeated not in partition.mutated
-            )
+            is_repeat = op == "expand" and size_of(repeated) < size_of(node) and self._can_read(repeated)
             return _Chain(frozenset([node]), frozenset([repeated])) if is_repeat else None
         origins = {part.origins for part in parts if part and part.origins}
         if op in ("add", "sub", "rsub") and len(origins) > 1:  # the terms' errors may outweigh their sum

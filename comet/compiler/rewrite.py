@@ -16,7 +16,7 @@ from comet.compiler.partition import Partition, add_call
 from comet.planning.backward_graph import BackwardGraph, Uses
 from comet.planning.buffers import SMALL
 from comet.planning.compiled import arguments_of, attention_of, weight_fed_by
-from comet.planning.graph_nodes import VIEWS, behind, op_of, shape_of, size_of
+from comet.planning.graph_nodes import VIEWS, behind, is_symbol, op_of, shape_of, size_of
 from comet.planning.sites import CAST, DERIVED
 from comet.rules.requirements import Attention, Exact, Requirement, Values
 from comet.runtime.modules import ModulePath
@@ -59,6 +59,7 @@ def _memory_order(node: Node, channels_last: bool) -> list[int]:
 class _Rewriter:
     def __init__(self, partition: Partition, derives: bool, is_inductor: bool) -> None:
         self._partition, self._is_inductor = partition, is_inductor
+        self._device = partition.device  # the passes may leave no tensor to tell it by
         self._channels_last = is_inductor and internals.prefers_channels_last(partition.forward)
         # The report counts each storage that the plain graph would have kept, once.
         self._uncounted = {behind(source, VIEWS) for source in partition.tensors().values()}
@@ -73,6 +74,7 @@ class _Rewriter:
             node: partition.inputs[index]
             for node in self._graph.nodes
             if (index := weight_fed_by(self._graph, node)) in partition.parameters
+            and not any(map(is_symbol, node.all_input_nodes))  # as with a padding that follows from a size
         }
         self._attentions: dict[Node, list[Node]] = {}
         self._packed: dict[Node, tuple[Packed, list[Node]]] = {}  # by the backward graph's input
@@ -144,9 +146,11 @@ class _Rewriter:
 
     def _description(self) -> Description:
         def convolution(node: Node) -> Convolution | None:
+            if op_of(node) == "mm":
+                return None
             given = arguments_of(node)
-            return (
-                None if op_of(node) == "mm" else Convolution(*[given[name] for name in Convolution._fields])
+            return Convolution(
+                shape_of(given["weight"])[2:], *[given[name] for name in Convolution._fields[1:]]
             )
 
         return Description(
@@ -179,7 +183,7 @@ class _Rewriter:
             OPS.begin.default,
             weights,
             self._description().text(),
-            partition.device,
+            self._device,
         )
         for number, (saved, (_, operands)) in enumerate(self._packed.items()):
             source = partition.saved[saved]

@@ -32,6 +32,7 @@ from comet.planning.graph_nodes import (
 SOFTMAX_BACKWARD = "_softmax_backward_data"
 
 _MATMULS = names("mm addmm bmm baddbmm")
+_KEEPING_PLACES = COPIES | names("view _unsafe_view reshape squeeze unsqueeze")
 _SHAPE_READERS = names("sym_size sym_stride sym_numel")
 
 # On the grid, a function of an activation has at most this slope and curvature: GELU's and SiLU's do.
@@ -121,6 +122,13 @@ class _Walk:
         self._alone = {
             saved: torch.arange(-_GRID_END, _GRID_END, _GRID_STEP, dtype=torch.float64, device="cpu")
         }
+        # For those and the factors, the views by which they take the values. Two slices of the tensor bring
+        # different values together, so their functions neither cancel nor combine as they do on the grid.
+        self._paths: dict[Node, set[str]] = {saved: {""}}
+
+    def _is_mixed(self, node: Node) -> bool:
+        self._paths[node] = set().union(*(self._paths.get(n, ()) for n in node.all_input_nodes))
+        return len(self._paths[node]) > 1
 
     def _is_own(self, node: Node) -> bool:
         return node in self._alone or node in self._linear or node in self._curved
@@ -151,7 +159,9 @@ class _Walk:
             op in SUMS | CASTS and not own and len(inputs) == len(gradients) == 1 + (op in ("add", "sub"))
         )
         has_one_base = len({base for base, _ in factors.values()}) == 1
-        if is_linear and has_one_base and all(n in factors or n in self._alone for n in inputs):
+        is_factor = is_linear and has_one_base and all(n in factors or n in self._alone for n in inputs)
+        is_steep = is_factor and not (self._steep.isdisjoint(inputs) and all(map(self._is_tame, own)))
+        if is_factor and not (self._is_mixed(node) and is_steep):
             values = {n: factors[n][1] if n in factors else self._alone[n] for n in inputs}
             assert callable(node.target)
             result = (
@@ -160,7 +170,7 @@ class _Walk:
                 else node.target(*map_arg(node.args, values.__getitem__), **node.kwargs)
             )
             self._factors[node] = factors[gradients[0]][0], result
-            if not (self._steep.isdisjoint(inputs) and all(map(self._is_tame, own))):
+            if is_steep:
                 self._steep.add(node)
             return True
         return all(_is_gentle(self._factors[n][1]) for n in inputs if n in self._steep)
@@ -174,6 +184,8 @@ class _Walk:
             return self._meet(node, op, own, twice)
         linear = self._is_linear(node, op, own)
         if op in POINTWISE and all(n in self._alone for n in node.all_input_nodes):
+            if self._is_mixed(node) and not (op == "mul" and all(map(self._is_tame, own))):
+                return False
             assert callable(node.target)
             args, kwargs = map_arg((node.args, node.kwargs), self._alone.__getitem__)
             self._alone[node] = node.target(*args, **kwargs)
@@ -219,7 +231,11 @@ class _Walk:
             if source in kind:
                 kind.add(node)
         if source in self._alone:
-            self._alone[node] = self._alone[source]
+            step = "" if op in _KEEPING_PLACES else f"{shape_of(source)}.{op}{node.args[1:]}"
+            self._alone[node], self._paths[node] = (
+                self._alone[source],
+                {p + step for p in self._paths[source]},
+            )
         if dtype is not None and dtype.itemsize < 4:
             self._rounded.add(node)
         return True
@@ -229,8 +245,9 @@ class _Walk:
         places = [place for place, argument in enumerate(node.args) if argument in own]
         if op == "pow":
             return bool(places == [0] and node.args[1] == 1)
-        if op == "div":
-            return places == [0] and not node.kwargs.get("rounding_mode")
+        if op == "div":  # a numerator spans as many scales as a denominator of its own size does
+            is_by_scale = BROADCAST * size_of(node.args[1]) <= size_of(node)
+            return places == [0] and is_by_scale and not node.kwargs.get("rounding_mode")
         return op in SUMS or (op == "mul" and len(places) == 1)
 
     def _is_tame(self, node: Node) -> bool:

@@ -100,6 +100,10 @@ def _buffer(
     merged = strictest(list(lossy.values()), any(isinstance(r, Gate) and r.zero_or_positive for r in own))
     if isinstance(merged, Exact):
         return replace(buffer, reason=merged.reason)
+    if merged.transform and all(views[m].footprint().size < span.size for m in lossy if lossy[m].transform):
+        return replace(
+            buffer, reason="its consumers need it in different forms"
+        )  # the rest may be any values
     measures, table_shape = _measures(lossy, views, span)
     return replace(
         buffer,

@@ -15,7 +15,7 @@ from comet.planning.graph_nodes import COMPARISONS, decomposed_from, op_of
 from comet.planning.merge import strictest
 from comet.rules.lookup import RuleContext, argument_names, requirement_for
 from comet.rules.requirements import Attention, Deviation, Exact, Gate, Integers, Requirement, Values
-from comet.rules.table import NORM_IN_PARTS, ROWS, SMOOTH, UNPROBED_NORM, WEIGHT, node_name
+from comet.rules.table import NORM_IN_PARTS, ROWS, SINGULAR, SMOOTH, UNPROBED_NORM, WEIGHT, node_name
 
 _ROWS = {
     use: (node_name(rule.ops.split()[0]), rule.slots.split()[0])
@@ -33,6 +33,7 @@ class Traits(NamedTuple):
     needs_grad: bool
     is_weight: bool  # it follows from parameters and buffers alone
     is_attention_weights: bool
+    spans_scales: bool  # an op such as exp made it, so a bound for the whole would drown its small values
     parameters: frozenset[int]  # which of the graph's inputs are such
 
 
@@ -137,6 +138,8 @@ def compiled_requirement(graph: BackwardGraph, uses: Uses, traits: Traits) -> Re
         return Exact("a weight or a constant")
     if traits.dtype not in FLOATS:
         return Exact("opaque bytes") if traits.dtype is torch.uint8 else Integers()
+    if traits.spans_scales:
+        return SINGULAR
     if uses.obstacle:
         return _unruled(uses.obstacle)
     if len({use.op for use in uses.direct if "query" in arguments_of(use.op)}) > 1:

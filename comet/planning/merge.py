@@ -90,4 +90,6 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
         linear=terminal and all(values.linear for values in required),
         is_origin=any(values.is_origin for values in required),
         known=all(values.known for values in required),
+        dim=next((values.dim for values in required if values.renormalise), 0),
+        renormalise=any(values.renormalise for values in required),
     )

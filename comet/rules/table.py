@@ -36,7 +36,7 @@ class Rule(NamedTuple):
 WEIGHT = Exact("a weight")
 SMOOTH = Values(0.08, 0.6, reach=1.0)
 _KINKED = replace(SMOOTH, mode=Mode.STOCHASTIC_SIGN)  # smooth on each side of zero
-_SINGULAR = Exact("its gradient has no bound near zero, or spans many scales")
+SINGULAR = Exact("its gradient has no bound near zero, or spans many scales")
 
 # Keeping the sign keeps any gate, and sends small values close to zero, where a formula with a pole there
 # fails the measurement plainly instead of once in a thousand steps.
@@ -153,7 +153,7 @@ ROWS: tuple[Rule, ...] = (
     # Whole powers occur in norms and in GELU where those are written out.
     Rule("Pow0", "self", Values(0.1, 1.0, _ROWS), "exponent", when=("exponent", 2)),
     Rule("Pow0", "self", Values(0.1, 0.4, _ROWS), "exponent", when=("exponent", 3, 4)),
-    Rule("Pow0", "self", _SINGULAR),
+    Rule("Pow0", "self", SINGULAR),
     Rule("Relu0", "result", Gate((0,), zero_or_positive=True)),
     Rule("LeakyRelu0 Abs0", "self", Gate((0,))),
     Rule("LeakyRelu1", "result", Gate((0,))),
@@ -194,7 +194,7 @@ ROWS: tuple[Rule, ...] = (
         "Div0 Div2 Reciprocal0 Log0 Log20 Log100 Log1P0 Sqrt0 Rsqrt0 Exp0 Logit0 Xlogy0 Pow1 Pow2 Prod0 "
         "Prod1 Cumprod0 Logsumexp0 LinalgVectorNorm0 Norm0 Norm1 Std0",
         "*",
-        _SINGULAR,
+        SINGULAR,
     ),
     Rule(
         "Amax0 Amin0 Max1 Min1 Maximum0 Minimum0 Median0 Clamp0 ClampMin1 ClampMax1 ScatterReduce0 "

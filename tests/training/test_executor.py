@@ -87,3 +87,12 @@ def test_attentions_tensors_do_not_pay_for_each_features_mean():
         return next(site["stored_bytes"] for site in report.sites if site["readers"][0].endswith(".value"))
 
     assert stored(4 * torch.randn(1, 4, 16)) < 1.15 * stored(torch.zeros(1, 4, 16))
+
+
+def test_a_transform_is_not_applied_to_the_rest_of_a_storage():
+    def function(x):
+        whole = 3 * x
+        return whole.unsafe_chunk(2)[0].tanh_().sum() + whole * whole
+
+    found = errors(Apply(function, torch.randn(128, 64)), draws=1)
+    assert [site["form"] for site in found.report.sites] == ["exact"]
