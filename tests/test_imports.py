@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "policies": {"codec", "planning", "measure"},
     "compiler": {"rules", "planning", "runtime", "measure"},
     "training": {"codec", "rules", "planning", "runtime", "measure", "compiler", "policies"},
-    "integrations": {"runtime", "policies", "training"},
+    "integrations": {"codec", "runtime", "policies", "training"},
     "cli": {"codec", "files", "training"},
 }
 MODULES = {

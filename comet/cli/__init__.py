@@ -6,15 +6,16 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from typing import NoReturn
 
 from comet.cli import bench, compress, decompress, demo, info
-from comet.cli.options import join_shape
+from comet.cli.options import join_values
 from comet.cli.terminal import say
-from comet.codec.compressed import VERSION
+from comet.codec.byte_form import VERSION
 
 _COMMANDS = {"compress": compress, "decompress": decompress, "info": info, "bench": bench, "demo": demo}
 _EXAMPLES = """\
@@ -78,6 +79,10 @@ def _cause(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    say(f"cometz: warning: {str(message).removeprefix('comet: ')}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, or 1 after an error, 2 after wrong usage and 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -88,11 +93,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
-        args = parser.parse_args(join_shape(words))
+        args = parser.parse_args(join_values(words))
     except SystemExit as request:
         return int(request.code or 0)
     try:
-        with _terminate_cleanly():
+        with _terminate_cleanly(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             _COMMANDS[args.command].run(args)
             sys.stdout.flush()
     except KeyboardInterrupt:

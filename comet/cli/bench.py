@@ -59,7 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-peers", action="store_true", help="measure only comet and the copy")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument(
-        "--plot", type=Path, metavar="PICTURE", help="draw size against error: .png, .svg or .pdf"
+        "--plot",
+        type=options.checked(options.parse_file),
+        metavar="PICTURE",
+        help="draw size against error: .png, .svg or .pdf",
     )
     parser.add_argument("-f", "--force", action="store_true", help="overwrite PICTURE if it exists")
     options.add_input_options(parser)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from comet.files import formats, raw
-from comet.files.atomic import check_target
+from comet.files import folders, formats, raw
+from comet.files.atomic import check_target, file_named
 from comet.files.schema import Document
 
 T = TypeVar("T")
@@ -35,6 +35,13 @@ def parse_bound(text: str) -> float:
     raise ValueError(f"{text!r} is not a finite number of at least 0, such as 0.01 or 1e-3")
 
 
+def parse_file(text: str) -> Path:
+    try:
+        return file_named(text)
+    except OSError as error:
+        raise ValueError(f"{text} {error.strerror}") from None
+
+
 def parse_size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?", text.upper())
     if match is None or not (size := int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))):
@@ -46,12 +53,16 @@ def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return checked(lambda text: [parse(part.strip()) for part in text.split(",")])
 
 
-def join_shape(words: Iterable[str]) -> list[str]:
-    """Lets `--shape 100 500 500` be written as SZ's users do, without swallowing a file's name after it."""
+def join_values(words: Iterable[str]) -> list[str]:
+    """Lets `--shape 100 500 500` be written as SZ's users do, without swallowing a file's name after it, and
+    keeps argparse from taking the value of `--fill -1e30` for an option.
+    """
     joined: list[str] = []
     for word in words:
         if joined[-2:-1] == ["--shape"] and re.fullmatch("[0-9]+,?", word):
             joined[-1] += f" {word}"
+        elif joined[-1:] == ["--fill"] and re.fullmatch(r"-(\.?\d\S*|inf)", word):
+            joined[-1] += f"={word}"
         else:
             joined.append(word)
     return joined
@@ -94,6 +105,17 @@ def check_output(output: Path, inputs: Iterable[Path], force: bool) -> None:
         if output.exists() and output.samefile(path):
             raise ValueError(f"{output}: is the input too, which is never overwritten")
     check_target(output, overwrite=force)
+
+
+def checked_folder(args: argparse.Namespace) -> folders.Listing:
+    if args.dtype or args.shape:
+        raise ValueError(f"{args.input}: is a folder, and --dtype and --shape are for one file of raw values")
+    if args.output == "-" or Path(args.output).suffix.lower() == ".cmz":
+        raise ValueError(
+            f"{args.input}: is a directory, so the output is one too: give another name than {args.output}"
+        )
+    folders.check_target(args.input, Path(args.output), overwrite=args.force)
+    return folders.listing(args.input)
 
 
 def check_memory(path: Path, document: Document, limit: int, *, ties_count: bool = False) -> int:

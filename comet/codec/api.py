@@ -5,6 +5,8 @@ import numbers
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -12,9 +14,11 @@ import torch
 from torch import Tensor
 
 from comet import _native
-from comet.codec import bounds
+from comet.codec import bounds, lossless, missing
 from comet.codec.backend import engine_for, is_capturing
-from comet.codec.compressed import MAX_DIMENSIONS, Compressed
+from comet.codec.byte_form import MAX_DIMENSIONS, Parts
+from comet.codec.compressed import Compressed
+from comet.codec.engine import Engine
 from comet.codec.layout import WHOLE, Layout
 from comet.codec.recipe import FLOATS, Mode, Predictors, Recipe
 
@@ -41,8 +45,13 @@ def _choose(name: str, value: object, choices: Mapping[Any, T]) -> T:
 
 
 def _from_numpy(array: "np.ndarray[Any, Any]") -> Tensor:
-    if array.dtype.kind != "f" or array.itemsize > 8 or np.ma.isMaskedArray(array):
-        raise TypeError(f"comet compresses plain float16, float32 and float64 arrays, not {array.dtype} ones")
+    if np.ma.isMaskedArray(array):
+        raise TypeError(
+            "x is a masked array, and its mask would be lost: compress x.filled(np.nan), in which the "
+            "missing values cost little, and mask the result again with np.ma.masked_invalid"
+        )
+    if array.dtype.kind != "f" or array.itemsize > 8:
+        raise TypeError(f"comet compresses float16, float32 and float64 arrays, not {array.dtype} ones")
     if not (array.dtype.isnative and array.flags.aligned) or any(
         s < 0 or s % array.itemsize for s in array.strides
     ):
@@ -90,10 +99,11 @@ def compress(
     preserve: Literal["zeros", "sign"] | None = None,
     predictor: Literal["auto", "none", "channel", "lorenzo"] = "auto",
     coder: Literal["huffman", "bitpack"] = "huffman",
+    fill: float | None = None,
 ) -> Compressed:
     """Compress `x` so that every value comes back within a bound. NaN and infinities come back as they were.
 
-    It works on x's device and the current stream, and waits for that stream once to learn the size.
+    It works on x's device and the current stream, and waits for that stream, to learn the size.
 
     Args:
         x: A float32, float16, bfloat16 or float64 tensor of any shape and strides, or a NumPy array.
@@ -105,6 +115,8 @@ def compress(
         preserve: "zeros" keeps each zero, and "sign" each value's sign as well.
         predictor: Changes the size, never the values.
         coder: "bitpack" is faster and larger.
+        fill: A value that marks missing points, such as -999. It comes back exactly, costs little, and
+            stays out of `rel_error`'s range. NaN, infinities and huge fills such as 1e20 need not be named.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(compress)(  # type: ignore[no-any-return]
@@ -116,6 +128,7 @@ def compress(
             preserve=preserve,
             predictor=predictor,
             coder=coder,
+            fill=fill,
         )
     if isinstance(x, np.ndarray):
         x = _from_numpy(x)
@@ -134,26 +147,63 @@ def compress(
     x = x.detach().resolve_neg()
     layout = Layout.of(x)
 
-    valid = None
+    share = 0.0
     if isinstance(abs_error, np.ndarray):
         abs_error = torch.tensor(abs_error.astype(np.float64))
     if isinstance(abs_error, Tensor):
         table, dims, layout = bounds.fit_table(abs_error, layout)
-        valid = ((table >= 0) & (table < math.inf)).all()
+        if not ((table >= 0) & (table < math.inf)).all():
+            raise ValueError("abs_error must be finite and not negative everywhere")
         if x.numel():
             recipe.unit, recipe.bound_axis = 1.0, layout.axis(dims) or WHOLE
             recipe.bounds = bounds.narrowed(table, x.dtype).to(x.device).resolve_neg().contiguous()
     elif abs_error is not None:
         recipe.unit = bounds.narrowed_number(bounds.checked_number("abs_error", abs_error), x.dtype)
-    elif (share := bounds.checked_number("rel_error", rel_error)) and x.numel():
-        recipe.unit, recipe.bounds = 1.0, bounds.share_of_range(x, share)
+    else:
+        share = bounds.checked_number("rel_error", rel_error)
+    if fill is not None and (isinstance(fill, bool) or not isinstance(fill, numbers.Real)):
+        raise TypeError(f"fill must be a number or None, not {type(fill).__name__}")
 
     recipe.channels = layout.channels()
     recipe.lag = layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
-    stream = engine.encode(layout.coded(x).contiguous(), recipe)
-    if valid is not None and not valid:  # read last, when a GPU has been waited for anyway
-        raise ValueError("abs_error must be finite and not negative everywhere")
-    return Compressed(stream, layout, x.dtype)
+    values = layout.coded(x).contiguous().view(-1)
+    if not (len(values) and (recipe.unit or share)):
+        return Compressed(_without_loss(engine, values, layout, recipe))
+    packed = Compressed(_within_bound(engine, values, layout, recipe, share, fill))
+    if fill is not None and (lost := int(((decompress(packed) == fill) & (x != fill)).count_nonzero())):
+        remedy = 'give preserve="sign"' if fill == 0 else "use a fill that lies outside the data"
+        warnings.warn(
+            f"comet: {lost} values will come back equal to the fill, {fill}: {remedy}", stacklevel=2
+        )
+    return packed
+
+
+def _without_loss(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
+    if values.element_size() == 2:
+        stream = engine.encode(lossless.to_integers(values), replace(recipe, mode=Mode.INTEGER, seed=0))
+        if len(stream) < values.nbytes:
+            return Parts(stream, layout, values.dtype, as_integers=True)
+    return Parts(engine.encode(values, recipe), layout, values.dtype)
+
+
+def _within_bound(
+    engine: Engine, values: Tensor, layout: Layout, recipe: Recipe, share: float, fill: float | None
+) -> Parts:
+    """A `share` of the range is the bound, unless it is 0. A fill that a sample missed would widen that."""
+    present, places = (
+        values,
+        missing.find(values, None if fill is None else float(fill), thoroughly=share > 0),
+    )
+    if places:
+        absent = reduce(torch.logical_or, places.values())
+        present, values = (
+            values[~absent] if share else values,
+            missing.with_stand_ins(values, absent, recipe.lag),
+        )
+    if share and len(present):
+        recipe.unit = float(bounds.share_of_range(present, share))
+    runs = tuple(missing.encode(engine, *each) for each in places.items())
+    return Parts(engine.encode(values, recipe), layout, values.dtype, missing=runs)
 
 
 def _check_out(out: Tensor, packed: Compressed) -> None:
@@ -179,7 +229,7 @@ def decompress(packed: Compressed, *, out: Tensor | None = None) -> Tensor:
     if not isinstance(packed, Compressed):
         hint = "; read bytes with Compressed.from_bytes" if isinstance(packed, bytes | bytearray) else ""
         raise TypeError(f"decompress takes a Compressed, not {type(packed).__name__}{hint}")
-    stream, layout = packed._stream, packed._layout
+    stream, layout, _, as_integers, fills = packed._parts
     engine = engine_for(stream.device)
     if out is None:
         out = torch.empty_strided(layout.shape, layout.strides, dtype=packed.dtype, device=stream.device)
@@ -187,10 +237,13 @@ def decompress(packed: Compressed, *, out: Tensor | None = None) -> Tensor:
         _check_out(out, packed)
         torch.autograd.graph.increment_version(out)
     target = layout.coded(out)
-    if target.is_contiguous() and not target.is_neg():
-        engine.decode(stream, target)
-    else:
-        values = torch.empty(target.shape, dtype=target.dtype, device=target.device)
-        engine.decode(stream, values)
+    is_direct = target.is_contiguous() and not target.is_neg()
+    values = target if is_direct else torch.empty(target.shape, dtype=target.dtype, device=target.device)
+    engine.decode(stream, values)
+    if as_integers:
+        lossless.restore(values.detach().view(-1))
+    if fills:
+        missing.restore(engine, fills, values.detach().view(-1))
+    if not is_direct:
         target.copy_(values)
     return out

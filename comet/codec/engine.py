@@ -73,7 +73,7 @@ def decode_on_gpu(
     *target: int,
 ) -> None:
     """`target` is the device's index and the CUDA stream."""
-    stages = mapping and empty_bytes(_native.cuda_workspace_bytes(mapping, count), values.device)
+    stages = empty_bytes(_native.cuda_workspace_bytes(mapping, count), values.device) if mapping else None
     workspace = 0 if stages is None else stages.data_ptr()
     _native.cuda_decode(stream.data_ptr(), values.data_ptr(), count, magnitudes, mapping, workspace, *target)
 

@@ -6,22 +6,22 @@ from typing import Any
 
 from comet.errors import CorruptDataError
 from comet.files import reader, writer
-from comet.files.atomic import replacing
+from comet.files.atomic import file_named, replacing
 from comet.files.schema import Document
 
 
 def _path(path: object, usage: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a Path, not {type(path).__name__}: call {usage}")
-    return Path(path)
+    return file_named(path)
 
 
 def save(data: Any, path: str | os.PathLike[str]) -> None:
     """Write `data` to a .cmz file, without pickle. A file at `path` stays whole until the new one is.
 
     Args:
-        data: Nested dicts, lists and tuples. Leaves are `Compressed`, tensors and NumPy arrays (kept
-            exactly), numbers, strings, bytes and None. Keys are strings or integers.
+        data: Nested dicts, lists, tuples and sets. Leaves are `Compressed`, tensors and NumPy arrays (kept
+            exactly), numbers, strings, bytes and None. Keys are those plain values, or tuples of them.
         path: Where to write.
     """
     with replacing(_path(path, "save(data, path)")) as draft, draft.open("wb") as file:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comet.codec.compressed import MAX_DIMENSIONS
+from comet.codec.byte_form import MAX_DIMENSIONS
 from comet.files.schema import DTYPES
 
 Array = np.ndarray[Any, Any]

@@ -9,6 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def file_named(name: str | os.PathLike[str]) -> Path:
+    """A Path forgets the slash that says that a name is a folder's."""
+    if os.path.basename(name) in ("", "."):
+        raise IsADirectoryError(
+            errno.EISDIR, "is a directory's name, and a file's is needed", os.fspath(name)
+        )
+    return Path(name)
+
+
 def check_target(path: Path, *, overwrite: bool) -> None:
     """Raises what writing to `path` is sure to raise, so that a caller can ask before long work."""
     if path.is_dir():
@@ -21,7 +30,7 @@ def check_target(path: Path, *, overwrite: bool) -> None:
         raise FileNotFoundError(errno.ENOENT, "its directory does not exist", str(path))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -49,7 +58,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
         draft.touch(0o600 if replaces else 0o666, exist_ok=False)
         mode = stat.S_IMODE((target if replaces else draft).stat().st_mode)
         yield draft
-        _sync(draft)
+        sync(draft)
         if stat.S_IMODE(draft.stat().st_mode) != mode:
             draft.chmod(mode)
         _publish(draft, target, overwrite)
@@ -60,7 +69,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     finally:
         draft.unlink(missing_ok=True)
     try:
-        _sync(target.parent)
+        sync(target.parent)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):  # not every directory allows it
             raise

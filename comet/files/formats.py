@@ -7,10 +7,12 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from comet.codec import compressed
+from comet.codec import byte_form
+from comet.codec.compressed import Compressed
 from comet.errors import CorruptDataError
 from comet.files import numpy_files, raw, reader, schema, torch_files, writer
 from comet.files.arrays import check_plain
@@ -20,13 +22,15 @@ from comet.files.tree import TENSORS, decoded_bytes, describe, identity, leaves
 
 _SUFFIXES = {f".{name}": name for name in ("cmz", "npy", "npz", "safetensors", "pt")}
 _SUFFIXES |= {".pth": "pt", ".ckpt": "pt"} | dict.fromkeys(raw.SUFFIXES, "raw")
+OF_TENSORS = ("npy", "npz", "safetensors", "pt")
+AMBIGUOUS = (".bin", ".dat", ".out")
 _LEGACY_PT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
 def _read_cmz(path: Path) -> Document:
     with path.open("rb") as file:
-        if file.peek(4)[:4] == compressed.MAGIC:  # what `Compressed.to_bytes` gave, written as it is
-            return Document(compressed.Compressed.from_bytes(file.read()), {})
+        if file.peek(4)[:4] == byte_form.MAGIC:  # what `Compressed.to_bytes` gave, written as it is
+            return Document(Compressed.from_bytes(file.read()), {})
         return reader.read(file)
 
 
@@ -61,7 +65,7 @@ def format_of(path: Path) -> str | None:
         raise OSError(errno.EINVAL, "is a directory" if path.is_dir() else "is not a regular file", str(path))
     with path.open("rb") as file:
         front = file.read(10)
-    if front.startswith((schema.MAGIC, compressed.MAGIC)):
+    if front.startswith((schema.MAGIC, byte_form.MAGIC)):
         return "cmz"
     if front.startswith(b"\x93NUMPY"):
         return "npy"
@@ -72,6 +76,39 @@ def format_of(path: Path) -> str | None:
     if front[8:] == b'{"' and int.from_bytes(front[:8], "little") < path.stat().st_size:
         return "safetensors"
     return format_named(path)
+
+
+def with_source(notes: dict[str, Any], path: Path, dtype: raw.RawType | None) -> dict[str, Any]:
+    """The notes for a file's compressed form, which say what kind of file it was."""
+    if (kind := format_of(path) or "raw") == "cmz":
+        return {name: note for name, note in notes.items() if name != "in_folder"}
+    source = {"format": kind, "suffix": path.suffix.lower()}
+    return notes | source | ({"big_endian": True} if dtype and dtype.big_endian else {})
+
+
+def format_to_restore(path: Path, notes: dict[str, Any]) -> str | None:
+    """The format that a file had, if its name ends as it did or could mean several. A .npy file has nothing
+    but its values, so an ambiguous name asks for those.
+    """
+    had, suffix = notes.get("format"), path.suffix.lower()
+    if had in (*OF_TENSORS, "raw") and (
+        suffix == notes.get("suffix") or (suffix in AMBIGUOUS and had != "npy")
+    ):
+        return str(had)
+    return format_named(path)
+
+
+def stands_for_a_file(path: Path) -> bool:
+    """Whether a file in a folder is the compressed form of the one whose name it extends by `.cmz`."""
+    if path.suffix != ".cmz" or path.stem in (".", ".."):
+        return False
+    with path.open("rb") as file:
+        if file.read(len(byte_form.MAGIC)) == byte_form.MAGIC:
+            return False
+        try:
+            return reader.read_notes(file).get("in_folder") is True
+        except CorruptDataError as error:
+            raise CorruptDataError(f"{path}: {error}") from None
 
 
 def _members(path: Path) -> list[zipfile.ZipInfo]:

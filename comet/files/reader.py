@@ -2,14 +2,17 @@
 
 import os
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Container
+from contextlib import suppress
 from math import prod
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from comet.codec.compressed import MAX_DIMENSIONS, Compressed
+from comet.codec.byte_form import MAX_DIMENSIONS
+from comet.codec.compressed import Compressed
 from comet.errors import CorruptDataError
 from comet.files import schema
 from comet.files.arrays import bytes_of
@@ -17,6 +20,8 @@ from comet.files.schema import CHECKSUM, COUNT, HEADER, Document, Tag
 
 _BLOCK = 1 << 20
 _CONSTANTS: dict[int, bool | None] = {Tag.NONE: None, Tag.FALSE: False, Tag.TRUE: True}
+_SEQUENCES: dict[int, Any] = {Tag.LIST: list, Tag.TUPLE: tuple, Tag.SIZE: torch.Size}
+_MAPPINGS: dict[int, Any] = {Tag.DICT: dict, Tag.ORDERED_DICT: OrderedDict, Tag.COUNTER: Counter}
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -34,8 +39,9 @@ def _numpy_dtype(name: str) -> "np.dtype[Any]":
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self.file = file
+    def __init__(self, file: BinaryIO, size: int, version: int) -> None:
+        self.file, self.version = file, version
+        self.other_keys = 0
         self.left = size
         self.items = 2  # the notes and the tree
         self.tensors = 0
@@ -75,35 +81,69 @@ class _Reader:
                 return self.take(self.count()).decode("utf-8", "surrogatepass")
             except UnicodeDecodeError:
                 raise CorruptDataError("a string is not UTF-8") from None
-        if Tag.LIST <= tag <= Tag.ORDERED_DICT:
+        _require(tag <= (Tag.REPEAT if self.version == 1 else Tag.DEVICE), f"an item's tag is unknown: {tag}")
+        if tag in _SEQUENCES or tag in _MAPPINGS or tag == Tag.SET:
             return self.container(tag, depth + 1, name_bytes)
-        _require(tag <= Tag.REPEAT, f"an item's tag is unknown: {tag}")
-        return self.tensor(tag)
+        return self.tensor(tag) if tag <= Tag.REPEAT else self.value(tag, self.take(self.count()))
+
+    @staticmethod
+    def value(tag: int, data: bytes) -> Any:
+        if tag == Tag.BYTEARRAY:
+            return bytearray(data)
+        if tag == Tag.COMPLEX:
+            _require(len(data) == schema.COMPLEX.size, "a complex number is not two floats")
+            return complex(*schema.COMPLEX.unpack(data))
+        name = data[:64].decode("latin-1")
+        if tag == Tag.DTYPE:
+            _require(name in schema.DTYPES, f"a dtype is unknown: {name!r}")
+            return schema.DTYPES[name]
+        with suppress(RuntimeError, ValueError):
+            if str(device := torch.device(name)) == name:
+                return device
+        raise CorruptDataError(f"a device is unknown: {name!r}")
+
+    def key(self, depth: int, others: Container[Any]) -> Any:
+        if not schema.is_plain_key(key := self.item(depth)):
+            self.other_keys += 1
+            _require(
+                self.version > 1 and schema.is_key(key), "a key is of a type or a size that keys cannot have"
+            )
+            _require(
+                self.other_keys <= schema.MAX_OTHER_KEYS,
+                f"the keys are past the limit of {schema.MAX_OTHER_KEYS}",
+            )
+        _require(key not in others, "a dict or a set has a key twice")
+        return key
 
     def container(self, tag: int, depth: int, name_bytes: int) -> Any:
         _require(depth <= schema.MAX_DEPTH, f"the items are nested past the limit of {schema.MAX_DEPTH}")
         count = self.count()
-        self.items += count if tag <= Tag.TUPLE else 2 * count + (tag == Tag.ORDERED_DICT)
+        self.items += 2 * count + (tag == Tag.ORDERED_DICT) if tag in _MAPPINGS else count
         _require(self.items <= schema.MAX_ITEMS, f"the items are past the limit of {schema.MAX_ITEMS}")
-        if tag <= Tag.TUPLE:
+        if tag in _SEQUENCES:
             values = [self.item(depth, name_bytes) for _ in range(count)]
-            return values if tag == Tag.LIST else tuple(values)
-        mapping: dict[Any, Any] = {} if tag == Tag.DICT else OrderedDict()
+            fits = tag != Tag.SIZE or all(
+                type(size) is int and size in schema.INTEGER_KEYS for size in values
+            )
+            _require(fits, "a size holds something else than integers of 64 bits")
+            return _SEQUENCES[tag](values)
+        if tag == Tag.SET:
+            members: set[Any] = set()
+            for _ in range(count):
+                members.add(self.key(depth, members))
+            return members
+        mapping = _MAPPINGS[tag]()
         for _ in range(count):
-            key, length = self.item(depth), name_bytes
+            key, length = self.key(depth, mapping), name_bytes
             if isinstance(key, str):
                 length += len(key.encode("utf-8", "surrogatepass"))
                 _require(
                     length <= schema.MAX_NAME_BYTES,
                     f"a name is past the limit of {schema.MAX_NAME_BYTES} bytes",
                 )
-            else:
-                fits = isinstance(key, int) and key in schema.INTEGER_KEYS
-                _require(fits, "a key is neither a string nor an integer of 64 bits")
-            _require(key not in mapping, "a dict has a key twice")
             mapping[key] = self.item(depth, length)
         if tag == Tag.ORDERED_DICT and (metadata := self.item(depth, name_bytes)) is not None:
-            mapping._metadata = metadata  # type: ignore[attr-defined]
+            mapping._metadata = metadata
         return mapping
 
     def tensor(self, tag: int) -> Any:
@@ -145,8 +185,8 @@ class _Reader:
         return result
 
 
-def _check_frame(file: BinaryIO) -> int:
-    """Checks the header and the checksum, and returns the size of what lies between them."""
+def _open(file: BinaryIO) -> tuple[_Reader, dict[str, Any]]:
+    """Checks the header and the checksum, and reads the notes."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     front = file.read(HEADER.size)
@@ -164,14 +204,18 @@ def _check_frame(file: BinaryIO) -> int:
     for start in range(0, body, _BLOCK):
         checksum = zlib.crc32(file.read(min(_BLOCK, body - start)), checksum)
     _require(file.read() == CHECKSUM.pack(checksum), "the checksum does not match: the file is damaged")
-    return body
+    file.seek(HEADER.size)
+    notes = (reader := _Reader(file, body, version)).item()
+    _require(isinstance(notes, dict), "the file's notes are not a dict")
+    return reader, notes
+
+
+def read_notes(file: BinaryIO) -> dict[str, Any]:
+    return _open(file)[1]
 
 
 def read(file: BinaryIO) -> Document:
-    reader = _Reader(file, _check_frame(file))
-    file.seek(HEADER.size)
-    notes = reader.item()
-    _require(isinstance(notes, dict), "the file's notes are not a dict")
+    reader, notes = _open(file)
     tree = reader.item()
     _require(reader.left == 0, "the file has bytes after its last item")
     return Document(tree, notes)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 MAGIC = b"\x89CMZ"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<4sHHQ")  # magic, version, 0, the file's size
 CHECKSUM = struct.Struct("<I")
 COUNT = struct.Struct("<Q")
 FLOAT = struct.Struct("<d")
+COMPLEX = struct.Struct("<2d")
 
 MAX_DEPTH = 64
 MAX_ITEMS = 2**22
@@ -20,6 +21,7 @@ MAX_TENSORS = 2**20
 MAX_NAME_BYTES = 1024  # of the string keys on the way to an item, together
 MAX_INTEGER_BYTES = 1024
 INTEGER_KEYS = range(-(2**63), 2**63)  # larger ones could be made to share a hash
+MAX_OTHER_KEYS = 2**14  # in a file, that are neither strings nor integers, and so could be made to
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
@@ -49,10 +51,28 @@ class Tag(IntEnum):
     ARRAY = 12
     COMPRESSED = 13
     REPEAT = 14
+    COUNTER = 15  # this and those after it are new in version 2
+    SET = 16
+    SIZE = 17
+    BYTEARRAY = 18
+    COMPLEX = 19
+    DTYPE = 20
+    DEVICE = 21
+
+
+def is_plain_key(key: object) -> bool:
+    """Version 1 has no others."""
+    return isinstance(key, str) or (isinstance(key, int) and key in INTEGER_KEYS)
+
+
+def is_key(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(map(is_key, key))
+    return is_plain_key(key) or key is None or isinstance(key, float | bytes)
 
 
 class Document(NamedTuple):
     """What a file of any format holds."""
 
     tree: Any
-    notes: dict[str, Any]  # "safetensors": that format's metadata; "options": those of `cometz compress`
+    notes: dict[str, Any]  # docs/format.md lists them

@@ -1,11 +1,11 @@
 """Nested dicts, lists and tuples, and the names of their leaves."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Size, Tensor
 
 from comet.codec.compressed import Compressed
 from comet.files.schema import MAX_DEPTH, MAX_ITEMS
@@ -74,8 +74,9 @@ def map_tensors(tree: Any, convert: Callable[[Keys, Any], Any]) -> Any:
                 ordered._metadata = item._metadata  # type: ignore[attr-defined]
             return ordered
         if isinstance(item, dict):
-            return {key: rebuild(value) for key, value in item.items()}
-        if isinstance(item, list | tuple):
+            plain = {key: rebuild(value) for key, value in item.items()}
+            return Counter(plain) if isinstance(item, Counter) else plain
+        if isinstance(item, list | tuple) and not isinstance(item, Size):
             return (list if isinstance(item, list) else tuple)(map(rebuild, item))
         return done[identity(item)] if isinstance(item, TENSORS) else item
 

@@ -1,7 +1,7 @@
 """Writes a .cmz file. It refuses whatever the reader would, so every file that it finishes opens."""
 
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from typing import Any, BinaryIO
 
@@ -25,7 +25,9 @@ class _Writer:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.checksum = 0
+        self.version = 1  # the earliest that holds all so far
         self.items = 0
+        self.other_keys = 0
         self.tensors = 0
         self.numbers: dict[Hashable, int] = {}
 
@@ -35,6 +37,7 @@ class _Writer:
             self.checksum = zlib.crc32(part, self.checksum)
 
     def counted(self, tag: Tag, count: int) -> None:
+        self.version = 2 if tag > Tag.REPEAT else self.version
         self.put(bytes([tag]) + COUNT.pack(count))
 
     def sized(self, tag: Tag, data: bytes) -> None:
@@ -45,7 +48,7 @@ class _Writer:
         self.items += 1
         if self.items > schema.MAX_ITEMS:
             raise ValueError(f"the data has more than {schema.MAX_ITEMS} items, which is the limit")
-        if isinstance(item, dict | list | tuple):
+        if isinstance(item, dict | list | tuple | set):
             self.container(item, keys, name_bytes)
         elif isinstance(item, TENSORS):
             self.tensor(item, keys)
@@ -68,38 +71,69 @@ class _Writer:
             self.put(bytes([Tag.FLOAT]) + schema.FLOAT.pack(item))
         elif isinstance(item, str):
             self.sized(Tag.STRING, _encoded(item))
-        elif isinstance(item, bytes):
-            self.sized(Tag.BYTES, item)
+        elif isinstance(item, bytes | bytearray):
+            self.sized(Tag.BYTES if isinstance(item, bytes) else Tag.BYTEARRAY, bytes(item))
+        elif isinstance(item, complex):
+            self.sized(Tag.COMPLEX, schema.COMPLEX.pack(item.real, item.imag))
+        elif isinstance(item, torch.dtype) and item in DTYPE_NAMES:
+            self.sized(Tag.DTYPE, DTYPE_NAMES[item].encode())
+        elif isinstance(item, torch.device):
+            self.sized(Tag.DEVICE, str(item).encode())
         else:
             raise TypeError(
                 f"{describe(keys)} is of type {type(item).__name__}, and a .cmz file holds dicts, lists, "
-                "tuples, tensors, arrays, Compressed, numbers, strings, bytes and None"
+                "tuples, sets, tensors, arrays, Compressed, numbers, strings, bytes, dtypes, devices and None"
             )
 
     def container(self, item: Any, keys: Keys, name_bytes: int) -> None:
         if len(keys) >= schema.MAX_DEPTH:
             raise ValueError(f"the data contains itself, or is nested past the limit of {schema.MAX_DEPTH}")
+        if isinstance(item, set):
+            self.counted(Tag.SET, len(item))
+            for member in sorted(item, key=repr):
+                self.key(member, keys)
+            return
         if not isinstance(item, dict):
-            self.counted(Tag.LIST if isinstance(item, list) else Tag.TUPLE, len(item))
+            tag = (
+                Tag.LIST
+                if isinstance(item, list)
+                else Tag.SIZE
+                if isinstance(item, torch.Size)
+                else Tag.TUPLE
+            )
+            self.counted(tag, len(item))
             for index, value in enumerate(item):
                 self.item(value, (*keys, index), name_bytes)
             return
-        self.counted(Tag.ORDERED_DICT if isinstance(item, OrderedDict) else Tag.DICT, len(item))
+        tag = Tag.COUNTER if isinstance(item, Counter) else Tag.DICT
+        self.counted(Tag.ORDERED_DICT if isinstance(item, OrderedDict) else tag, len(item))
         for key, value in item.items():
-            if not isinstance(key, str | int | np.integer):
-                kind = type(key).__name__
-                raise TypeError(f"{describe(keys)} has a key of type {kind}: use strings or integers")
-            if not isinstance(key, str) and int(key) not in schema.INTEGER_KEYS:
-                raise ValueError(f"{describe(keys)} has an integer key past the limit of 64 bits")
             length = name_bytes + (len(_encoded(key)) if isinstance(key, str) else 0)
             if length > schema.MAX_NAME_BYTES:
                 raise ValueError(
                     f"the name {describe((*keys, key))} is past the limit of {schema.MAX_NAME_BYTES} bytes"
                 )
-            self.item(key)
+            self.key(key, keys)
             self.item(value, (*keys, key), length)
         if isinstance(item, OrderedDict):  # load_state_dict reads each module's version from there
             self.item(getattr(item, "_metadata", None), (*keys, "_metadata"), name_bytes)
+
+    def key(self, key: Any, keys: Keys) -> None:
+        key = int(key) if isinstance(key, np.integer) else key
+        if not schema.is_plain_key(key):
+            if isinstance(key, int):
+                raise ValueError(f"{describe(keys)} has an integer key past the limit of 64 bits")
+            if not schema.is_key(key):
+                kind = type(key).__name__
+                raise TypeError(
+                    f"{describe(keys)} has a key of type {kind}: use strings, numbers or tuples of those"
+                )
+            self.version, self.other_keys = 2, self.other_keys + 1
+            if self.other_keys > schema.MAX_OTHER_KEYS:
+                raise ValueError(
+                    f"the data has more than {schema.MAX_OTHER_KEYS} keys besides strings and integers"
+                )
+        self.item(key, (*keys, key))
 
     def tensor(self, item: "Tensor | Array | Compressed", keys: Keys) -> None:
         self.tensors += 1
@@ -112,6 +146,7 @@ class _Writer:
             return
         self.numbers[identity(item)] = len(self.numbers)
         if isinstance(item, Compressed):
+            self.version = max(self.version, item._parts.version)
             self.sized(Tag.COMPRESSED, item.to_bytes())
         elif isinstance(item, Tensor):
             layout = Layout.of(item)
@@ -137,7 +172,7 @@ def write(document: Document, file: BinaryIO) -> None:
     writer = _Writer(file)
     writer.item(document.notes)
     writer.item(document.tree)
-    header = schema.HEADER.pack(schema.MAGIC, schema.VERSION, 0, file.tell() + schema.CHECKSUM.size)
+    header = schema.HEADER.pack(schema.MAGIC, writer.version, 0, file.tell() + schema.CHECKSUM.size)
     file.write(schema.CHECKSUM.pack(writer.checksum))
     file.seek(0)
     file.write(header)

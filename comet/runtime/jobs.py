@@ -124,7 +124,8 @@ def direct_job(buffer: Buffer, bitpacks: bool, /) -> Job | None:
     ):
         return None
     job = job_for(buffer, next(iter(streams)), bitpacks)
-    # These two need something of their saves: cross-entropy's shortcut, and the plane that indices point into.
+    # These two need something of their saves: cross-entropy's shortcut, and the plane that indices point
+    # into.
     needs_more = job.transform is Transform.PROBABILITIES or (
         isinstance(lossless, Integers) and lossless.window
     )

@@ -111,7 +111,7 @@ class Compressed(Stream):
         mapping: _native.Mapping | None = None,
         magnitudes: bool = False,
     ) -> Tensor:
-        """A new dense tensor. Without a `mapping` it has the stream's own values, which must be of its dtype."""
+        """A new dense tensor. Without a `mapping` it has the stream's values, which must be of its dtype."""
         if self._shared.holders and self._shared.keeps_origins is None:
             self._shared.clear(spare_lasting=True)
         job, probed = self.job, self.probed

@@ -108,7 +108,7 @@ def test_blocks_of_every_size_of_residual(device, predictor, offset):
 def test_a_large_stream_keeps_none_of_its_scratch(device, monkeypatch):
     monkeypatch.setattr("comet.codec.engine._FRESH_BYTES", 0)
     packed, _ = round_trip(torch.randn(8 * CHUNK, device=device), 0.5)
-    assert packed._stream.untyped_storage().nbytes() < packed.nbytes
+    assert packed._parts.stream.untyped_storage().nbytes() < packed.nbytes
 
 
 def test_chunks_unlike_the_sample_and_huge_residuals(device):

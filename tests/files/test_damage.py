@@ -84,3 +84,23 @@ def exact(tag, dtype, shape, order, data):
 def test_false_contents_under_a_valid_checksum(item, cause):
     with pytest.raises(comet.CorruptDataError, match=cause):
         reader.read(io.BytesIO(framed(counted(9, 0) + item)))
+
+
+@pytest.mark.parametrize(
+    ("item", "cause"),
+    [
+        (b"\x16", "tag is unknown"),
+        (counted(16, 1) + counted(7, 0), "key"),
+        (counted(16, 1) + counted(8, 1) + counted(16, 0), "key"),
+        (counted(16, 2) + b"\0\0", "twice"),
+        (counted(7, 2**14 + 1) + (counted(16, 1) + b"\0") * (2**14 + 1), "limit of 16384"),
+        (counted(17, 1) + b"\0", "size holds"),
+        (run(19, bytes(8)), "complex"),
+        (run(20, b"qint8"), "dtype"),
+        (run(21, b"cuda:x"), "device"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_false_contents_of_version_2(item, cause):
+    with pytest.raises(comet.CorruptDataError, match=cause):
+        reader.read(io.BytesIO(framed(counted(9, 0) + item, version=2)))

@@ -83,8 +83,8 @@ def test_an_optimizer_resumes(reloaded):
 
 
 def test_relatives_of_the_plain_types_become_those(reloaded):
-    data = defaultdict(int, {np.int64(3): [np.float32(0.5), np.bool_(True), torch.Size([2]), np.str_("a")]})
-    assert_same(reloaded(data), {3: [0.5, True, (2,), "a"]})
+    data = defaultdict(int, {np.int64(3): [np.float32(0.5), np.bool_(True), np.str_("a")]})
+    assert_same(reloaded(data), {3: [0.5, True, "a"]})
 
 
 def nested(depth):
@@ -105,12 +105,13 @@ def test_data_at_the_limits(reloaded):
 @pytest.mark.parametrize(
     ("make", "error", "cause"),
     [
-        (lambda: {"a": [{1, 2}]}, TypeError, "'a.0' is of type set"),
+        (lambda: {"a": [range(2)]}, TypeError, "'a.0' is of type range"),
         (lambda: torch.nn.ReLU(), TypeError, "ReLU"),
-        (lambda: [1j], TypeError, "complex"),
+        (lambda: [torch.qint8], TypeError, "dtype"),
         (lambda: np.longdouble(1), TypeError, "longdouble"),
-        (lambda: {(1, 2): 0}, TypeError, "key of type tuple"),
-        (lambda: {"a": {None: 0}}, TypeError, "'a' has a key of type NoneType"),
+        (lambda: {(1, 2j): 0}, TypeError, "key of type tuple"),
+        (lambda: {"a": {frozenset()}}, TypeError, "'a' has a key of type frozenset"),
+        (lambda: {number / 2 for number in range(2**14 + 1)}, ValueError, "more than 16384 keys"),
         (lambda: {2**63: 0}, ValueError, "64 bits"),
         (lambda: 2 ** (8 * 1024 - 1), ValueError, "1024 bytes"),
         (lambda: {"k" * 1000: OrderedDict({"é" * 13: 0})}, ValueError, "name.*1024 bytes"),

@@ -8,7 +8,7 @@ import json
 import math
 import struct
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +80,15 @@ def cases():
     yield "scalar", torch.tensor(-0.0), {"abs_error": 1}
     yield "empty", torch.empty(3, 0, 2), {"abs_error": 1}
 
+    # These need version 2.
+    for dtype in DTYPES:
+        x = noise(20, 24).cumsum(0).cumsum(1).to(dtype)
+        x[:3], x[8:, 5:7], x[19, 7:], x[5, 5] = math.nan, -math.inf, torch.finfo(dtype).max, -999
+        yield f"missing-{name_of(dtype)}", x.T, {"abs_error": 0.1, "fill": -999}
+    coarse = noise(2, 1000).sign() + 0.05 * noise(2, 1000)
+    yield "lossless-bfloat16", coarse.bfloat16(), {"abs_error": 0}
+    yield "lossless-float16", coarse[0].half(), {"abs_error": 0, "coder": "bitpack"}
+
 
 def plain_tree():
     """Every tag of a .cmz file, but for the compressed tensor."""
@@ -105,6 +114,17 @@ def plain_tree():
     }
 
 
+def later_tree():
+    """What version 2 of a .cmz file adds."""
+    return {
+        "counter": Counter({30: 1, 4.5: 2}),
+        "set": {1, "a", (2, None)},
+        "keys": {None: 0, 0.5: 1, b"b": 2, ("layer", (3,)): 3},
+        "size": torch.Size([2, 3]),
+        "values": [bytearray(b"ab"), 1 - 2j, torch.bfloat16, torch.device("cuda:1")],
+    }
+
+
 def unsigned(tensor):
     """As the reference decoder gives values."""
     return bits(tensor.cpu()).numpy().view(f"<u{tensor.element_size()}")
@@ -123,10 +143,10 @@ def sealed(data):
     return bytes(data[:-4]) + struct.pack("<I", zlib.crc32(data[:-4]))
 
 
-def framed(items):
+def framed(items, version=1):
     """A .cmz file around the bytes of its items."""
     return (
-        struct.pack("<4sHHQ", b"\x89CMZ", 1, 0, len(items) + 20)
+        struct.pack("<4sHHQ", b"\x89CMZ", version, 0, len(items) + 20)
         + items
         + struct.pack("<I", zlib.crc32(items))
     )
@@ -145,6 +165,9 @@ def add_golden_files():
     if not (GOLDEN / "every-tag.cmz").exists():
         packed = comet.Compressed.from_bytes(golden("transposed"))
         comet.save({"plain": plain_tree(), "packed": [packed, packed]}, GOLDEN / "every-tag.cmz")
+    if not (GOLDEN / "version-2.cmz").exists():
+        packed = comet.Compressed.from_bytes(golden("missing-float32"))
+        comet.save({"later": later_tree(), "packed": packed}, GOLDEN / "version-2.cmz")
 
 
 if __name__ == "__main__":

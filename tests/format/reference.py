@@ -5,7 +5,7 @@ Values come back as unsigned integers with their bits, since NumPy has no bfloat
 
 import struct
 import zlib
-from collections import OrderedDict, namedtuple
+from collections import Counter, OrderedDict, namedtuple
 from math import prod
 
 import numpy as np
@@ -17,7 +17,7 @@ Header = namedtuple(
     "dtype mode predictor width bias chunk_log2 patience reserved",
 )
 HEADER = struct.Struct("<7Q2diI8B")
-STORED = ["<u4", "<u2", "<u2", "<u8"]
+STORED = ["<u4", "<u2", "<u2", "<u8", None, "<u2", None, "<u8"]
 TINY = [2.0**-149, 2.0**-24, 2.0**-133, 2.0**-1074]
 KINDS = ["constant", "raw", "bitpack", "huffman"]
 
@@ -176,6 +176,8 @@ class Stream:
     @np.errstate(all="ignore")
     def dequantize(self, code, index, chunk):
         header, real = self.header, self.steps.dtype.type
+        if header.mode == 6:
+            return code.astype(STORED[header.dtype])
         step = self.steps[index // header.step_inner % header.step_count]
         u = dither(header.seed, chunk, len(code)).astype(real)
         if header.mode == 0:
@@ -198,19 +200,32 @@ def arranged(values, shape, order):
     return values.reshape([shape[dim] for dim in order]).transpose(np.argsort(order))
 
 
+ByteForm = namedtuple("ByteForm", "shape strides order stream fills runs")
+
+
 def split_byte_form(data):
-    """The shape, the strides, the order and the stream's bytes."""
-    assert data[:6] == b"\x89CMT\1\0" and data[-4:] == struct.pack("<I", zlib.crc32(data[:-4]))
-    cursor = Cursor(data, 6)
-    rank = cursor.number(2)
+    assert data[:4] == b"\x89CMT" and data[-4:] == struct.pack("<I", zlib.crc32(data[:-4]))
+    cursor = Cursor(data, 4)
+    version, rank = cursor.number(2), cursor.number(2)
     shape, strides, order = (cursor.array(dtype, rank).tolist() for dtype in ("<u8", "<u8", "u1"))
     cursor.pad(8)
-    return shape, strides, order, data[cursor.at : -4]
+    fills = cursor.array("<u8", cursor.array("<u4", 2).tolist()[1]) if version == 2 else []
+    stream, *runs = (cursor.take(Cursor(data, cursor.at).number(8)) for _ in range(1 + len(fills)))
+    assert cursor.at == len(data) - 4
+    return ByteForm(shape, strides, order, stream, fills, runs)
 
 
 def decode(data):
-    shape, _, order, stream = split_byte_form(data)
-    return arranged(Stream(stream).values(), shape, order)
+    form = split_byte_form(data)
+    stream = Stream(form.stream)
+    values = stream.values()
+    if stream.header.dtype == 5:
+        turned = values ^ 0x8000
+        values = turned >> 1 | turned << 15
+    for fill, runs in zip(form.fills, form.runs, strict=True):
+        edges = np.sort(Stream(runs).values().cumsum().view("<i8"))
+        values[np.searchsorted(edges, np.arange(len(values)), "right") % 2 == 1] = fill.astype(values.dtype)
+    return arranged(values, form.shape, form.order)
 
 
 Exact = namedtuple("Exact", "dtype values")
@@ -246,6 +261,21 @@ def read_item(cursor, tensors):
         if tag == 10:
             mapping._metadata = read_item(cursor, tensors)
         return mapping
+    if tag == 15:
+        return Counter(
+            {read_item(cursor, tensors): read_item(cursor, tensors) for _ in range(cursor.number(8))}
+        )
+    if tag in (16, 17):
+        return (set if tag == 16 else tuple)(read_item(cursor, tensors) for _ in range(cursor.number(8)))
+    if tag >= 18:
+        run = cursor.run()
+        return (
+            bytearray(run)
+            if tag == 18
+            else complex(*struct.unpack("<2d", run))
+            if tag == 19
+            else run.decode()
+        )
     if tag == 14:
         return tensors[cursor.number(8)]
     if tag == 13:
@@ -260,7 +290,7 @@ def read_item(cursor, tensors):
 
 def read_cmz(data):
     """The notes and the data, with compressed tensors decoded."""
-    assert data[:16] == b"\x89CMZ\1\0\0\0" + struct.pack("<Q", len(data))
+    assert data[:16] in [b"\x89CMZ" + struct.pack("<HHQ", version, 0, len(data)) for version in (1, 2)]
     assert data[-4:] == struct.pack("<I", zlib.crc32(data[16:-4]))
     cursor, tensors = Cursor(data, 16), []
     result = read_item(cursor, tensors), read_item(cursor, tensors)

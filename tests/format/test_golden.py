@@ -27,7 +27,7 @@ def test_a_golden_stream_keeps_its_values(device, name):
 def test_the_golden_streams_cover_the_format():
     streams = [reference.Stream(reference.split_byte_form(golden(name))[3]) for name in DIGESTS]
     headers = [stream.header for stream in streams]
-    assert {(h.dtype, h.mode) for h in headers} == set(itertools.product(range(4), range(5)))
+    assert {(h.dtype, h.mode) for h in headers} == {*itertools.product(range(4), range(5)), (5, 6)}
     assert {h.predictor for h in headers} == set(range(5))
     assert {h.width for h in headers} == {0, 1, 2, 4, 8}
     assert any(h.bias for h in headers) and any(h.step_count > 1 < h.step_inner for h in headers)
@@ -69,13 +69,36 @@ def test_the_plain_reader_reads_the_golden_file():
         assert (dtype, values.tobytes()) == (name, bytes(expected["dtypes"][name].view(torch.uint8).tolist()))
 
 
+def test_the_golden_file_of_version_2_keeps_its_contents(tmp_path):
+    path, later = corpus.GOLDEN / "version-2.cmz", corpus.later_tree()
+    loaded = comet.load(path)
+    assert_same(loaded, {"later": later, "packed": comet.Compressed.from_bytes(golden("missing-float32"))})
+    comet.save(loaded, tmp_path / "again.cmz")
+    assert (tmp_path / "again.cmz").read_bytes() == path.read_bytes()
+    tree = reference.read_cmz(path.read_bytes())[1]
+    assert tree["later"] == later | {"values": [*later["values"][:2], "bfloat16", "cuda:1"]}
+    assert digest(tree["packed"]) == DIGESTS["missing-float32"].split()[-1]
+
+
+def test_version_2_is_written_only_where_it_is_needed(tmp_path):
+    later = {name for name in DIGESTS if golden(name)[4] == 2}
+    assert later == {name for name in DIGESTS if name.startswith(("missing-", "lossless-"))}
+    for item in [
+        *corpus.later_tree().values(),
+        comet.Compressed.from_bytes(golden("lossless-float16")),
+        {1: 2},
+    ]:
+        comet.save(item, tmp_path / "a.cmz")
+        assert (tmp_path / "a.cmz").read_bytes()[4] == (1 if item == {1: 2} else 2)
+
+
 def test_a_later_version_says_to_upgrade(tmp_path):
     data = bytearray(golden("scalar"))
-    data[4] = 2
-    with pytest.raises(comet.CorruptDataError, match=r"version 2.*upgrade"):
+    data[4] = 3
+    with pytest.raises(comet.CorruptDataError, match=r"version 3.*upgrade"):
         comet.Compressed.from_bytes(corpus.sealed(data))
     data = bytearray((corpus.GOLDEN / "every-tag.cmz").read_bytes())
-    data[4] = 2
+    data[4] = 3
     (tmp_path / "later.cmz").write_bytes(data)
-    with pytest.raises(comet.CorruptDataError, match=r"version 2.*upgrade"):
+    with pytest.raises(comet.CorruptDataError, match=r"version 3.*upgrade"):
         comet.load(tmp_path / "later.cmz")

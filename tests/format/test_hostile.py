@@ -6,19 +6,24 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 
 import comet
+from comet.codec import byte_form
+from comet.codec.engine import CpuEngine
+from comet.codec.recipe import Mode, Recipe
 from tests.format import corpus, reference
 from tests.format.corpus import golden, sealed, unsigned
 
 HUFFMAN, BITPACK, CHANNEL = "float32-nearest-None", "float32-nearest-zeros", "float32-unbiased-None"
+MISSING = "missing-float32"
 
 
 class Forgery:
     def __init__(self, name):
         self.data = bytearray(golden(name))
         self.stream = reference.Stream(reference.split_byte_form(golden(name))[3])
-        self.start = len(self.data) - 4 - self.stream.header.size
+        self.start = self.data.index(self.stream.data)
 
     def put(self, at, layout, *numbers):
         """`at` counts from the stream's start."""
@@ -129,6 +134,14 @@ def test_a_false_header(name, fields, cause):
         (HUFFMAN, lambda f: f.front(24, "<2Q", 1, 1), "strides"),
         (HUFFMAN, lambda f: f.front(40, "2B", 1, 1), "permutation"),
         (HUFFMAN, lambda f: f.front(40, "2B", 0, 2), "permutation"),
+        (MISSING, lambda f: f.front(4, "<H", 1), "length"),
+        (MISSING, lambda f: f.front(48, "<I", 6), "floating-point"),
+        (MISSING, lambda f: f.front(48, "<I", 3), "not the tensor's"),
+        ("lossless-bfloat16", lambda f: f.front(48, "<I", 0), "not the tensor's"),
+        (MISSING, lambda f: f.front(52, "<I", 9), "limit of 8"),
+        (MISSING, lambda f: f.front(52, "<I", 5), "stream"),
+        (MISSING, lambda f: f.header(size=2**62), "length"),
+        (MISSING, lambda f: f.put(f.stream.header.size + 80, "B", 6), "64-bit|size"),
     ],
 )
 def test_false_contents(name, forge, cause):
@@ -149,6 +162,17 @@ def test_extremes_that_no_encoder_writes(device, dtype, mode):
         forgery = Forgery(f"{dtype}-nearest-{'zeros' if dtype == 'float16' else 'None'}")
         forgery.header(mode=mode, origin=origin).put(88, "<d" if dtype == "float64" else "<f", step)
         assert_decodes_by_the_page(forgery, device)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[5], [-3, 10], [2**62, 2**62, 2**62, 2**62 + 7], [9, 0, 0, 4, -8, 10**6]]
+)
+def test_any_runs_decode_by_the_page(device, lengths):
+    parts = comet.Compressed.from_bytes(golden(MISSING))._parts
+    runs = CpuEngine().encode(torch.tensor(lengths), Recipe(Mode.INTEGER))
+    data = byte_form.write(parts._replace(missing=(parts.missing[0]._replace(runs=runs),)))
+    values = comet.decompress(comet.Compressed.from_bytes(data).to(device))
+    assert np.array_equal(unsigned(values), reference.decode(data))
 
 
 def test_random_forgeries(device):

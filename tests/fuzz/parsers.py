@@ -34,7 +34,9 @@ def check(data):
     try:
         if data.startswith(b"\x89CMT"):
             return byte_form(sealed(data))
-        once = rewritten(framed(data[16:-4]) if data.startswith(b"\x89CMZ") else data)
+        once = rewritten(
+            framed(data[16:-4], 1 + (data[4:5] != b"\1")) if data.startswith(b"\x89CMZ") else data
+        )
     except comet.CorruptDataError:
         return None
     assert rewritten(once) == once

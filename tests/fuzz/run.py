@@ -82,13 +82,14 @@ def build(quick):
 def seeds(target):
     byte_forms = [path.read_bytes() for path in sorted(corpus.GOLDEN.glob("*.cmt"))]
     if target == "parsers":
-        yield from (data for data in byte_forms if len(data) < 1000)
-        yield (corpus.GOLDEN / "every-tag.cmz").read_bytes()
-        for tree in corpus.plain_tree().values():
+        yield from (data for data in byte_forms if len(data) < 1500)
+        yield from (path.read_bytes() for path in sorted(corpus.GOLDEN.glob("*.cmz")))
+        for tree in (corpus.plain_tree() | corpus.later_tree()).values():
             writer.write(Document(tree, {}), file := io.BytesIO())
             yield file.getvalue()
         return
-    yield from (reference.split_byte_form(data)[3] for data in byte_forms)
+    for form in map(reference.split_byte_form, byte_forms):
+        yield from (form.stream, *form.runs)
     ramp = torch.arange(2100) % 7  # streams that have no byte form, and the same decoders
     yield CpuEngine().encode(ramp.float(), Recipe(Mode.GATE, thresholds=(1, 5))).numpy().tobytes()
     for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64):
