@@ -129,7 +129,9 @@ class _Compression:
         return Document(tree, notes | {"options": self._chosen} if len(self.bounds) > before else notes)
 
     def _tensor(self, name: str, tensor: Tensor, is_variance: bool) -> Any:
-        chosen: dict[str, Any] = self._chosen | ({"rounding": "nearest", "preserve": "sign"} if is_variance else {})
+        chosen: dict[str, Any] = self._chosen | (
+            {"rounding": "nearest", "preserve": "sign"} if is_variance else {}
+        )
         if "seed" in chosen:  # tensors with one seed would share their errors' pattern
             chosen["seed"] += len(self.bounds)
         packed = compress(tensor, **chosen)

@@ -81,7 +81,7 @@ def _by_row(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
     # No name says which saved tensor holds a norm's statistics, so σ is measured from the values.
     given |= {"group": 0, "training": True}
     arguments = tuple(given.get(name) for name in argument_names(*row))
-    required = requirement_for(RuleContext(*row, *kind, arguments=arguments))
+    required = requirement_for(RuleContext(row[0], row[1], *kind, arguments=arguments))
     if (
         isinstance(required, Values)
         and required.scales

@@ -47,8 +47,8 @@ class Hook(GraphModule):
         Module.__init__(self)  # compiled autograd looks for its parameters
         vars(self)["_make_graph"] = graph
 
-    @property
-    def graph(self) -> Graph:  # type: ignore[misc,override]
+    @property  # type: ignore[misc]
+    def graph(self) -> Graph:  # type: ignore[override]
         return vars(self)["_make_graph"]()  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
