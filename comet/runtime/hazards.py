@@ -19,6 +19,7 @@ from comet.planning.trace import consumer
 from comet.rules.requirements import Exact, Values
 from comet.rules.table import LOGARITHMS, MASKING, MIXING, REARRANGING, SAFE_BEFORE, SELECTING
 from comet.runtime.handle import Activation, Handle
+from comet.runtime.suspend import was_suspended_for
 from comet.runtime.tokens import compiled_call_of
 
 _PASSING_ON = internals.node_types(REARRANGING | MASKING)
@@ -95,10 +96,10 @@ def all_saved(node: Node) -> list[object]:
 
 
 def is_plain_graph(node: Node) -> bool:
-    """Whether the node is that of compiled code which keeps its tensors itself, under no hooks."""
+    """Whether the node is that of compiled code which keeps its tensors itself, against the user's wish."""
     if not internals.is_compiled(internals.function_of(node)) or compiled_call_of(node) is not None:
         return False
-    return any(type(saved) is Tensor for saved in all_saved(node))
+    return not was_suspended_for(node) and any(type(saved) is Tensor for saved in all_saved(node))
 
 
 def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:

@@ -35,6 +35,7 @@ def pack_in_backward(tensor: Tensor) -> Handle:
 
 class _Thread(threading.local):
     pack: Callable[[Tensor], Handle] = staticmethod(pack_in_backward)  # a GPU's backward thread has no region
+    suspended: tuple[range, ...] = ()  # the sequence numbers of the region's nodes within `comet.exact()`
 
 
 class Hook(GraphModule):
@@ -74,9 +75,10 @@ def active_region() -> Any:
 @contextmanager
 def leading_to(pack: Callable[[Tensor], Handle], hooks: tuple[PackHook, Hook]) -> Iterator[None]:
     thread = PackHook.thread
-    outer, thread.pack = thread.pack, pack
+    outer = thread.pack, thread.suspended
+    thread.pack, thread.suspended = pack, ()
     try:
         with saved_tensors_hooks(*hooks):
             yield
     finally:
-        thread.pack = outer
+        thread.pack, thread.suspended = outer

@@ -1,14 +1,16 @@
 """Suspends comet's saved-tensor hooks, since the transforms of torch.func cannot start under any."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from comet import internals
+from comet.runtime.hooks import PackHook
 
 
 class _OpByOp(TorchFunctionMode):
@@ -39,9 +41,17 @@ def hooks_suspended() -> Iterator[None]:
     if hooks is None or not getattr(hooks.pack_hook, "__module__", "").startswith("comet."):
         yield
         return
+    thread, first = PackHook.thread, internals.next_sequence_number()
+    earlier = thread.suspended
+    thread.suspended = (*earlier, range(first, sys.maxsize))
     hooks.__exit__()
     try:
         with _OpByOp(hooks):
             yield
     finally:
         hooks.__enter__()
+        thread.suspended = (*earlier, range(first, internals.next_sequence_number()))
+
+
+def was_suspended_for(node: Node) -> bool:
+    return any(internals.sequence_number(node) in numbers for numbers in PackHook.thread.suspended)

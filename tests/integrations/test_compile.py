@@ -234,7 +234,9 @@ def test_exact_within_a_compiled_block():
 
     (model, plain), x = twins(stack(Careful, 2)), torch.randn(128, 64)
     compressor = comet.attach(compile_blocks(model))
-    assert 0 < noise(gradient(model, x), gradient(plain, x)) < 0.05
+    with comet_warnings() as messages:
+        assert 0 < noise(gradient(model, x), gradient(plain, x)) < 0.05
+    assert not messages
     lossy = [site["module"] for site in large_sites(compressor) if site["form"] == "values"]
     assert {name.split(".")[1] for name in lossy} == {"second"}
     assert not traced_of_comet()
