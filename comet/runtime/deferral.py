@@ -143,6 +143,7 @@ class DeferringStorer(Storer):
             self.waiting[handle.number] = ref(handle)
         executor, ledger, account, device = self.executor, self._ledger, self.account, handles[0].device
         before, (consumers, views) = len(executor.sites), described(handles)
+        flights = device.window.added
         bitpacks = executor.bitpacks = ledger.bitpack_room > 0 and not self._is_eager
 
         # After a change in place to an origin, the tensor is stored itself.
@@ -159,7 +160,7 @@ class DeferringStorer(Storer):
         # A norm's input that the policy keeps exact also keeps the activation that shows its gate.
         kept = sum([handle.gate[1].nbytes for handle in handles if handle.gate is not None])
         recount = partial(_recount, ledger, ref(charge), sites, kept, device.offloads, bitpacks)
-        if device.is_gpu and device.window.flights:
+        if device.window.added > flights:
             charge.move(Pool.IN_FLIGHT, 2 * charge.size)
             ledger.expect(partial(recount, device.window.mark()))
         else:

@@ -171,10 +171,16 @@ class Gpu(Host):
         expected = job.front_bytes + int(_MARGIN * table.highest_rate * values.numel())
         with self.window.lock:
             self.window.advance(values.nbytes)
-            self._launch(stream, stream.launch, table, _size_class(expected), site)
+            self._launch(stream, stream.launch, table, _size_class(expected), site, False)
 
     def _launch(
-        self, stream: Stream, launch: Launch, table: _native.CachedTable, room: int, site: Site
+        self,
+        stream: Stream,
+        launch: Launch,
+        table: _native.CachedTable,
+        room: int,
+        site: Site,
+        is_retry: bool,
     ) -> None:
         if self._workspace.nbytes < (needed := _native.cuda_workspace_bytes(launch.job)):
             self._workspace = empty_bytes(needed, self.where)
@@ -189,7 +195,7 @@ class Gpu(Host):
             self._settle, weakref.ref(stream), receipt, room, table, used_table, site, launch.bound
         )
         wait = partial(self._wait, receipt)
-        self.window.add(Flight(partial(self._size_in, receipt), wait, finish, launch.values.nbytes))
+        self.window.add(Flight(partial(self._size_in, receipt), wait, finish, launch.values.nbytes, is_retry))
 
     def _size_in(self, receipt: int) -> int:
         """0 until the receipt has arrived."""
@@ -220,7 +226,7 @@ class Gpu(Host):
             same.observe(receipt, False)
             _record(site, 0, unit, bound)
             with self.active():
-                self._launch(stream, launch, same, exact, site)
+                self._launch(stream, launch, same, exact, site, True)
         elif size <= room:
             if self.offloads:
                 with self.active():

@@ -11,6 +11,7 @@ class Flight(NamedTuple):
     wait: Callable[[], None]
     finish: Callable[[], None]
     nbytes: int  # of device memory that is held until it arrives
+    is_retry: bool = False  # it holds what an earlier flight held
 
 
 class Window:
@@ -23,7 +24,8 @@ class Window:
 
     def __init__(self, capacity: int = 128 << 20) -> None:
         self.capacity = capacity
-        self.nbytes = 0
+        self.nbytes = self._retries = 0
+        self.added = 0  # the flights so far, which unlike their number in the air does not depend on timing
         self.flights: deque[Flight] = deque()
         self.lock = RLock()  # backward runs in other threads
 
@@ -31,6 +33,8 @@ class Window:
         with self.lock:
             self.flights.append(flight)
             self.nbytes += flight.nbytes
+            self._retries += flight.is_retry
+            self.added += not flight.is_retry
 
     def advance(self, room: int | None = None, until: Callable[[], bool] | None = None) -> None:
         """Finishes what has arrived. Waits until a flight of `room` bytes fits, and `until` that holds."""
@@ -43,13 +47,16 @@ class Window:
                     oldest.wait()
                 self.flights.popleft()
                 self.nbytes -= oldest.nbytes
+                self._retries -= oldest.is_retry
                 oldest.finish()
 
     def mark(self) -> Callable[[], None]:
-        """Returns a function that waits for the flights so far, and for no later one."""
+        """Returns a function that waits for the flights so far. It waits for later ones only if a stream has
+        to be encoded again, since its values are held until then.
+        """
         passed: list[bool] = []
         self.add(Flight(lambda: True, lambda: None, lambda: passed.append(True), 0))
-        return lambda: self.advance(until=lambda: bool(passed))
+        return lambda: self.advance(until=lambda: bool(passed) and not self._retries)
 
     def drain(self) -> None:
         self.advance(until=lambda: False)

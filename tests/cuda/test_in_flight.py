@@ -1,5 +1,7 @@
 """Streams that are written straight into their buffers, while their sizes are on the way to the host."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 import comet
 from comet import _native
 from comet.policies.base import Policy
+from comet.runtime.stored import Compressed
 from comet.runtime.window import Window
 from tests.cuda.test_launches import on_emulator
 from tests.emulator.late import LateDevice
@@ -172,3 +175,16 @@ def test_a_budget_counts_what_is_in_flight_and_does_not_depend_on_when_it_lands(
     prompt = run()
     late()
     assert torch.equal(run(), prompt)
+
+
+def test_a_charge_lands_only_once_its_stream_has_been_encoded_again(late):
+    """Until then the values are held. In the first step every stream is encoded twice."""
+    late()
+    model = Tower(3)
+    compressor = comet.attach(model, Policy(), budget=int(0.35 * plain_bytes(model, 64)))
+    loss = model(64)
+    compressor._steps.budget.ledger.land()
+    streams = [o for o in gc.get_referrers(Compressed) if type(o) is Compressed]
+    assert len(streams) > 3
+    assert all(stream.launch is None for stream in streams)
+    loss.backward()

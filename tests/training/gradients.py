@@ -10,6 +10,7 @@ from torch import nn
 import comet
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
+from comet.runtime.devices import Gpu
 from comet.runtime.stored import Compressed
 
 
@@ -75,7 +76,7 @@ def forms(report):
 
 
 def live_bytes():
-    """Of all the storages and streams that Python can see."""
+    """Of all the storages and streams that Python can see, without an emulated GPU's fixed buffers."""
     gc.collect()
     tensors = (
         o for o in gc.get_referrers(torch.Tensor) if type(o) is torch.Tensor and o.layout == torch.strided
@@ -84,4 +85,8 @@ def live_bytes():
     streams = sum(
         len(getattr(o, "on_cpu", b"")) for o in gc.get_referrers(Compressed) if type(o) is Compressed
     )
-    return streams + sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+    sizes = {storage._cdata: storage.nbytes() for storage in storages}
+    for gpu in (o for o in gc.get_referrers(Gpu) if type(o) is Gpu):
+        for tensor in (gpu._receipts, gpu._workspace):
+            sizes.pop(tensor.untyped_storage()._cdata, None)
+    return streams + sum(sizes.values())
