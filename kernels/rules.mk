@@ -4,7 +4,7 @@ KERNEL_ARCHITECTURES ?= 75 80 90
 KERNEL_CHECKS := $(foreach architecture,$(KERNEL_ARCHITECTURES),\
 	$(patsubst kernels/%.cu,build/kernels/sm_$(architecture)/%.cubin,$(wildcard kernels/*.cu)))
 
-.PHONY: check-kernels gpu-check
+.PHONY: check-kernels gpu-check gpu-rehearsal late-check
 
 # Compiles each kernel for each card. Any warning fails, and so does a spill or any other use of local memory.
 check-kernels: $(KERNEL_CHECKS)
@@ -19,3 +19,12 @@ build/kernels/%.cubin: kernels/$$(notdir $$*).cu $(wildcard kernels/*.cuh kernel
 # environment exists.
 gpu-check: $(DEV_READY)
 	$(PYTHON) bench/gpu_check.py
+
+gpu-rehearsal: $(DEV_READY) build
+	OMP_NUM_THREADS=1 $(PYTHON) bench/gpu_check.py --rehearse
+
+# The other files of tests/training train whole models for many steps, which takes the emulator hours.
+LATE_TESTS ?= allocator cached_tables chains closed_forms derived executor hazards hooks models report sharing tied
+late-check: $(DEV_READY)
+	OMP_NUM_THREADS=1 tests/emulator/run -m pytest -q -n 2 --dist worksteal --late \
+		$(LATE_TESTS:%=tests/training/test_%.py)
