@@ -10,13 +10,16 @@ export PYTHON
 TORCH ?= torch
 NATIVE = $(shell find src kernels tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format build gradient-sweep compile-check package-check
+.PHONY: demo test slow-check lint format build gradient-sweep compile-check package-check
 demo: $(RUN_READY) build
 	$(PYTHON) -m comet demo
 
 test: $(DEV_READY) build
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 2 --dist worksteal
 	OMP_NUM_THREADS=1 tests/emulator/run -m pytest -q -n 2 --dist worksteal tests/codec tests/cuda tests/format
+
+slow-check: $(DEV_READY) build
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(DEV_READY)
 	$(PYTHON) -m ruff check

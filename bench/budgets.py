@@ -35,7 +35,7 @@ def sweep(
     return found
 
 
-def draw(sweeps: Mapping[str, Sweep], device: str, path: Path) -> None:
+def draw(sweeps: Mapping[str, Sweep], setting: str, path: Path) -> None:
     figure = require("matplotlib.figure", "bench").Figure((5.5 * len(sweeps), 3.6), layout="constrained")
     panels = figure.subplots(1, len(sweeps), squeeze=False)[0]
     for axes, (title, found) in zip(panels, sweeps.items(), strict=True):
@@ -48,7 +48,7 @@ def draw(sweeps: Mapping[str, Sweep], device: str, path: Path) -> None:
             axes.plot(*points[name], style, label=name)
         axes.set(xscale="log", xlabel="activations held (MiB)", ylabel="step time, over plain training's")
         axes.xaxis.set_major_formatter("{x:.0f}")
-        axes.set_title(f"{title} in bfloat16, on {device}", fontsize=10)
+        axes.set_title(f"{title} {setting}", fontsize=10)
         axes.margins(0.1)
         axes.grid(color="0.92", which="both")
         axes.legend(frameon=False, fontsize=9)
@@ -75,7 +75,7 @@ def main(argv: list[str] | None = None) -> None:
     for name, workload in workloads.chosen(args).items():
         print(f"\n{name}, on {device_name(device)}\n")
         sweeps[name] = sweep(workload, args.shares, device, args.warmup, args.steps)
-    draw(sweeps, device_name(device), args.picture)
+    draw(sweeps, f"in {args.dtype}, on {device_name(device)}", args.picture)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def prepared(
     workload: Workload, method: Method, device: torch.device
 ) -> tuple[nn.Module, comet.ActivationCompressor | None]:
     """A copy of the model that has its gradients, and is set up for the method."""
-    model: nn.Module = copy.deepcopy(workload.model).to(device, torch.bfloat16).train()
+    model: nn.Module = copy.deepcopy(workload.model).to(device, workload.dtype).train()
     run_step(model, batch := workload.batch_on(device, 0))
     budget = None if method.share is None else int(method.share * run_step(model, batch).held)
     blocks = blocks_of(model)

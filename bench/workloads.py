@@ -1,8 +1,8 @@
-"""The models that the training benchmarks share, in bfloat16."""
+"""The models that the training benchmarks share."""
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +44,11 @@ class Workload:
     model: WithLoss  # which is copied for each run
     inputs: Callable[[int, int], tuple[Tensor, ...]]  # from a step's number and the batch's size
     batch: int
+    dtype: torch.dtype = torch.bfloat16
 
     def batch_on(self, device: torch.device, step: int) -> list[Tensor]:
         inputs = self.inputs(step, self.batch)
-        return [x.to(device, torch.bfloat16 if x.is_floating_point() else None) for x in inputs]
+        return [x.to(device, self.dtype if x.is_floating_point() else None) for x in inputs]
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -111,6 +112,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--images", type=Path, metavar="DIR", help="measure ResNet-50 on these, named like 002_shark.jpg"
     )
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16",
+        help="a CPU without bfloat16 instructions is much faster in float32 (default: %(default)s)",
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
@@ -119,4 +126,4 @@ def chosen(args: argparse.Namespace) -> dict[str, Workload]:
     found |= {"ResNet-50": pretrained_resnet(args.images)} if args.images else {}
     if not found:
         raise ValueError("give --text, --images or both")
-    return found
+    return {name: replace(each, dtype=getattr(torch, args.dtype)) for name, each in found.items()}

@@ -7,6 +7,7 @@ pytest.importorskip("matplotlib")
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
 
 
+@pytest.mark.slow
 def test_the_sweep_measures_each_budget_and_draws_it(script, tmp_path, capsys, monkeypatch):
     budgets, workloads = script("budgets"), script("workloads")
     monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda keep: None)  # it lasts for the process

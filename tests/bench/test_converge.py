@@ -18,6 +18,7 @@ def command(script, tmp_path):
     return lambda more: script("converge").main([*words, *more.split()])
 
 
+@pytest.mark.slow
 def test_it_pairs_runs_and_resumes(command, tmp_path):
     out = tmp_path / "out"
     command("--seeds 1 --methods plain,GradientNoise")

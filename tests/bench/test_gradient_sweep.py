@@ -10,6 +10,7 @@ import torch
 pytest.importorskip("expecttest")
 
 
+@pytest.mark.slow
 def test_a_part_of_the_sweep_passes():
     sweep = Path(__file__).parents[2] / "bench" / "gradient_sweep.py"
     result = subprocess.run([sys.executable, sweep, "--match=silu"], capture_output=True, text=True)

@@ -6,7 +6,10 @@ import torch
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize(("name", "most"), [("llama", 30), ("resnet", 30), ("llama-ragged", 44)])
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("llama", 30), ("resnet", 30), pytest.param("llama-ragged", 44, marks=pytest.mark.slow)],
+)
 def test_a_settled_step_makes_few_calls_for_each_save(script, name, most):
     host_time = script("host_time")
     found = host_time.measure(*host_time.MODELS[name](32, torch.device("cpu")), warmup=13, steps=1)

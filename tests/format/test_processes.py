@@ -66,6 +66,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 @native_only
 @linux_only
+@pytest.mark.slow
 def test_thousands_of_round_trips_do_not_grow():
     script = """
 import resource, torch, comet

@@ -91,6 +91,7 @@ def test_a_norms_channel_with_a_tiny_variance_and_a_large_mean(backend):
 
 
 @inductor_config.patch({"cpp.vec_isa_ok": False})  # or it compiles a trial program for each instruction set
+@pytest.mark.slow
 def test_inductor_and_its_cache(tmp_path, monkeypatch):
     """Inductor asserts each saved tensor's strides, and a graph from its cache has no shapes."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import comet
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.runtime.devices import Host
+from comet.runtime.devices import Gpu, Host
 from tests.training import models
 from tests.training.gradients import Apply, errors, gradient
 
@@ -40,13 +40,14 @@ def test_one_native_call_finds_the_same_scales_as_two(device, memory_format):
 
 @pytest.mark.parametrize("function", [F.gelu, F.relu, F.dropout, lambda x: x.sort()[0]])
 def test_verify_catches_a_wrong_value(monkeypatch, function):
-    decode = Host.decode
+    backend = Gpu if comet._native.EMULATED else Host
+    decode = backend.decode
 
     def faulty(host, stream, values, *rest):
         decode(host, stream, values, *rest)
         values.view(-1)[100] = -50
 
-    monkeypatch.setattr(Host, "decode", faulty)
+    monkeypatch.setattr(backend, "decode", faulty)
     values = torch.randn(64, 64)
     values.view(-1)[100] = 1
     with pytest.raises(RuntimeError, match=r"1 values of .* outside"):

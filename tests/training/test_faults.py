@@ -86,6 +86,7 @@ def test_a_bad_step_does_not_poison_the_policy(where):
     assert 0.01 < compressor.report().noise < 0.075
 
 
+@pytest.mark.slow
 def test_thousands_of_steps_with_changing_shapes_grow_nothing():
     model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 1))
     comet.attach(model)

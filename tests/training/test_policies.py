@@ -98,6 +98,7 @@ def test_the_first_step_of_every_policy_is_at_the_starting_bounds():
         assert all(site.multiple == site.start for site in run.compressor._steps.sites)
 
 
+@pytest.mark.slow
 def test_once_settled_it_repeats_few_backward_passes(measured_steps):
     run = Run(models.Transformer(), None)
     run.train(16, 1)
