@@ -57,13 +57,13 @@ build: $(RUN_READY)
 
 $(VENV)/demo.done: pyproject.toml
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet '$(TORCH)' 'setuptools>=70' pybind11 ninja
+	$(PYTHON) -m pip install --quiet --no-compile '$(TORCH)' 'setuptools>=70' pybind11 ninja
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
 $(VENV)/dev.done: $(VENV)/demo.done
-	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[dev]'
+	$(PYTHON) -m pip install --quiet --no-compile --no-build-isolation --editable '.[dev]'
 	touch $@
 
 -include kernels/rules.mk

@@ -4,7 +4,7 @@ KERNEL_ARCHITECTURES ?= 75 80 90
 KERNEL_CHECKS := $(foreach architecture,$(KERNEL_ARCHITECTURES),\
 	$(patsubst kernels/%.cu,build/kernels/sm_$(architecture)/%.cubin,$(wildcard kernels/*.cu)))
 
-.PHONY: check-kernels gpu-check gpu-rehearsal late-check
+.PHONY: check-kernels emulator gpu-check gpu-rehearsal late-check
 
 # Compiles each kernel for each card. Any warning fails, and so does a spill or any other use of local memory.
 check-kernels: $(KERNEL_CHECKS)
@@ -19,6 +19,9 @@ build/kernels/%.cubin: kernels/$$(notdir $$*).cu $(wildcard kernels/*.cuh kernel
 # environment exists.
 gpu-check: $(DEV_READY)
 	$(PYTHON) bench/gpu_check.py
+
+emulator: $(RUN_READY)
+	$(PYTHON) tests/emulator/build.py module kernels
 
 gpu-rehearsal: $(DEV_READY) build
 	OMP_NUM_THREADS=1 $(PYTHON) bench/gpu_check.py --rehearse

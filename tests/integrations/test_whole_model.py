@@ -363,6 +363,7 @@ for attaches in sys.argv[1]:
 """
 
 
+@pytest.mark.slow
 def test_the_compilers_cache_keeps_the_two_kinds_of_graph_apart(tmp_path, monkeypatch, pytestconfig):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 

@@ -52,6 +52,7 @@ def test_what_two_streams_save_stays_exact(monkeypatch):
     assert [site["reason"] for site in result.report.sites] == ["it is saved on two CUDA streams"]
 
 
+@pytest.mark.slow
 def test_nodes_that_a_backward_thread_numbered_do_not_hide_later_passes():
     model = Apply(lambda x: F.gelu(x).sum(), torch.randn(64, 64))
 

@@ -51,6 +51,7 @@ def test_a_ranking_loss_over_two_calls_is_tightened_and_warned_of_once(device, s
 
 
 @pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.slow
 def test_the_bounds_follow_a_change_between_measurements_both_ways(request, is_late):
     if is_late:
         request.getfixturevalue("late_host")
@@ -93,6 +94,7 @@ def test_the_inputs_of_regions_with_peaked_attention_are_tightened(sharpness):
     assert statistics.median(noises[4:]) < 0.075
 
 
+@pytest.mark.slow
 def test_attention_that_turns_sharp_brings_a_probe_forward():
     run = Twins(Scorer("plain"))
     run.noises(likelihood, 30)
