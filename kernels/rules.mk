@@ -24,7 +24,7 @@ emulator: $(RUN_READY)
 	$(PYTHON) tests/emulator/build.py module kernels
 
 gpu-rehearsal: $(DEV_READY) build
-	OMP_NUM_THREADS=1 $(PYTHON) bench/gpu_check.py --rehearse
+	OMP_NUM_THREADS=1 $(PYTHON) bench/gpu_check.py --rehearse $(PARTS)
 
 # The other files of tests/training train whole models for many steps, which takes the emulator hours.
 LATE_TESTS ?= allocator cached_tables chains closed_forms derived executor hazards hooks models report sharing tied
