@@ -7,6 +7,8 @@ RUN_READY := $(VENV)/demo.done
 DEV_READY := $(VENV)/dev.done
 endif
 export PYTHON
+# pip compiles no bytecode below, since few modules are ever imported. Python must then keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 TORCH ?= torch
 NATIVE = $(shell find src kernels tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
