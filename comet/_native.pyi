@@ -63,6 +63,7 @@ class GapJob:
         bounds: int,
         unit: float,
         thresholds: tuple[float, float, float, float],
+        leak: float,
         /,
     ) -> None: ...
 

@@ -40,6 +40,7 @@ enum class GapMap : uint8_t {
   kInput,    // from x with gaps to x
   kOutput,   // to z, which is strictly on its side of each threshold
   kClamped,  // to an unbiased z between the thresholds, and to the threshold beyond either
+  kLeaky,    // to an unbiased z, which is multiplied by `leak` where the gate is closed
 };
 
 // A gate is open where low < z < high. `high` may be infinite.
@@ -60,6 +61,7 @@ struct GapJob {
   const void* bounds;  // a Real for each entry, which times `unit` is at least the stream's bound
   double unit;
   Thresholds<double> thresholds;
+  double leak;
   void* results;  // like `values`, and may be them
 
   COMET_SHARED uint64_t chunks() const { return divide_up<uint64_t>(count, kChunk); }
@@ -74,7 +76,8 @@ class Gaps {
 
   COMET_SHARED Gaps(const GapJob& job, uint64_t entry)
       : gate_{Real(job.thresholds.low), Real(job.thresholds.high), Real(job.thresholds.above_low),
-              Real(job.thresholds.below_high)} {
+              Real(job.thresholds.below_high)},
+        leak_(Real(job.leak)) {
     const Real* column = static_cast<const Real*>(job.lines) + entry;
     scale_ = column[kScales * job.axis.count];
     shift_ = column[kShifts * job.axis.count];
@@ -113,6 +116,8 @@ class Gaps {
         const Real least = !closed ? gate_.above_low : under ? -infinity<Real>() : gate_.high;
         const Real most = !closed ? gate_.below_high : under ? gate_.low : infinity<Real>();
         return E::store(within(z, least, most));
+      } else if constexpr (kMap == GapMap::kLeaky) {
+        return E::store(z * (closed ? leak_ : 1));
       } else {
         // ReLU's gate is read from the magnitude, so an open value must not be zero.
         const Real open = magnitude(z) < kNotZero ? kNotZero : z;
@@ -160,7 +165,7 @@ class Gaps {
   }
 
   Thresholds<Real> gate_;
-  Real scale_, shift_, unit_;
+  Real leak_, scale_, shift_, unit_;
   Real left_, right_;                          // the crossings in x
   Real first_move_, middle_move_, last_move_;  // of the three regions
   Real left_cut_, right_cut_;                  // the middle of each gap
@@ -179,6 +184,8 @@ COMET_SHARED void visit_gap_map(const GapJob& job, Visitor visitor) {
       visitor(element, std::integral_constant<GapMap, GapMap::kInput>());
     } else if (job.map == GapMap::kOutput) {
       visitor(element, std::integral_constant<GapMap, GapMap::kOutput>());
+    } else if (job.map == GapMap::kLeaky) {
+      visitor(element, std::integral_constant<GapMap, GapMap::kLeaky>());
     } else {
       visitor(element, std::integral_constant<GapMap, GapMap::kClamped>());
     }

@@ -185,7 +185,7 @@ LinesJob make_lines_job(uint64_t entries, int dtype, uint64_t channels, uintptr_
 
 GapJob make_gap_job(int map, uintptr_t values, uintptr_t sides, uint64_t count, int dtype, Pair axis,
                     uintptr_t lines, uintptr_t bounds, double unit,
-                    std::tuple<double, double, double, double> thresholds) {
+                    std::tuple<double, double, double, double> thresholds, double leak) {
   const auto [low, high, above_low, below_high] = thresholds;
   return {GapMap(map),
           at<void>(values),
@@ -197,6 +197,7 @@ GapJob make_gap_job(int map, uintptr_t values, uintptr_t sides, uint64_t count, 
           at<void>(bounds),
           unit,
           {low, high, above_low, below_high},
+          leak,
           nullptr};
 }
 

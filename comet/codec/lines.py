@@ -76,6 +76,7 @@ class GapMap(IntEnum):
     INPUT = 1
     OUTPUT = 2  # strictly on its side of each threshold
     CLAMPED = 3
+    LEAKY = 4
 
 
 class GapLayout(NamedTuple):
@@ -120,14 +121,23 @@ class Gaps:
         self._fields = *layout[:3], lines.data_ptr(), bounds.data_ptr(), unit, layout.thresholds
 
     def apply(
-        self, engine: Engine, gap_map: GapMap, values: Tensor, sides: Tensor, results: Tensor
+        self,
+        engine: Engine,
+        gap_map: GapMap,
+        values: Tensor,
+        sides: Tensor,
+        results: Tensor,
+        leak: float = 0.0,
     ) -> Tensor:
         """All three have one dense layout. To open the gaps, `sides` are the norm's output or its clamp.
-        Otherwise they are the decoded values, which `values` may be a perturbed copy of.
+        Otherwise they are the decoded values, which `values` may be a perturbed copy of. `leak` is
+        the slope of GapMap.LEAKY where the gate is closed.
         """
         address = values.data_ptr()
         engine.measure(
-            _native.GapJob(gap_map, address, address if sides is values else sides.data_ptr(), *self._fields),
+            _native.GapJob(
+                gap_map, address, address if sides is values else sides.data_ptr(), *self._fields, leak
+            ),
             results,
         )
         return results

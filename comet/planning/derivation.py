@@ -10,7 +10,7 @@ from comet.codec.recipe import Mode
 from comet.planning.merge import READ_TWICE_CAP
 from comet.planning.sites import Scope
 from comet.planning.trace import Consumer, Formula, consumer
-from comet.rules.derivable import DERIVABLE, OPEN_GATES
+from comet.rules.derivable import DERIVABLE, OPEN_GATES, RESULT_GATES
 from comet.rules.requirements import Attention, Gate, Requirement, Shape, Statistic, Transform, Values
 
 # An activation's curvature gives its output a bias. A norm's weight gradient multiplies the error of the
@@ -88,6 +88,7 @@ def derivation(
     if (
         formula.version > any(row.in_place for row in rows[:1])  # so it was edited under no_grad
         or ("clamp" in kinds and not is_clamped)
+        or formula.leak < 0  # the output would not show the gate
         or not all(map(_gives_values, origins))
         or any(found.strided for found in consumers)
         or not any(large)
@@ -99,8 +100,7 @@ def derivation(
     for found in consumers:
         required = found.requirement
         if thresholds := _thresholds(found):
-            is_result = isinstance(required, Gate) and required.zero_or_positive
-            if found.name not in OPEN_GATES or not (is_clamped if is_result else is_norm):
+            if found.name not in OPEN_GATES or not (is_clamped if found.name in RESULT_GATES else is_norm):
                 return None
             gates.add(thresholds)
         if isinstance(required, Gate | Shape):

@@ -48,6 +48,7 @@ class Formula(NamedTuple):
     ops: tuple[str, ...]  # autograd's nodes, the last one first, and without clones
     version: int  # of the storage
     clamp: tuple[float, ...] = ()  # the thresholds of the last op, if it has any
+    leak: float = 0.0  # its slope beyond them, if it is a leaky ReLU
     has_offers: bool = False  # an origin is the save of an op that is not among these
 
 

@@ -45,12 +45,17 @@ _ROWS = (
     _activation("Hardswish0", "hardswish"),
     _activation("Softplus0", "softplus", "beta threshold", in_place=False),
     _activation("Elu0", "scaled_elu", "alpha scale input_scale", in_place=False),
+    _activation("Celu0", "celu", "alpha", in_place=False),
+    Derivable("PreluKernel0", "sloped", "self weight", kind="curved"),
     _activation("Glu0", "glu", "dim", in_place=False),
     _activation("Pow0", "pow", "exponent", in_place=False),
     # A clamp saves only its gate, so its output follows only from a norm's input with gaps. Its operand is
     # therefore a new tensor, which it may overwrite.
     Derivable("Relu0", "relu_", kind="clamp", in_place=True),
     Derivable("Hardtanh0", "hardtanh_", arguments="min_val max_val", kind="clamp", in_place=True),
+    Derivable(
+        "LeakyRelu0 LeakyRelu1", "leaky_relu_", arguments="negative_slope", kind="clamp", in_place=True
+    ),
     Derivable("NativeLayerNorm0", "row_norm", "input result2 weight result1 bias", kind="row norm"),
     Derivable("FusedRmsNorm0", "row_norm", "input result1 weight", kind="row norm"),
     Derivable(f"{BATCH_NORMS} NativeGroupNorm0", "along_lines", "input", kind="channel norm"),
@@ -58,7 +63,10 @@ _ROWS = (
 
 DERIVABLE = {node_name(op): row for row in _ROWS for op in row.ops.split()}
 
-OPEN_GATES = frozenset(("Relu.result", "Hardtanh.self", "Hardswish.self", "LeakyRelu.self"))
+RESULT_GATES = frozenset(("Relu.result", "LeakyRelu1.result"))
+"""The consumers that read their gate from the activation's output."""
+
+OPEN_GATES = RESULT_GATES | {"Hardtanh.self", "Hardswish.self", "LeakyRelu.self"}
 """The consumers that treat a value on a threshold as they treat those outside the thresholds."""
 
 _OUTPUTS = {f"{op}.result" for op in ("Softmax", "SafeSoftmax", "Sigmoid", "Tanh")} | {

@@ -188,8 +188,8 @@ ROWS: tuple[Rule, ...] = (
     Rule("Gelu0 Silu0 Mish0 Glu0", "self", SMOOTH, compiled="gelu_backward.self silu_backward.self"),
     Rule("Hardswish0", "self", replace(SMOOTH, kinks=(-3, 3))),
     Rule("Softplus0", "self", SMOOTH, "beta threshold"),
-    Rule("Elu0 PreluKernel0", "self", _KINKED),
-    Rule("Elu1", "result", _KINKED),
+    Rule("Elu0 Celu0 PreluKernel0", "self", _KINKED),
+    Rule("Elu1 Celu1", "result", _KINKED),
     Rule(
         "Div0 Div2 Reciprocal0 Log0 Log20 Log100 Log1P0 Sqrt0 Rsqrt0 Exp0 Logit0 Xlogy0 Pow1 Pow2 Prod0 "
         "Prod1 Cumprod0 Logsumexp0 LinalgVectorNorm0 Norm0 Norm1 Std0",
@@ -232,6 +232,15 @@ OTHER_ROWS: tuple[Rule, ...] = (
     # A norm that the compiler has taken apart reads its input as a square does.
     Rule(*NORM_IN_PARTS, Values(UNPROBED_NORM, 1.0, (Deviation("given", of_norm=True),)), "dims signed_only"),
 )
+
+# Autograd hides the node of an op that changes a view in place, as after instance norm or a linear layer.
+# Each of these functions of torch.nn.functional saves one tensor, so the caller tells the consumer.
+IN_PLACE = {
+    "relu": ("ReluBackward0", "result"),
+    "leaky_relu": ("LeakyReluBackward1", "result"),
+    "elu": ("EluBackward1", "result"),
+    **{name: (f"{name.title()}Backward0", "self") for name in ("silu", "mish", "hardswish")},
+}
 
 # A GPU's kernels demand aligned rows of these, which the gaps between the rows may be there to give.
 PADDED = {

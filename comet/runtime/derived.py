@@ -21,7 +21,7 @@ class Reading(NamedTuple):
     """How one save reads a derived storage."""
 
     view: Geometry | None  # None for the whole tensor
-    is_gate: bool  # of a ReLU, which is in the magnitudes
+    is_gate: bool  # of the activation that made the tensor
     is_shared: bool  # with other saves
     keeps_origins: bool  # their decoded copies stay for their own consumers, which come next
 
@@ -51,15 +51,28 @@ class Derived:
     So the gradient does not depend on when the answer comes.
     """
 
-    __slots__ = ("__weakref__", "_compute", "_device", "_layout", "_shared", "copy", "original", "watcher")
+    __slots__ = (
+        "__weakref__",
+        "_compute",
+        "_device",
+        "_gate",
+        "_layout",
+        "_shared",
+        "copy",
+        "original",
+        "watcher",
+    )
 
     def __init__(
         self,
         compute: Callable[[Perturbation | None], Tensor],
+        gate: Callable[[Perturbation | None], Tensor] | None,
         layout: TensorLayout,
         device: Host,
         shared: SharedCopies,
     ) -> None:
+        """A ReLU's gate is in the magnitudes of what `compute` gives. A leaky one's comes from `gate`."""
+        self._gate = gate
         self._compute, self._layout, self._device, self._shared = compute, layout, device, shared
         self.copy: Copy | None = None
         self.original: tuple[Tensor, int, Tensor] | None = None  # with its version, and whether it differs
@@ -67,6 +80,10 @@ class Derived:
 
     def load(self, reading: Reading, perturbation: Perturbation | None) -> Tensor:
         (view, is_gate, is_shared, keeps_origins), shared, copy = reading, self._shared, self.copy
+        if is_gate and self._gate is not None:
+            self.copy = copy = None
+            tensor = self._finished(self._gate(None))
+            return tensor if view is None else tensor.as_strided(*view)
         if copy is not None and copy[1:] == (internals.version(copy[0]), perturbation):
             tensor = copy[0]
         else:
@@ -80,8 +97,10 @@ class Derived:
                 if outer is None:
                     shared.keeps_origins = None
             is_fresh = internals.viewed(tensor) is None and tensor.dtype is self._layout[2]
-            if self.original or self.watcher or not (is_fresh and tensor.stride() == self._layout[1]):
-                tensor = self._finished(tensor, perturbation)
+            if self.original or not (is_fresh and tensor.stride() == self._layout[1]):
+                tensor = self._finished(tensor)
+            if self.watcher is not None and perturbation is None:
+                self.watcher(tensor)
             if (is_shared if outer is None else outer) and not is_gate:
                 shared.keep(self, tensor, perturbation, keeps_origins)
         if is_gate:  # the ReLU made the tensor, so it is the last to read it
@@ -89,7 +108,7 @@ class Derived:
             tensor = tensor.abs_() if internals.storage_users(tensor) == 1 else tensor.abs()
         return tensor if view is None else tensor.as_strided(*view)
 
-    def _finished(self, tensor: Tensor, perturbation: Perturbation | None) -> Tensor:
+    def _finished(self, tensor: Tensor) -> Tensor:
         shape, strides, dtype = self._layout
         tensor = tensor.reshape(shape) if tensor.shape != shape else tensor
         if (original := self.original) is not None:
@@ -98,6 +117,4 @@ class Derived:
             tensor = torch.where(self._device.hand_over(is_wrong), self._device.hand_over(kept), tensor)
         if tensor.stride() != strides or tensor.dtype is not dtype or tensor.storage_offset():
             tensor = tensor.new_empty_strided(shape, strides, dtype=dtype).copy_(tensor)
-        if self.watcher is not None and perturbation is None:
-            self.watcher(tensor)
         return tensor

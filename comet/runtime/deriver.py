@@ -17,8 +17,8 @@ from comet.planning.derivation import Derivation, derivation, serves_repeats
 from comet.planning.geometry import View
 from comet.planning.sites import DERIVED, Place, Scope, Site
 from comet.planning.trace import Consumer
-from comet.rules.derivable import DERIVABLE
-from comet.rules.requirements import Gate, Values
+from comet.rules.derivable import DERIVABLE, RESULT_GATES
+from comet.rules.requirements import Values
 from comet.runtime.casts import checksum
 from comet.runtime.derived import Derived, Reading, differs
 from comet.runtime.executor import Executor
@@ -82,7 +82,7 @@ def _prepare(
     fits = 2 * prod(read) >= size
     for found, view in zip(consumers, views, strict=True):
         fits &= found.dtype is dtype
-        is_gate = type(found.requirement) is Gate and found.requirement.zero_or_positive
+        is_gate = found.name in RESULT_GATES
         # A convolution's own buffers make its backward the peak, so nothing stays decoded beside them.
         keeps = not found.name.startswith("Convolution")
         readings.append(
@@ -134,10 +134,11 @@ class Deriver:
                 return False
             origins, gate = decision
             if gate is not None:
-                if not _ask_for_gaps(origin.leaves[0], origins[0], gate, x, origin.layout):
+                if not _ask_for_gaps(origin.leaves[0], origins[0], gate, x, origin):
                     return False
-                gap_map = GapMap.CLAMPED if origin.formula.clamp else GapMap.OUTPUT
-                compute = partial(read_through_gaps, origin.leaves[0], gap_map)
+                _, _, clamp, leak, _ = origin.formula
+                gap_map = GapMap.LEAKY if leak else GapMap.CLAMPED if clamp else GapMap.OUTPUT
+                compute = partial(read_through_gaps, origin.leaves[0], gap_map, leak)
             for leaf, tightened in zip(origin.leaves, origins, strict=True):
                 leaf.consumer = tightened
                 leaf.followers += (names,)
@@ -190,7 +191,10 @@ class Deriver:
                 device.when_known(is_wrong, 0, partial(shared.take_check, None, replace(site)))
             return site
 
-        derived = Derived(approval.compute, origin.layout, device, executor.shared)
+        gate = (
+            partial(read_through_gaps, origin.leaves[0], GapMap.OUTPUT, 0.0) if origin.formula.leak else None
+        )
+        derived = Derived(approval.compute, gate, origin.layout, device, executor.shared)
         if is_wrong is not None:
             if approval.checksum is not None:
                 is_wrong = is_wrong | (checksum(lead.held) != approval.checksum)
@@ -240,16 +244,20 @@ def _first_repeat(lead: Activation, origin: Origin) -> Activation:
 
 
 def _ask_for_gaps(
-    x: Activation, found: Consumer, gate: tuple[float, float], sides: Tensor, theirs: TensorLayout
+    x: Activation, found: Consumer, gate: tuple[float, float], sides: Tensor, origin: Origin
 ) -> bool:
-    """Whether the norm's input can give this gate too. It then keeps `sides` until it is encoded."""
-    tensor, lines = x.tensor, x.lines
+    """Whether the norm's input can give this gate too. It then keeps `sides` until it is encoded.
+
+    Those are the norm's output if that asks, since it gives the activation's output too, and not the reverse.
+    """
+    tensor, lines, theirs = x.tensor, x.lines, origin.layout
     assert tensor is not None and lines is not None
     shape, strides = tensor.shape, tensor.stride()
     layout = gap_layout(shape, strides, tensor.dtype, lines.shape, gate)
-    if layout is None or (shape, strides, tensor.dtype) != theirs:
+    is_reshaped = strides == contiguous_strides(shape) and theirs[1] == contiguous_strides(theirs[0])
+    if layout is None or tensor.dtype is not theirs[2] or not ((shape, strides) == theirs[:2] or is_reshaped):
         return False
-    if x.gate is not None:
+    if x.gate is not None and (origin.formula.clamp or x.gate[0] != layout):
         return x.gate[0] == layout
     (buffer,) = lay_out((found,), ((shape, strides, 0),))
     if buffer.values is None or buffer.table_shape != lines.shape[1:]:

@@ -34,6 +34,10 @@ def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Ten
     return torch.ops.aten.elu(x, alpha, scale, input_scale)  # type: ignore[no-any-return]
 
 
+def sloped(x: Tensor, slopes: Tensor) -> Tensor:
+    return torch.where(x > 0, x, x * slopes)
+
+
 def row_norm(
     x: Tensor, inverse: Tensor, weight: Tensor | None, mean: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -92,6 +96,7 @@ _READERS = {kind: _reader(kind, DERIVABLE[kind.__name__]) for kind in internals.
 _CLONE, _EXPAND = (internals.node_types([name]) for name in ("CloneBackward0", "ExpandBackward0"))
 _RESHAPES = internals.node_types(["ViewBackward0", "UnsafeViewBackward0"])
 _COPYING, _CAST = _CLONE | _RESHAPES, internals.node_types(["ToCopyBackward0"])
+_REPEAT = internals.node_types(["RepeatBackward0"])
 _PRIVATE = "result1", "result2"  # a norm's statistics and dropout's mask, which only the node has
 
 _Edge = tuple[int, int]
@@ -132,8 +137,16 @@ def _statistics_of(
     return deviation, internals.argument_reader(kind, "eps|epsilon"), tuple(slots)
 
 
+def _bias_behind(edge: Any) -> Tensor | None:
+    """A norm's node saves no bias, so only a trained one is within reach. Instance norm repeats its own."""
+    is_repeated = type(edge) in _REPEAT
+    bias = internals.leaf_of(edge.next_functions[0][0] if is_repeated else edge)
+    if type(bias) is not nn.Parameter or not bias.untyped_storage().nbytes():
+        return None
+    return bias.data.repeat(internals.saved_argument(edge, "repeats")) if is_repeated else bias
+
+
 def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
-    """The node saves no bias, so one that is not trained is out of reach. Its weight is then frozen too."""
     if type(x) is not Activation or x.tensor is None:
         raise _NotDerivable
     if x.lines is None:
@@ -144,8 +157,8 @@ def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
         for read in slots:
             tensors += (saved.tensor if type(saved := read(node).data) in (Handle, Activation) else None,)
         statistics, means, weight = tensors
-        bias = internals.leaf_of(edge := node.next_functions[-1][0])
-        is_known = edge is None if weight is None else type(bias) is type(weight) is nn.Parameter
+        bias = _bias_behind(edge := node.next_functions[-1][0])
+        is_known = edge is None if weight is None else bias is not None and internals.is_plain(weight)
         if statistics is None or means is None or not is_known:
             raise _NotDerivable
         spread = deviation.known, statistics, epsilon(node) if epsilon else 0.0
@@ -218,8 +231,12 @@ class FormulaReader:
             return None
         finally:
             self._leaves, self._copies = [], []
-        clamp = (*term[2].values(),) or (0, torch.inf) if DERIVABLE[ops[0]].kind == "clamp" else ()
-        fields = (*ops,), internals.version(base), clamp, self._has_offers
+        clamp: tuple[float, ...] = ()
+        leak = 0.0
+        if DERIVABLE[ops[0]].kind == "clamp":
+            clamp = term[2].get("min_val", 0), term[2].get("max_val", torch.inf)
+            leak = term[2].get("negative_slope", 0.0)
+        fields = (*ops,), internals.version(base), clamp, leak, self._has_offers
         is_checked, nbytes = fields == checked, 0
         for copy in copies:
             nbytes += copy.nbytes
@@ -239,6 +256,8 @@ class FormulaReader:
 
     def _behind(self, node: Any, index: int, may_be_saved: bool) -> Activation | Term:
         parent, output = node.next_functions[index]
+        if not may_be_saved and type(parent) in _RESHAPES:  # instance norm returns a view of a batch norm
+            parent, output = parent.next_functions[0]
         edge = parent is not None and may_be_saved and (internals.sequence_number(parent), output)
         if edge in self._saved and (saved := self._saved[edge]()) and saved.tensor is not None:  # type: ignore[index]
             self._leaves += (saved,)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from comet import internals
-from comet.rules.table import CHECKPOINT_INPUT
+from comet.rules.table import CHECKPOINT_INPUT, IN_PLACE
 from comet.runtime.casts import Casts
 from comet.runtime.consumers import GraphWalk, Knowledge, consumer_in
 from comet.runtime.deriver import Derivations
@@ -19,6 +19,8 @@ from comet.runtime.modules import EXCLUDED, ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.site_cache import SiteCache
 from comet.runtime.storer import Storer
+
+_IN_PLACE = {getattr(nn.functional, name).__code__: consumer for name, consumer in IN_PLACE.items()}
 
 
 @dataclass
@@ -40,11 +42,19 @@ class Stack(NamedTuple):
     module: nn.Module | None
     name: str
     reason: str  # to keep it exact
-    checkpointed: bool  # it is the input of a checkpointed region
+    consumer: tuple[str, str] | None  # its op and slot, if no node will show them
 
     @property
-    def guard(self) -> tuple[str, str, bool]:
-        return self.name, self.reason, self.checkpointed
+    def guard(self) -> tuple[str, str, tuple[str, str] | None]:
+        return self.name, self.reason, self.consumer
+
+
+def _in_place_on_view(frame: FrameType | None) -> tuple[str, str] | None:
+    if frame is None or frame.f_code not in _IN_PLACE:
+        return None
+    arguments = frame.f_locals
+    is_hidden = arguments["inplace"] and internals.viewed(arguments["input"]) is not None
+    return _IN_PLACE[frame.f_code] if is_hidden else None
 
 
 class Saves:
@@ -64,16 +74,16 @@ class Saves:
         modules = self.runtime.modules
         module, caller, checkpointed = internals.inspect_save(frame)
         is_excluded = in_exact_region.get() or (modules.excludes_any and modules.excludes(frame))
-        return Stack(module, modules.name(module, caller), EXCLUDED if is_excluded else "", checkpointed)
+        consumer = CHECKPOINT_INPUT if checkpointed else _in_place_on_view(frame)
+        return Stack(module, modules.name(module, caller), EXCLUDED if is_excluded else "", consumer)
 
     def apply(self, stack: Stack, handle: Activation) -> None:
-        """No node leads to the input of a checkpointed region, so the stack gives its consumer."""
         handle.reason = stack.reason or self.exact.get(handle.place, "")
-        if stack.checkpointed:
-            context = *CHECKPOINT_INPUT, handle.held.dtype, handle.held.ndim, handle.needs_grad
+        if stack.consumer is not None:
+            context = *stack.consumer, handle.held.dtype, handle.held.ndim, handle.needs_grad
             handle.consumer, handle.sought_by = consumer_in(context, handle.reason, False).consumer, None
             self.graph.sought -= 1
-            if handle.needs_grad:
+            if handle.needs_grad and stack.consumer is CHECKPOINT_INPUT:
                 self.graph.search.open_region(handle)
 
     def take_cast(

@@ -11,7 +11,7 @@ from torch import Tensor
 from comet import _native, internals
 from comet.codec.backend import engine_for
 from comet.codec.layout import contiguous_strides
-from comet.codec.lines import GapMap, Gaps
+from comet.codec.lines import SCALES, SHIFTS, GapMap, Gaps
 from comet.codec.mapping import LONGEST_ROW
 from comet.codec.recipe import Mode, Recipe, Scale
 from comet.planning.plan import How, Restore
@@ -146,7 +146,7 @@ class Gapped:
         tensor = self.read(GapMap.INPUT, perturbation)
         return tensor if restore.whole else tensor.as_strided(*restore.view)
 
-    def read(self, gap_map: GapMap, perturbation: Perturbation | None) -> Tensor:
+    def read(self, gap_map: GapMap, perturbation: Perturbation | None, leak: float = 0.0) -> Tensor:
         """A probe moves the values, and leaves the gate as it is."""
         stored, device = self.stored, self.device
         sides = values = stored.decode(None)
@@ -155,14 +155,19 @@ class Gapped:
         if device.is_gpu:
             for table in self.gaps.tables:
                 device.hand_over(table)
-        return self.gaps.apply(device.engine, gap_map, values, sides, values)
+        return self.gaps.apply(device.engine, gap_map, values, sides, values, leak)
 
 
-def read_through_gaps(x: Activation, gap_map: GapMap, perturbation: Perturbation | None) -> Tensor:
-    """The output of the norm whose input is `x`, or its clamp. Either gives the other's gate."""
+def read_through_gaps(
+    x: Activation, gap_map: GapMap, leak: float, perturbation: Perturbation | None
+) -> Tensor:
+    """The output of the norm whose input is `x`, or that of the activation which follows it."""
     if x.gate is None:
-        return x.stored.read(gap_map, perturbation)  # type: ignore[attr-defined,no-any-return]
+        return x.stored.read(gap_map, perturbation, leak)  # type: ignore[attr-defined,no-any-return]
     layout, sides = x.gate  # it has stayed exact
+    if gap_map is GapMap.LEAKY:
+        assert x.lines is not None
+        return torch.nn.functional.leaky_relu_(x.lines[SHIFTS].addcmul(x.unpack(), x.lines[SCALES]), leak)
     return sides.clamp(*layout.thresholds[:2]) if gap_map is GapMap.CLAMPED else sides
 
 

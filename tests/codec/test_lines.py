@@ -63,8 +63,8 @@ def through_gaps(x, sides, lines, bounds, multiple, thresholds):
     decoded = gaps.apply(engine, GapMap.OPEN, x, sides, torch.empty_like(x))
     axis = Layout.dense(x.shape, x.stride()).axis_of(bounds.shape)
     engine.round_trip(decoded, Recipe(Mode.DITHER, multiple, bounds=bounds, bound_axis=axis), decoded)
-    maps = GapMap.INPUT, GapMap.OUTPUT, GapMap.CLAMPED
-    return [gaps.apply(engine, gap_map, decoded, decoded, torch.empty_like(x)) for gap_map in maps]
+    maps = GapMap.INPUT, GapMap.OUTPUT, GapMap.CLAMPED, GapMap.LEAKY
+    return [gaps.apply(engine, gap_map, decoded, decoded, torch.empty_like(x), 0.25) for gap_map in maps]
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -76,7 +76,7 @@ def test_the_gate_is_exact_and_the_input_within_its_bound(
 ):
     x, z, lines, bounds = normed(device, dtype, per_sample, layout)
     (low, high), engine_sides = thresholds, z.clamp(*thresholds)
-    found, output, clamped = through_gaps(x, engine_sides, lines, bounds, multiple, thresholds)
+    found, output, clamped, _ = through_gaps(x, engine_sides, lines, bounds, multiple, thresholds)
     assert torch.equal(output <= low, z <= low) and torch.equal(output >= high, z >= high)
     closed = (z <= low) | (z >= high)
     assert torch.equal(clamped[closed], engine_sides[closed]) and clamped[~closed].all()
@@ -91,6 +91,13 @@ def test_the_clamp_is_unbiased(device):
     assert errors.mean().abs() < 3 * errors.std() / errors.numel() ** 0.5 < 0.1
 
 
+def test_the_leaky_output_is_unbiased_on_each_side(device):
+    x, z, lines, bounds = normed(device, torch.float32, False, torch.contiguous_format)
+    errors = (through_gaps(x, z, lines, bounds, 1.0, (0, math.inf))[3] - F.leaky_relu(z, 0.25))[:, :4]
+    for side in (errors[z[:, :4] > 0], errors[z[:, :4] <= 0]):
+        assert side.mean().abs() < 3 * side.std() / side.numel() ** 0.5 < 0.2
+
+
 def test_sides_that_were_edited_do_not_move_the_input(device):
     x, z, lines, bounds = normed(device, torch.float32, False, torch.contiguous_format)
     found = through_gaps(x, -z, lines, bounds, 0.01, (0, math.inf))[0]
@@ -100,7 +107,7 @@ def test_sides_that_were_edited_do_not_move_the_input(device):
 def test_nan_and_infinities_pass_through(device):
     x, z, lines, bounds = normed(device, torch.float32, False, torch.contiguous_format)
     x[0, 0, 0, :3] = z[0, 0, 0, :3] = special = torch.tensor([math.nan, math.inf, -math.inf], device=device)
-    found, _, clamped = through_gaps(x, z, lines, bounds, 0.25, (0, math.inf))
+    found, _, clamped, _ = through_gaps(x, z, lines, bounds, 0.25, (0, math.inf))
     torch.testing.assert_close(found[0, 0, 0, :3], special, equal_nan=True)
     torch.testing.assert_close(clamped[0, 0, 0, :3], special.relu(), equal_nan=True)
 

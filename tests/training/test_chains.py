@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
+from comet.planning.sites import Choice
 from comet.policies.base import Policy
 from comet.runtime.stored import Compressed
 from tests.training.gradients import AtCap, errors, gradient, live_bytes, noise_between
@@ -56,6 +57,8 @@ CHAINS = {
     "view and copy": (lambda m, x: m.a(F.mish(x).transpose(0, -2).contiguous()), 1, 1),
     "scalar and bias": (lambda m, x: m.a(F.softplus(x) * 0.5 + m.weight), 1, 1),
     "dropout": (lambda m, x: m.a(F.dropout(F.gelu(x), 0.25)), 1, 1),
+    "CELU": (lambda m, x: m.a(F.celu(x, 0.5)), 1, 1),
+    "PReLU": (lambda m, x: m.a(F.prelu(x, m.weight * 0.2)), 1, 1),
     "a GPU's dropout": (lambda m, x: m.a(torch.native_dropout(F.elu(x), 0.25, True)[0]), 1, 1),
     "attention's dropout": (lambda m, x: F.dropout(x.softmax(-1), 0.1) @ (x + 1), 2, 1),
     "norms on heads": (norms_on_heads, 7, 2),
@@ -158,7 +161,7 @@ class Excite(nn.Module):
         return x * self.mix(x.mean((2, 3), keepdim=True)).sigmoid()
 
 
-ACTIVATIONS = [nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU]
+ACTIVATIONS = [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.SiLU]
 
 
 def inverted_residual(activation, in_place, excite=False):
@@ -186,16 +189,57 @@ def test_an_inverted_residual_stores_one_stream_for_each_norm(device, activation
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.LeakyReLU])
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(), nn.LeakyReLU(0.2, True)], ids=str
+)
 def test_the_gate_is_exact_at_the_widest_bound(device, activation, dtype):
     """The gradient of the norm's bias reads the gate, and nothing else."""
-    model, x = unit(8, 32, activation()).to(device, dtype), torch.randn(4, 8, 12, 12).to(device, dtype)
+    model, x = unit(8, 32, activation).to(device, dtype), torch.randn(4, 8, 12, 12).to(device, dtype)
     gradient(model, x)
     exact, compressor = model[1].bias.grad.clone(), comet.attach(model, AtCap())
     for _ in range(2):
         gradient(model, x)
         assert torch.equal(model[1].bias.grad, exact)
         assert counts(compressor.report()) == (1, 1)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.2), nn.SiLU()], ids=str)
+def test_instance_norm_and_its_activation_store_one_stream(device, activation, affine):
+    norm = nn.InstanceNorm2d(32, affine=affine)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    model = nn.Sequential(nn.Conv2d(8, 32, 3, bias=False), norm, activation, nn.Conv2d(32, 8, 1)).to(device)
+    x = torch.randn(4, 8, 18, 18, device=device)
+    result = errors(model, x, draws=2, verify=True)
+    assert counts(result.report)[0] == 1 and 0 < result.noise < 0.05
+    widest = errors(model, x, policy=AtCap(), draws=8)
+    assert abs(widest.bias) < 0.01 + 0.01 * widest.noise
+
+
+@pytest.mark.parametrize("function", [F.relu, F.leaky_relu, F.elu, F.silu, F.mish, F.hardswish])
+def test_an_activation_in_place_on_a_view_is_compressed_although_its_node_is_hidden(device, function):
+    """A linear layer returns a view for an input of three dimensions."""
+    model = Chain(lambda m, x: m.last(function(m.a(x), inplace=True))).to(device)
+    result = errors(model, draws=3, verify=True)
+    assert result.report.ratio > 5 and 0 < result.noise < 0.05
+    widest = errors(model, policy=AtCap(), draws=8)
+    assert abs(widest.bias) < 0.01 + 0.01 * widest.noise
+
+
+class ExactNorms(Policy):
+    def choose(self, site):
+        return Choice(0.0)
+
+
+@pytest.mark.parametrize("activation", [F.relu6, F.leaky_relu])
+def test_a_norm_s_output_and_its_activation_s_are_right_if_its_input_stays_exact(activation):
+    def both(m, x):
+        z = F.batch_norm(x, None, None, m.weight, m.a.bias, True)
+        return m.b(z) + m.last(activation(z))
+
+    result = errors(Chain(both), policy=ExactNorms(), draws=2)
+    assert counts(result.report) == (0, 2) and result.noise < 1e-10
 
 
 def test_a_norm_s_input_with_another_consumer_still_gives_the_gate():

@@ -109,6 +109,8 @@ LOSSY = {
     "glu": (F.glu, [ROWS], 5),
     "softplus": (lambda x: F.softplus(x, beta=10), [ROWS], 3),
     "selu": (F.selu, [ROWS], 4),
+    "celu": (lambda x: F.celu(x, 0.5), [ROWS], 4),
+    "celu in place": (F.celu_, [ROWS], 4),
     "elu in place": (F.elu_, [ROWS], 4),
     "prelu": (F.prelu, [IMAGES, (8,)], 4),
 }
