@@ -124,6 +124,16 @@ COMET_DEVICE void quantize_groups(const Q& quantizer, const Source& source, Tile
   const auto* table = source.grids<Q>();
   const AxisView& axis = source.view.steps;
   auto grid = load_grid(table);
+  // A group's grid waits in the slots that its codes will take, so that the loop need not look it up.
+  if constexpr (kMayVary<Q>) {
+    if (source.tabled) {
+#pragma unroll 1
+      for (int index = 0; index < kChunk / kSpan; ++index) {
+        const auto own = load_wide<4>(axis.in(table, Tile::group_start(index))->at);
+        store_wide(tile.group(index), bit_cast<Array<uint32_t, 4>>(own));
+      }
+    }
+  }
   uint32_t doubtful = 0;  // a byte for each of this thread's groups
 #pragma unroll 1
   for (int index = 0; index < kChunk / kSpan; index += kAtOnce) {
@@ -135,7 +145,12 @@ COMET_DEVICE void quantize_groups(const Q& quantizer, const Source& source, Tile
     for (int k = 0; k < kAtOnce; ++k) {
       const int at = start + k * kSpan;
       if (source.tabled) {
-        grid = load_grid(axis.in(table, at));
+        if constexpr (kMayVary<Q>) {
+          const uint32_t* words = tile.group(index + k);
+          grid = {bit_cast<float>(words[0]), bit_cast<float>(words[1]), bit_cast<float>(words[2])};
+        } else {
+          grid = load_grid(axis.in(table, at));
+        }
       }
       const uint32_t own = quantize_group(quantizer, groups.at[k], grid, dither, at, tile.group(index + k));
       doubtful |= own << (index + k) * kGroup;
