@@ -4,10 +4,10 @@ python bench/budgets.py --text shakespeare.txt --images photos/ --picture docs/b
 """
 
 import argparse
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import command
 import torch
 import workloads
 from methods import Figures, Method, device_name, measure
@@ -79,7 +79,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, ImportError, OSError) as error:
-        sys.exit(f"budgets.py: {error}")
+    command.run(main)

@@ -8,25 +8,24 @@ with different --tasks may share the folder. docs/convergence.md has the method.
 
 import argparse
 import json
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import command
 import torch
-from choices import some_of
+from catalog import TASKS
 from outcomes import PLAIN, Run, plot, table
-from tasks import TASKS, rate_factor
+from tasks import PolicyMaker
 
 import comet
 from comet.cli.options import parse_size
 from comet.files.atomic import replacing
-from comet.policies.base import Policy
 
 DEFAULT = "GradientNoise"
 SWEPT_TASK, SWEPT_SEEDS = "fashion", 3  # the other tasks get the default policy alone
-POLICIES: dict[str, Callable[[torch.optim.Optimizer], Policy]] = {
+POLICIES: dict[str, PolicyMaker] = {
     DEFAULT: lambda optimizer: comet.policies.GradientNoise(),
     "COMET": comet.policies.COMET,
     "ACGC": lambda optimizer: comet.policies.ACGC(),
@@ -39,25 +38,12 @@ POLICIES: dict[str, Callable[[torch.optim.Optimizer], Policy]] = {
 
 def train(name: str, method: str, seed: int, steps: int, source: Path) -> Run:
     torch.manual_seed(seed)
-    work = TASKS[name].build(source, torch.Generator().manual_seed(seed))
-    schedule = torch.optim.lr_scheduler.LambdaLR(work.optimizer, lambda step: rate_factor(step, steps))
-    compressor = None if method == PLAIN else comet.attach(work.model, POLICIES[method](work.optimizer))
-    work.model.train()
-    losses, raw, stored, start = [], 0, 0, time.process_time()
-    for _ in range(steps):
-        work.optimizer.zero_grad()
-        loss = work.loss()
-        loss.backward()
-        work.optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-        if compressor is not None:
-            report = compressor.report()
-            raw, stored = raw + report.raw_bytes, stored + report.stored_bytes
-    seconds = time.process_time() - start
-    work.model.eval()
-    with torch.no_grad():
-        return Run(name, method, seed, steps, work.score(), raw / stored if stored else 1.0, seconds, losses)
+    policy, start = None if method == PLAIN else POLICIES[method], time.process_time()
+    score, sizes, losses, others = TASKS[name].train(
+        source, torch.Generator().manual_seed(seed), steps, policy
+    )
+    ratio = sum(raw for raw, _ in sizes) / sum(stored for _, stored in sizes) if sizes else 1.0
+    return Run(name, method, seed, steps, score, ratio, time.process_time() - start, losses, others)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -71,7 +57,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     for name, choices in (("--tasks", list(TASKS)), ("--methods", [PLAIN, *POLICIES])):
         parser.add_argument(
-            name, type=some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
+            name, type=command.some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
         )
     parser.add_argument("--seeds", type=parse_size, help="how many (default: each task's own)")
     parser.add_argument("--steps", type=parse_size, help="of each run (default: each task's own)")
@@ -124,7 +110,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, ImportError, OSError) as error:
-        sys.exit(f"converge.py: {error}")
+    command.run(main)

@@ -12,21 +12,13 @@ from unittest import mock
 
 import torch
 import workloads
-from choices import some_of
+from command import some_of
 from memory import keep_freed_memory, largest, peak_of
-from methods import Method, device_name, measure, prepared, run_step
+from methods import METHODS, Method, device_name, measure, prepared, run_step
 
 from comet.cli.bench import choose_device
 from comet.runtime.devices import Gpu
 
-METHODS = {
-    "plain": Method(),
-    "checkpointing": Method(checkpoints=True),
-    "comet": Method(True),
-    "budget": Method(True, 0.4),
-    "compiled": Method(compiles=True),
-    "comet-compiled": Method(True, compiles=True),
-}
 SMALL_LLAMA = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
 MODELS = {
     "llama": lambda: workloads.random_llama(4, 1024),

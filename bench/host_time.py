@@ -14,10 +14,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import command
 import torch
 import torch.nn.functional as F
-from choices import some_of
 from torch import Tensor, nn
+from workloads import TINY_LLAMA, TINY_RESNET
 
 import comet
 from comet.cli.bench import choose_device
@@ -38,9 +39,7 @@ class Figures(NamedTuple):
 
 def llama(layers: int, device: torch.device, ragged: bool = False) -> tuple[nn.Module, Loss]:
     transformers = require("transformers", "bench")
-    config = transformers.LlamaConfig(
-        vocab_size=320, hidden_size=64, intermediate_size=176, num_hidden_layers=layers, num_attention_heads=4
-    )
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **TINY_LLAMA)
 
     def loss(model: nn.Module, step: int) -> Tensor:
         length = 48 + step * 29 % 97 if ragged else 64
@@ -53,9 +52,7 @@ def llama(layers: int, device: torch.device, ragged: bool = False) -> tuple[nn.M
 
 def resnet(layers: int, device: torch.device) -> tuple[nn.Module, Loss]:
     transformers = require("transformers", "bench")
-    config = transformers.ResNetConfig(
-        embedding_size=32, hidden_sizes=[32], depths=[layers // 2], num_labels=10
-    )
+    config = transformers.ResNetConfig(depths=[layers // 2], num_labels=10, **TINY_RESNET)
 
     def loss(model: nn.Module, step: int) -> Tensor:
         generator = torch.Generator().manual_seed(step)
@@ -125,7 +122,11 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--models", type=some_of(list(MODELS)), default=list(MODELS), metavar="LIST", help=", ".join(MODELS)
+        "--models",
+        type=command.some_of(list(MODELS)),
+        default=list(MODELS),
+        metavar="LIST",
+        help=", ".join(MODELS),
     )
     for option, default in (("--layers", 32), ("--warmup", 40), ("--steps", 60)):
         parser.add_argument(option, type=parse_size, default=default, help="default: %(default)s")
@@ -146,7 +147,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, ImportError) as error:
-        sys.exit(f"host_time.py: {error}")
+    command.run(main)

@@ -8,13 +8,12 @@ bytes on the CPU, which needs Linux and glibc. docs/convergence.md has the metho
 
 import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable
 
+import command
 import torch
 import torch.nn.functional as F
-from choices import some_of
 from memory import keep_freed_memory, largest, peak_of
 
 import comet
@@ -73,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default="resnet50.a1_in1k", help="one of timm's (default: %(default)s)")
     parser.add_argument("--untrained", action="store_true", help="download no weights")
     parser.add_argument("--pixels", type=parse_size, default=128, help="to a side (default: %(default)s)")
-    parser.add_argument("--methods", type=some_of(METHODS), default=METHODS, help=", ".join(METHODS))
+    parser.add_argument("--methods", type=command.some_of(METHODS), default=METHODS, help=", ".join(METHODS))
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     args = parser.parse_args(argv)
     device = choose_device(args.device)
@@ -87,7 +86,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, ImportError, OSError) as error:
-        sys.exit(f"largest_batch.py: {error}")
+    command.run(main)

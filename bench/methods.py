@@ -26,6 +26,16 @@ class Method:
     compiles: bool = False
 
 
+METHODS = {
+    "plain": Method(),
+    "checkpointing": Method(checkpoints=True),
+    "comet": Method(True),
+    "budget": Method(True, 0.4),
+    "compiled": Method(compiles=True),
+    "comet-compiled": Method(True, compiles=True),
+}
+
+
 class Figures(NamedTuple):
     """Of a settled step. Bytes are beyond the weights and their gradients."""
 
@@ -34,6 +44,7 @@ class Figures(NamedTuple):
     seconds: float
     slowdown: float  # the time over that of the twin's step on the same batch
     host_seconds: float  # until the host has launched everything, which on a CPU is the whole step
+    host_slowdown: float  # that time over the twin's
     noise: float
 
 
@@ -91,7 +102,8 @@ def measure(workload: Workload, method: Method, device: torch.device, warmup: in
         batch = workload.batch_on(device, step)
         gc.collect()
         ours.append(run_step(model, batch))
-        ratios.append(ours[-1].seconds / run_step(twin, batch).seconds)
+        plain = run_step(twin, batch)
+        ratios.append((ours[-1].seconds / plain.seconds, ours[-1].host_seconds / plain.host_seconds))
         for lossy, exact in zip(model.parameters(), twin.parameters(), strict=True):
             error += (lossy.grad.float() - exact.grad.float()).square().sum().item()
             signal += exact.grad.float().square().sum().item()
@@ -101,4 +113,5 @@ def measure(workload: Workload, method: Method, device: torch.device, warmup: in
     if compressor is not None:
         compressor.detach()
     held, seconds, host_seconds = map(statistics.median, zip(*ours, strict=True))
-    return Figures(held, peak, seconds, statistics.median(ratios), host_seconds, error / signal)
+    slowdown, host_slowdown = map(statistics.median, zip(*ratios, strict=True))
+    return Figures(held, peak, seconds, slowdown, host_seconds, host_slowdown, error / signal)

@@ -7,12 +7,11 @@ A photograph's name starts with its class's index. docs/convergence.md has the m
 
 import argparse
 import copy
-import sys
 from pathlib import Path
 
+import command
 import torch
 import torch.nn.functional as F
-from choices import some_of
 from samples import image_files
 from torch import Tensor, nn
 
@@ -78,7 +77,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--images", type=Path, required=True, metavar="DIR")
     for option, choices in (("--networks", NETWORKS), ("--policies", list(POLICIES))):
         parser.add_argument(
-            option, type=some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
+            option, type=command.some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
         )
     parser.add_argument("--batch", type=parse_size, default=8, help="default: %(default)s")
     args = parser.parse_args(argv)
@@ -91,7 +90,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, ImportError, OSError) as error:
-        sys.exit(f"networks.py: {error}")
+    command.run(main)

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tasks import TASKS
+from catalog import TASKS
 
 from comet.optional import require
 
@@ -24,6 +24,7 @@ class Run:
     ratio: float  # over all the steps, the first included
     seconds: float  # of the processor
     losses: list[float]
+    other_scores: dict[str, float] = field(default_factory=dict)
 
 
 class Comparison(NamedTuple):
@@ -31,9 +32,10 @@ class Comparison(NamedTuple):
 
     task: str
     method: str
-    plain: float
+    other_score: str  # empty for the task's own
+    plain: list[float]
     score: float
-    differences: list[float]  # points of accuracy, or percent of the plain run's loss
+    differences: list[float]  # points of accuracy, or else percent of the plain run's score
     ratio: float
 
     @property
@@ -42,21 +44,35 @@ class Comparison(NamedTuple):
 
     @property
     def deviation(self) -> float:
-        return float(np.std(self.differences, ddof=1)) if len(self.differences) > 1 else math.nan
+        return _deviation(self.differences)
+
+
+def _deviation(values: list[float]) -> float:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
+
+
+def _with_spread(values: list[float], form: str) -> str:
+    spread = f" ± {_deviation(values):{form.lstrip('+')}}" if len(values) > 1 else ""
+    return f"{np.mean(values):{form}}{spread}"
 
 
 def compare(runs: list[Run]) -> list[Comparison]:
-    plain = {(run.task, run.seed): run.score for run in runs if run.method == PLAIN}
+    plain = {(run.task, run.seed): run for run in runs if run.method == PLAIN}
     groups = defaultdict(list)
     for run in runs:
         if run.method != PLAIN and (run.task, run.seed) in plain:
-            groups[run.task, run.method].append((plain[run.task, run.seed], run.score, run.ratio))
+            twin = plain[run.task, run.seed]
+            groups[run.task, run.method, ""].append((twin.score, run.score, run.ratio))
+            for name, score in run.other_scores.items():
+                groups[run.task, run.method, name].append((twin.other_scores[name], score, run.ratio))
     comparisons = []
-    for (task, method), rows in groups.items():
+    for (task, method, other), rows in groups.items():
         before, after, ratios = np.array(rows).T
         differences = 100 * (after / before - 1) if TASKS[task].score == "loss" else after - before
         comparisons.append(
-            Comparison(task, method, before.mean(), after.mean(), differences.tolist(), ratios.mean())
+            Comparison(
+                task, method, other, before.tolist(), after.mean(), differences.tolist(), ratios.mean()
+            )
         )
     return comparisons
 
@@ -68,12 +84,12 @@ def table(runs: list[Run]) -> str:
     ]
     for each in compare(runs):
         digits, unit = (4, "%") if TASKS[each.task].score == "loss" else (2, "")
-        spread = "" if math.isnan(each.deviation) else f" ± {each.deviation:.2f}"
+        title = ": ".join(filter(None, [TASKS[each.task].title, each.other_score]))
         rows.append(
             [
-                *(TASKS[each.task].title, each.method, str(len(each.differences))),
-                *(f"{score:.{digits}f}" for score in (each.plain, each.score)),
-                f"{each.mean:+.2f}{spread}{unit}",
+                *(title, each.method, str(len(each.differences))),
+                *(_with_spread(each.plain, f".{digits}f"), f"{each.score:.{digits}f}"),
+                _with_spread(each.differences, "+.2f") + unit,
                 f"{min(each.differences):+.2f} to {max(each.differences):+.2f}",
                 f"{each.ratio:.1f}",
             ]
@@ -116,7 +132,7 @@ def plot(runs: list[Run], path: Path) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     _draw_curves(left, [run for run in runs if run.task == task])
-    _draw_ratios(right, [each for each in comparisons if each.task == task])
+    _draw_ratios(right, [each for each in comparisons if each.task == task and not each.other_score])
     for axes in (left, right):
         axes.grid(alpha=0.25)
         axes.legend(frameon=False)

@@ -10,14 +10,13 @@ import itertools
 import json
 import os
 import statistics
-import sys
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
+import command
 import samples
 import torch
-from choices import some_of
 from program import Program
 
 from comet.cli.bench import choose_device
@@ -36,8 +35,8 @@ def parse_arguments(argv):
     parser.add_argument("--text", type=Path, metavar="FILE", help="text, for the language model")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for name, parse, default in [
-        ("--samples", some_of(samples.NAMES), ",".join(samples.NAMES)),
-        ("--dtypes", some_of(["float32", "bfloat16"]), "float32,bfloat16"),
+        ("--samples", command.some_of(samples.NAMES), ",".join(samples.NAMES)),
+        ("--dtypes", command.some_of(["float32", "bfloat16"]), "float32,bfloat16"),
         ("--sizes", list_of(parse_size), "64K,4M,64M"),
         ("--sigmas", list_of(parse_bound), "0.5,0.1,0.01"),
         ("--threads", list_of(parse_size), f"1,{cores}"),
@@ -142,7 +141,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (ValueError, ImportError, OSError) as error:
-        sys.exit(f"peers.py: {error}")
+    command.run(main)

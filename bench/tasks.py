@@ -4,16 +4,26 @@ import gzip
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import comet
 from comet.optional import require
+from comet.policies.base import Policy
+
+PolicyMaker = Callable[[torch.optim.Optimizer], Policy]
+
+
+class Outcome(NamedTuple):
+    score: float
+    sizes: list[tuple[int, int]]  # the raw and the stored bytes of each compressed step
+    losses: list[float]
+    other_scores: dict[str, float]
 
 
 @dataclass
@@ -23,14 +33,24 @@ class Training:
     loss: Callable[[], Tensor]  # of the next batch
     score: Callable[[], float]  # on data that training has not seen
 
-
-class Task(NamedTuple):
-    title: str
-    score: str  # "accuracy", in percent, or "loss"
-    source: str  # the option that names its data
-    steps: int
-    seeds: int
-    build: Callable[[Path, torch.Generator], Training]
+    def run(self, steps: int, policy: PolicyMaker | None) -> Outcome:
+        schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: rate_factor(step, steps))
+        compressor = None if policy is None else comet.attach(self.model, policy(self.optimizer))
+        self.model.train()
+        losses, sizes = [], []
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            loss = self.loss()
+            loss.backward()
+            self.optimizer.step()
+            schedule.step()
+            losses.append(loss.item())
+            if compressor is not None:
+                report = compressor.report()
+                sizes.append((report.raw_bytes, report.stored_bytes))
+        self.model.eval()
+        with torch.no_grad():
+            return Outcome(self.score(), sizes, losses, {})
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -89,6 +109,14 @@ def fashion(folder: Path, generator: torch.Generator) -> Training:
     return Training(model, optimizer, loss, score)
 
 
+def split_text(tokens: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The last tenth is for validation, and must hold a window of this length."""
+    cut = len(tokens) * 9 // 10
+    if len(tokens) - cut < length:
+        raise ValueError(f"the text has {len(tokens)} tokens, and {10 * length} are needed")
+    return tokens[:cut], tokens[cut:]
+
+
 def _language(
     model: nn.Module,
     tokens: Tensor,
@@ -96,19 +124,18 @@ def _language(
     shape: tuple[int, int],
     rate: float,
     tests: int,
+    autocast: bool = False,
 ) -> Training:
-    """The text's last tenth is for validation, of which `tests` evenly spaced windows are read."""
+    """Validation reads `tests` evenly spaced windows, without autocast."""
     size, length = shape
-    cut = len(tokens) * 9 // 10
-    if len(tokens) - cut < length:
-        raise ValueError(f"the text has {len(tokens)} tokens, and {10 * length} are needed")
-    train, held_out = tokens[:cut].unfold(0, length, 1), tokens[cut:].unfold(0, length, 1)
+    train, held_out = (part.unfold(0, length, 1) for part in split_text(tokens, length))
 
     def loss_of(batch: Tensor) -> Tensor:
         return model(input_ids=batch, labels=batch, use_cache=False).loss
 
     def loss() -> Tensor:
-        return loss_of(train[torch.randint(len(train), (size,), generator=generator)])
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return loss_of(train[torch.randint(len(train), (size,), generator=generator)])
 
     def score() -> float:
         windows = held_out[torch.linspace(0, len(held_out) - 1, tests).long()]
@@ -129,11 +156,26 @@ def characters(text: Path, generator: torch.Generator) -> Training:
     return _language(transformers.GPT2LMHeadModel(config), tokens, generator, (16, 64), 2e-3, tests=1600)
 
 
-def distilgpt2(text: Path, generator: torch.Generator, lora: bool) -> Training:
+def llama(text: Path, generator: torch.Generator) -> Training:
+    transformers = require("transformers", "bench")
+    alphabet, tokens = torch.tensor(list(text.read_bytes())).unique(return_inverse=True)
+    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(alphabet), num_hidden_layers=3, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    return _language(model, tokens, generator, (8, 64), 2e-3, tests=1600, autocast=True)
+
+
+def pretrained_gpt2(text: Path) -> tuple[nn.Module, Any, Tensor]:
+    """distilgpt2, its tokenizer, and the text's tokens."""
     transformers, name = require("transformers", "bench"), "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = torch.tensor(tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids)
+    return model, tokenizer, tokens
+
+
+def distilgpt2(text: Path, generator: torch.Generator, lora: bool) -> Training:
+    model, _, tokens = pretrained_gpt2(text)
     if lora:
         peft = require("peft", "bench")
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True)
@@ -155,13 +197,3 @@ def cora(path: Path, generator: torch.Generator, kind: str) -> Training:
         return 100 * (model(features, edges).argmax(1) == labels)[data["test"]].double().mean().item()
 
     return Training(model, torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-3), loss, score)
-
-
-TASKS = {
-    "fashion": Task("ResNet-8, Fashion-MNIST", "accuracy", "fashion", 4 * 468, 6, fashion),
-    "characters": Task("GPT of 0.6M, Tiny Shakespeare", "loss", "text", 1000, 3, characters),
-    "finetune": Task("distilgpt2, whole", "loss", "text", 60, 3, partial(distilgpt2, lora=False)),
-    "lora": Task("distilgpt2, LoRA", "loss", "text", 60, 3, partial(distilgpt2, lora=True)),
-    "gcn": Task("GCN, Cora", "accuracy", "cora", 100, 10, partial(cora, kind="GCN")),
-    "gat": Task("GAT, Cora", "accuracy", "cora", 100, 10, partial(cora, kind="GAT")),
-}

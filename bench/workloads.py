@@ -23,6 +23,9 @@ LLAMA_1B = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
+# Models with a large one's graph, over tensors so small that the host's work is most of a step.
+TINY_LLAMA = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
+TINY_RESNET = {"embedding_size": 32, "hidden_sizes": [32]}
 
 
 class WithLoss(nn.Module):
@@ -103,6 +106,15 @@ def random_resnet(batch: int, pixels: int, **sizes: Any) -> Workload:
         return images, torch.randint(1000, (size,), generator=generator)
 
     return Workload(WithLoss(transformers.ResNetForImageClassification(config)), inputs, batch)
+
+
+def miniature(workload: Workload) -> Workload:
+    """A tiny model with the same kind and number of blocks."""
+    blocks = len(blocks_of(workload.model))
+    if workload.inputs(0, 1)[0].is_floating_point():
+        return replace(random_resnet(8, 32, depths=[blocks], **TINY_RESNET), dtype=torch.float32)
+    sizes = TINY_LLAMA | {"num_hidden_layers": blocks, "num_key_value_heads": 2}
+    return replace(random_llama(1, 64, **sizes), dtype=torch.float32)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

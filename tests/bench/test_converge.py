@@ -39,7 +39,15 @@ def test_differences_are_taken_seed_by_seed(script):
     outcomes = script("outcomes")
     scores = [("plain", 0, 2.0), ("plain", 1, 4.0), ("ours", 0, 2.02), ("ours", 1, 4.12), ("ours", 2, 9.0)]
     runs = [outcomes.Run("characters", method, seed, 1, score, 10, 0, []) for method, seed, score in scores]
-    assert "| 2 | 3.0000 | 3.0700 | +2.00 ± 1.41% | +1.00 to +3.00 | 10.0 |" in outcomes.table(runs)
+    assert "| 2 | 3.0000 ± 1.4142 | 3.0700 | +2.00 ± 1.41% | +1.00 to +3.00 | 10.0 |" in outcomes.table(runs)
+
+
+def test_a_second_score_gets_a_row_of_its_own(script):
+    outcomes = script("outcomes")
+    runs = [
+        outcomes.Run("dpo", m, 0, 1, 0.5, 9, 0, [], {"margin": x}) for m, x in [("plain", 2.0), ("ours", 2.2)]
+    ]
+    assert "TRL: margin | ours | 1 | 2.0000 | 2.2000 | +10.00% |" in outcomes.table(runs)
 
 
 def test_missing_data_shows_before_any_training(command, tmp_path):
