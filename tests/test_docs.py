@@ -1,5 +1,6 @@
 """The code that the docs show runs, and their links lead somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -33,3 +34,11 @@ def test_links(page):
             assert anchor in {
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             }
+
+
+def test_the_warnings_that_the_manual_quotes_are_the_code_s():
+    nodes = (node for path in ROOT.glob("comet/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    rows = (ROOT / "docs/out-of-memory.md").read_text().partition("| the warning says")[2].splitlines()[2:]
+    quotes = [quote for row in rows for quote in re.findall("`(.*?)`", row.split("|")[1])]
+    assert quotes and [quote for quote in quotes if not any(quote in text for text in texts)] == []
