@@ -37,7 +37,7 @@ _NAMES = (
     "_C._storage_Use_Count autograd.Variable._execution_engine.queue_callback "
     "autograd.forward_ad._current_level nn.Module._call_impl nn.Module._compiled_call_impl "
     "nn.Module._wrapped_call_impl "
-    "overrides._get_current_function_mode _C._EnableTorchFunction ops.aten.mm.default._schema "
+    "overrides._get_current_function_mode ops.aten.mm.default._schema "
     "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls "
     "_C._functorch.get_interpreter_stack _C._functorch.TransformType.Jvp _C._DisableTorchDispatch "
     "_C._functions.MulBackward0._input_metadata _C._dynamo.eval_frame.get_eval_frame_callback"
@@ -409,7 +409,7 @@ def is_compiled_callable(function: object) -> bool:
 
 
 def choose_call_again(wrapper: Any) -> None:
-    """Of a module that torch.compile returned."""
+    """Makes a module that torch.compile returned choose again how it calls the one inside."""
     wrapper._initialize()
 
 

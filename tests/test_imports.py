@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "runtime": {"codec", "rules", "planning"},
     "measure": {"codec", "rules", "planning", "runtime"},
     "policies": {"codec", "planning", "measure"},
-    "compiler": {"rules", "planning", "runtime", "measure"},
+    "compiler": {"codec", "rules", "planning", "runtime", "measure"},
     "training": {"codec", "rules", "planning", "runtime", "measure", "compiler", "policies"},
     "integrations": {"codec", "runtime", "policies", "training"},
     "cli": {"codec", "files", "training"},

@@ -58,15 +58,21 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _terminate_cleanly() -> Iterator[None]:
-    """Turns SIGTERM into an exception, so that an unfinished file is removed."""
+    """Turns SIGTERM and SIGHUP into an exception, so that an unfinished file is removed."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A signal that is ignored, as SIGHUP is under nohup, stays so.
+    previous = {
+        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) is not signal.SIG_IGN
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _cause(error: Exception) -> str:

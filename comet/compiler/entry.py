@@ -15,11 +15,9 @@ from comet.runtime.hooks import PackHook
 
 @cache
 def _version() -> str:
-    """Of all that decides what a rewritten graph is, so that an upgrade misses the compiler's cache."""
+    """A hash of the package, so that an upgrade misses the compiler's cache."""
     package = Path(__file__).parents[1]
-    files = sorted(
-        path for part in ("compiler", "planning", "rules") for path in package.glob(f"{part}/*.py")
-    )
+    files = sorted(package.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

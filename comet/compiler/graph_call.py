@@ -22,7 +22,7 @@ from comet.runtime import scales
 from comet.runtime.handle import Activation, Handle, Operands
 from comet.runtime.modules import EXCLUDED, ModulePath
 from comet.runtime.saves import Saves
-from comet.runtime.stored import Compressed, Kinked
+from comet.runtime.stored import Encoded, Kinked
 from comet.runtime.tokens import CompiledCall
 
 _CONSUMER = "CompiledFunction.tensors"
@@ -146,7 +146,7 @@ class GraphCall(CompiledCall):
     def unpack(handle: Handle) -> tuple[Tensor, bool]:
         """The tensor, and whether nothing else has its memory."""
         tensor = handle.unpack() if handle.region is None else handle.region.unpack(handle)
-        return tensor, handle.tensor is None and type(handle.stored) in (Compressed, Kinked)
+        return tensor, handle.tensor is None and type(handle.stored) in (Encoded, Kinked)
 
     def see(self, number: int, x: Tensor, dy: Tensor) -> None:
         """Backward has come to a layer. A linear one's input has a row for each token."""

@@ -9,9 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from comet import internals
-from comet.planning.backward_graph import BackwardGraph, Uses
-from comet.planning.compiled import Traits, compiled_requirement
-from comet.planning.graph_nodes import (
+from comet.compiler.backward_graph import BackwardGraph, Uses
+from comet.compiler.graph_nodes import (
     REARRANGING,
     VIEWS,
     behind,
@@ -21,6 +20,7 @@ from comet.planning.graph_nodes import (
     op_of,
     tensor_of,
 )
+from comet.compiler.requirements import Traits, compiled_requirement
 from comet.rules.requirements import Requirement
 
 

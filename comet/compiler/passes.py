@@ -7,11 +7,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from comet.compiler.partition import Partition, add_call, is_attention_weights
-from comet.planning.backward_graph import SOFTMAX_BACKWARD, BackwardGraph
-from comet.planning.buffers import SMALL
-from comet.planning.compiled import row_of
-from comet.planning.graph_nodes import (
+from comet.compiler.backward_graph import SOFTMAX_BACKWARD, BackwardGraph
+from comet.compiler.graph_nodes import (
     BROADCAST,
     CASTS,
     COMPARISONS,
@@ -27,6 +24,9 @@ from comet.planning.graph_nodes import (
     size_of,
     tensor_of,
 )
+from comet.compiler.partition import Partition, add_call, is_attention_weights
+from comet.compiler.requirements import row_of
+from comet.planning.buffers import SMALL
 from comet.rules.lookup import RULES
 from comet.rules.requirements import Exact, Shape
 

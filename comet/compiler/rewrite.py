@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from comet import internals
 from comet.compiler import passes
+from comet.compiler.backward_graph import BackwardGraph, Uses
 from comet.compiler.description import Convolution, Description, Listed, Packed
+from comet.compiler.graph_nodes import VIEWS, behind, is_symbol, op_of, shape_of, size_of
 from comet.compiler.ops import OPS
 from comet.compiler.partition import Partition, add_call
-from comet.planning.backward_graph import BackwardGraph, Uses
+from comet.compiler.requirements import arguments_of, attention_of, weight_fed_by
 from comet.planning.buffers import SMALL
-from comet.planning.compiled import arguments_of, attention_of, weight_fed_by
-from comet.planning.graph_nodes import VIEWS, behind, is_symbol, op_of, shape_of, size_of
 from comet.planning.sites import CAST, DERIVED
 from comet.rules.requirements import Attention, Exact, Requirement, Values
 from comet.runtime.modules import ModulePath

@@ -7,6 +7,7 @@ import numpy as np
 
 from comet.codec.api import compress, decompress
 from comet.codec.compressed import Compressed
+from comet.codec.header import Header
 
 Array = np.ndarray[Any, Any]
 
@@ -24,6 +25,11 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     if not np.isfinite(plain.get("fill", 0)):  # it need not be named, and JSON has no word for it
         del plain["fill"]
     return plain
+
+
+def bound_of(packed: Compressed) -> float:
+    """The absolute bound that a `rel_error` came to."""
+    return Header.read(packed._parts.stream).unit
 
 
 def decoded(data: bytes | memoryview) -> Array:

@@ -4,13 +4,14 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from zarr.abc.codec import ArrayBytesCodec
 from zarr.core.array_spec import ArraySpec
 from zarr.core.buffer import Buffer, NDBuffer
 
 from comet.codec.api import compress
 from comet.errors import CorruptDataError
-from comet.integrations.chunks import checked_options, decoded
+from comet.integrations.chunks import bound_of, checked_options, decoded
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,19 @@ class Cometz(ArrayBytesCodec):  # type: ignore[misc]
     def _encoded(self, chunk: NDBuffer, spec: ArraySpec) -> bytes:
         """Zarr pads a chunk at an array's edge with its fill value, which must not widen the range."""
         options, array, padding = dict(self.options), chunk.as_numpy_array(), float(spec.fill_value)
-        if "fill" not in options and padding != 0:
+        if "fill" in options:
+            if (
+                "rel_error" in options
+                and options["fill"] != padding
+                and (is_padding := array == padding).any()
+            ):
+                without = compress(np.where(is_padding, np.nan, array), **options)
+                options |= {"rel_error": None, "abs_error": bound_of(without)}
+        elif padding != 0:
             options["fill"] = padding
-        elif (
-            "fill" not in options and "rel_error" in options and not ((array < 0).any() and (array > 0).any())
-        ):
-            options |= {
-                "fill": 0.0,
-                "preserve": "sign",
-            }  # Zarr's default, which no small value may then become
+        elif "rel_error" in options and not ((array < 0).any() and (array > 0).any()):
+            # Zero is Zarr's default. With the sign kept, no small value can pass for a missing one.
+            options |= {"fill": 0.0, "preserve": "sign"}
         return compress(array, **options).to_bytes()
 
     async def _encode_single(self, chunk_array: NDBuffer, chunk_spec: ArraySpec) -> Buffer:

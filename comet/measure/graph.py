@@ -12,10 +12,11 @@ from comet.codec.statistics import is_freed
 from comet.runtime.casts import CastAgain
 from comet.runtime.consumers import parameter_behind
 from comet.runtime.handle import Activation, Handle
-from comet.runtime.hazards import all_saved, nodes_behind
+from comet.runtime.nodes import all_saved, is_packed_elsewhere, nodes_behind
 from comet.runtime.tokens import compiled_call_of
 
-_BUILT_IN = ("torch::autograd::CopySlices", "torch::autograd::CopyBackwards")
+_IN_PLACE_ON_VIEW = "torch::autograd::CopySlices"
+_BUILT_IN = _IN_PLACE_ON_VIEW, "torch::autograd::CopyBackwards"
 _CHECKPOINTING = "gradient checkpointing"
 _SHARDING = "FSDP"
 
@@ -56,6 +57,22 @@ def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
         if saved is not None and internals.is_plain(saved) and is_freed(saved):
             return _SHARDING
     return ""
+
+
+class HiddenSaves:
+    """The node of an op in place on a view does not show what it saved, and a checkpoint lets that be
+    unpacked only once. So in a graph with any checkpoint, such a node is opaque.
+    """
+
+    def __init__(self) -> None:
+        self._has_checkpoints: bool | None = None
+
+    def obstacle_at(self, node: Node, results: Iterable[Node]) -> str:
+        if node.name() != _IN_PLACE_ON_VIEW:
+            return ""
+        if self._has_checkpoints is None:
+            self._has_checkpoints = any(map(is_packed_elsewhere, nodes_behind([node, *results])))
+        return _CHECKPOINTING * self._has_checkpoints
 
 
 class Edge(NamedTuple):

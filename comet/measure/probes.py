@@ -23,7 +23,7 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.internals import Gradients
 from comet.measure.closed_forms import length
-from comet.measure.graph import Stretch, edges_of, obstacle_at, stretch_from
+from comet.measure.graph import HiddenSaves, Stretch, edges_of, obstacle_at, stretch_from
 from comet.measure.rerun import Inputs, rerun
 from comet.measure.sketch import Sketcher, Sketches
 from comet.runtime.handle import Perturbation
@@ -75,12 +75,14 @@ class Prober:
         self._sketch = Sketcher()
         self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
         self._covered: set[Node] = set()
+        self._entered: list[Node] = []
+        self._hidden_saves = HiddenSaves()
         self._runs = 0
         self._hooks, self._lock = ExitStack(), threading.RLock()
 
     def close(self) -> None:
         self._hooks.close()
-        self._heads, self._covered = {}, set()
+        self._heads, self._covered, self._entered = {}, set(), []
 
     @internals.never_compiled
     def enter(self, gradients: Gradients) -> None:
@@ -89,6 +91,7 @@ class Prober:
         with self._lock, internals.without_overrides():
             if self.is_spoilt or (node in self._covered and node not in self._heads):
                 return
+            self._entered.append(node)
             energy = self._heads.pop(node, None)
             given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
             is_plain = bool(given) and all(map(internals.is_plain, given.values()))
@@ -113,7 +116,7 @@ class Prober:
             and (count >= _SHORT or internals.sequence_number(node) in self._cuts)
         ):
             return False
-        obstacle = obstacle_at(node, self._repeatable)
+        obstacle = obstacle_at(node, self._repeatable) or self._hidden_saves.obstacle_at(node, self._entered)
         self.obstacle = self.obstacle or obstacle
         return not obstacle
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from comet.codec.recipe import real_dtype
 
 _COLUMNS, _ROWS = 4, 128
-_SIGNS = 1 << 12  # they repeat along a longer side, at a length that no layer's width divides
+SKETCH_SIZE = _COLUMNS * _ROWS
+_SIGNS = 4093  # they repeat along a longer side, at a length that no layer's width divides
 
 Sketches = dict[Tensor, Tensor]
 """By parameter."""
@@ -24,7 +25,7 @@ class Sketcher:
     def _signs_like(self, like: Tensor, count: int) -> Tensor:
         key = like.device, like.dtype
         if key not in self._signs:
-            bits = np.random.default_rng(0).integers(2, size=(_SIGNS - 3, _COLUMNS))
+            bits = np.random.default_rng(0).integers(2, size=(_SIGNS, _COLUMNS))
             self._signs[key] = torch.from_numpy(2 * bits - 1).to(*key)
         signs = self._signs[key]
         return signs[:count] if count <= len(signs) else signs.repeat(-(-count // len(signs)), 1)[:count]
@@ -35,7 +36,7 @@ class Sketcher:
 
     def __call__(self, gradient: Tensor) -> Tensor:
         gradient, real = gradient.detach(), real_dtype(gradient.dtype)
-        if gradient.numel() <= _COLUMNS * _ROWS:
+        if gradient.numel() <= SKETCH_SIZE:
             return gradient.to(real, copy=True).flatten()
         rows = gradient.flatten(1) if gradient.dim() > 1 else gradient[:, None]
         # 16-bit gradients are widened a part at a time: a rounded sum would pass for noise.
@@ -45,6 +46,4 @@ class Sketcher:
                 [(wide := part.to(real)) @ self._signs_like(wide, rows.shape[1]) for part in parts]
             )
         image *= self._signs_like(image, len(image)).flip(1) / sqrt(_COLUMNS)
-        return (
-            torch.nn.functional.pad(image, (0, 0, 0, -len(image) % _ROWS)).view(-1, _ROWS * _COLUMNS).sum(0)
-        )
+        return torch.nn.functional.pad(image, (0, 0, 0, -len(image) % _ROWS)).view(-1, SKETCH_SIZE).sum(0)

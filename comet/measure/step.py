@@ -20,7 +20,7 @@ from comet.measure import closed_forms, curves, graph
 from comet.measure.closed_forms import Layer, length
 from comet.measure.findings import ClosedForm, Findings, Gradient, Probe, ProbeResult, Request
 from comet.measure.probes import Draw, Prober, is_measurable
-from comet.measure.sketch import Sketcher, Sketches
+from comet.measure.sketch import SKETCH_SIZE, Sketcher, Sketches
 from comet.planning.plan import Buffer
 from comet.planning.sites import Site
 from comet.rules.requirements import Values
@@ -316,7 +316,7 @@ class MeasuredStep:
                     probe.label, multiples, noise, high, bias if probe.twice else None, float(shares @ shares)
                 )
             )
-        findings.direction = direction = np.zeros(512)
+        findings.direction = direction = np.zeros(SKETCH_SIZE)
         for index, sketch in enumerate(self._sketches.values()):
             part = sketch.double().cpu().numpy()
-            direction[(np.arange(len(part)) + 37 * index) % 512] += part if index % 2 else -part
+            direction[(np.arange(len(part)) + 37 * index) % SKETCH_SIZE] += part if index % 2 else -part

@@ -10,7 +10,7 @@ from functools import lru_cache
 from comet.codec.layout import Layout
 from comet.codec.lines import line_shape
 from comet.planning.geometry import Piece, View, split
-from comet.planning.merge import fitted, strictest
+from comet.planning.merge import DIFFERENT_FORMS, fitted, strictest
 from comet.planning.plan import Buffer, How, Measure, Restore
 from comet.planning.trace import CHANGED, Consumer
 from comet.rules.requirements import (
@@ -27,6 +27,8 @@ from comet.rules.requirements import (
 
 SMALL = 2048
 """Fewer values than this cost more in time and headers than they save."""
+
+TOO_SMALL = Exact("it is small")
 
 
 @lru_cache(maxsize=256)
@@ -84,9 +86,7 @@ def _buffer(
 
     lossy = {member: values for member in members if isinstance(values := required[member], Values)}
     lossless = next((r for r in own if isinstance(r, Mask | Integers)), None)
-    exact = next(
-        (r for r in own if isinstance(r, Exact)), Exact("it is small") if span.size < SMALL else None
-    )
+    exact = next((r for r in own if isinstance(r, Exact)), TOO_SMALL if span.size < SMALL else None)
     if exact:
         return replace(buffer, reason=exact.reason)
     if lossless:
@@ -101,9 +101,8 @@ def _buffer(
     if isinstance(merged, Exact):
         return replace(buffer, reason=merged.reason)
     if merged.transform and all(views[m].footprint().size < span.size for m in lossy if lossy[m].transform):
-        return replace(
-            buffer, reason="its consumers need it in different forms"
-        )  # the rest may be any values
+        # The transform need not be defined for the rest of the values.
+        return replace(buffer, reason=DIFFERENT_FORMS.reason)
     measures, table_shape = _measures(lossy, views, span)
     return replace(
         buffer,

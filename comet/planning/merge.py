@@ -18,6 +18,8 @@ _FEWEST_IN_ROW = 32  # a table of bounds for shorter rows would cost a bit a val
 # Two reads of one stream on one backward path multiply its error by itself, which is a bias.
 READ_TWICE_CAP = 0.5
 
+DIFFERENT_FORMS = Exact("its consumers need it in different forms")
+
 
 def values_each(deviation: Deviation, shape: Sequence[int]) -> int:
     """How many values share one statistic. Running statistics depend on none, so all count."""
@@ -73,7 +75,7 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
     transform = next((values.transform for values in required if values.transform), None)
     serves_linear = transform != Transform.PROBABILITIES  # their logarithms have no bound
     if transform and not all(v.transform == transform or (serves_linear and v.linear) for v in required):
-        return Exact("its consumers need it in different forms")
+        return DIFFERENT_FORMS
     # A multiple means something else with a scale or a transform, where a layer's input asks for less.
     scales = tuple(scale for values in required for scale in values.scales)
     leading = [v for v in required if not (v.linear and v.terminal and (scales or transform))] or required

@@ -18,16 +18,13 @@ def positive(name: str, value: object) -> float:
 
 
 class Policy:
-    """As it stands, it keeps every site at its rule's safe starting bound."""
+    """The base policy keeps every site at its rule's starting bound. A subclass overrides `choose`."""
 
     derives = Scope.ALL
-    """What may be computed from other tensors, which leaves it no bound of its own."""
+    """Which tensors may be derived. Those have no bound of their own, so `choose` is not asked about them."""
 
     revision = 0
     """It changes whenever `choose` may give another answer. Until then the executor keeps the answers."""
-
-    is_adaptive = False
-    """Whether it measures, and so wants every step's cancellation."""
 
     alarm = ""
     """A warning of too much noise in the latest step, which the compressor takes from here."""

@@ -29,7 +29,10 @@ class Average:
 
 @dataclass
 class Estimate:
-    """Noises are per unit of the curve's error, so they hold at any multiple."""
+    """Noises are per unit of the curve's error, so they hold at any multiple.
+
+    The fields' names are keys of the policy's state.
+    """
 
     curve: Curve
     cap: float

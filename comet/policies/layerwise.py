@@ -14,6 +14,8 @@ from comet.policies.measuring import MeasuringPolicy
 
 
 class LayerwisePolicy(MeasuringPolicy):
+    """A subclass gives `_budget`, `_level`, `_passed_on_share` and `_next_interval`."""
+
     derives = Scope.ONE_ORIGIN
 
     _passed_on_share: float

@@ -26,6 +26,8 @@ _ASSUMED = 2.0  # the noise over κ of sites that have not been measured, for a 
 
 @dataclass
 class Schedule:
+    """Its fields' names are keys of the policy's state."""
+
     step: int = 0
     due: int = 0
     interval: int = 1
@@ -39,7 +41,7 @@ def _true(noise: float) -> float:
 
 
 class MeasuringPolicy(Policy):
-    is_adaptive = True
+    """A subclass gives `_level`, `_allocate` and `_next_interval`, and may extend `_take`."""
 
     _level: float
     """The noise that the policy aims at, or that is usual with it."""

@@ -28,6 +28,8 @@ _ROUNDS_APART = 8  # checks at least, so that a noisy model cannot keep the prob
 
 @dataclass
 class ProbeSchedule:
+    """Its fields' names are keys of the policy's state."""
+
     done: list[str] = field(default_factory=list)  # roles probed in this round
     round_open: bool = True
     thorough: bool = False  # the round draws twice, to see bias
@@ -69,6 +71,8 @@ def _extend_roles(members: list[tuple[Site, Estimate]]) -> None:
 
 
 class ProbingPolicy(MeasuringPolicy):
+    """A subclass gives `_allocate`. If it overrides `_take`, it must call this one's too."""
+
     def __init__(self, probes: bool, repeatable: Iterable[type], closed_forms: bool, level: float) -> None:
         """`level` is the noise that bias and unknown consumers are judged against."""
         super().__init__()
@@ -125,7 +129,7 @@ class ProbingPolicy(MeasuringPolicy):
         pressing = self._can_probe() and (schedule.round_open or schedule.checks < _CHECKS or is_unsure)
         # Where they could not run, they are tried again now and then.
         routine = self._probes and measured >= SETTLING and (self._can_probe() or measured % 8 == 0)
-        # The first step's bounds are the tightest, so it has the least memory to spare for a probe.
+        # The first step usually stores the most, so it has the least memory to spare for a probe.
         probing = (pressing or routine) and bool(self._estimates) and self._schedule.failures < 3
         choose = self._choose_probes if probing else None
         return Request(
@@ -279,7 +283,7 @@ class ProbingPolicy(MeasuringPolicy):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        # They are stored as the noise that was seen, and the noise that was predicted.
+        # The state's format has the noise that was seen and the noise that was predicted, here all ones.
         checks = [
             [value.tolist(), self._checks.count] for value in (self._checks.value, np.ones(NOISE_PARTS))
         ]

@@ -13,7 +13,7 @@ PARAMETER = "parameter"
 
 class Derivable(NamedTuple):
     ops: str  # autograd's nodes, as in the table of rules
-    function: str  # in runtime/formulas.py, or else a method of Tensor or in torch.nn.functional
+    function: str  # in runtime/recomputed.py, or else a method of Tensor or in torch.nn.functional
     operands: str = EDGE  # their slots, in the order of the op's inputs; an empty slot counts as EDGE
     arguments: str = ""  # keywords; shape, size and dtype are the output's, and the node has any other
     kind: Literal["linear", "curved", "clamp", "row norm", "channel norm"] = "linear"
@@ -26,7 +26,6 @@ def _activation(ops: str, function: str, arguments: str = "", in_place: bool = T
 
 _ROWS = (
     Derivable("ToCopy0", "to", arguments="dtype"),
-    Derivable("Clone0", "detach"),
     Derivable(
         "View0 UnsafeView0 ReshapeAlias0 Unsqueeze0 Squeeze0 Squeeze1 Squeeze2", "reshape", arguments="shape"
     ),
@@ -63,6 +62,12 @@ _ROWS = (
 
 DERIVABLE = {node_name(op): row for row in _ROWS for op in row.ops.split()}
 
+OF_THE_OUTPUT = "shape", "size", "dtype"
+NODE_ARGUMENTS = tuple(
+    (op, name) for op, row in DERIVABLE.items() for name in row.arguments.split() if name not in OF_THE_OUTPUT
+)
+"""Each node with each argument that is read from it."""
+
 RESULT_GATES = frozenset(("Relu.result", "LeakyRelu1.result"))
 """The consumers that read their gate from the activation's output."""
 
@@ -77,7 +82,7 @@ AWAITING = (
         consumer_name(op, slot)
         for op, row in DERIVABLE.items()
         for slot in row.operands.split()
-        if row.kind != "channel norm"
+        if row.kind != "channel norm" and slot not in (EDGE, PARAMETER)
     )
     | _OUTPUTS
 )

@@ -55,6 +55,14 @@ def argument_names(op: str, slot: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for rule in RULES.get((op, slot), ()) for name in rule.arguments.split()))
 
 
+def without_a_rule(dtype: torch.dtype) -> Requirement:
+    if dtype not in DTYPE_CODES:
+        return Exact(f"the codec does not take {dtype}")
+    if dtype in (torch.uint8, torch.int8):  # a library's workspace or packed weights, which would not shrink
+        return Exact("opaque bytes")
+    return UNKNOWN if dtype in FLOATS else Integers()
+
+
 def requirement_for(context: RuleContext) -> Requirement:
     op, slot, dtype = context[:3]
     arguments = dict(zip(argument_names(op, slot), context.arguments, strict=True))
@@ -66,13 +74,8 @@ def requirement_for(context: RuleContext) -> Requirement:
         return (arguments[name] if name in arguments else getattr(context, name)) in rule.when[1:]
 
     rule = next(filter(applies, RULES.get((op, slot)) or RULES.get((op, "*"), ())), None)
-    if dtype not in DTYPE_CODES:
-        return Exact(f"the codec does not take {dtype}")
-    if dtype not in FLOATS and not (rule and isinstance(rule.requirement, Integers)):
-        # Bytes without a rule are a library's workspace or packed weights, and would not shrink.
-        return Exact("opaque bytes") if dtype in (torch.uint8, torch.int8) else Integers()
-    if rule is None:
-        return UNKNOWN
+    if rule is None or not (dtype in FLOATS or (dtype in DTYPE_CODES and type(rule.requirement) is Integers)):
+        return without_a_rule(dtype)
     own = {name.partition("|")[0]: arguments[name] for name in rule.arguments.split()}
     return _completed(rule.requirement, own, context)
 
@@ -91,13 +94,14 @@ def _completed(requirement: Requirement, arguments: dict[str, Any], context: Rul
 
 def _completed_values(values: Values, arguments: dict[str, Any], rank: int) -> Values:
     dim, beta = arguments.get("dim", 0), arguments.get("beta", 1)
+    width = min(max(abs(arguments.get("alpha", 1)), 1e-30), 1)  # over which CELU's slope changes
     # Past its threshold softplus is the identity, so its slope jumps there by e^-threshold.
     jumps = beta and arguments.get("threshold", math.inf) < 10
     return replace(
         values,
         kinks=(arguments["threshold"] / beta,) if jumps else values.kinks,
         scales=tuple(_completed_scale(scale, arguments, rank) for scale in values.scales),
-        reach=values.reach / max(abs(beta), 1e-30),
+        reach=values.reach * width / max(abs(beta), 1e-30),
         dim=dim - 2**64 if dim >= 2**63 else dim,  # torch gives a negative one as unsigned
         if_safe=values.if_safe and _completed_values(values.if_safe, arguments, rank),
     )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import ClassVar, Literal
 
 from comet.codec.recipe import Mode
 from comet.codec.statistics import Known
@@ -40,8 +40,8 @@ class Attention:
 class Statistic:
     """Any other scale. runtime/scales.py defines them."""
 
-    name: Literal["attention weights", "class labels", "soft targets", "mean magnitude", "norm's slope"]
-    operands: Operands = ()
+    name: Literal["attention weights", "class labels", "soft targets", "norm's slope"]
+    operands: ClassVar[Operands] = ()
 
 
 Scale = Deviation | Attention | Statistic

@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     ops: str  # autograd's nodes without "Backward", so that Mul0 is MulBackward0
     slots: str  # the names after `_saved_`, or * for all that have no row
     requirement: Requirement
-    arguments: str = ""  # of the op, which complete the requirement; a|b is either name
+    arguments: str = ""  # of the op, for `when` or for `_completed` in lookup.py; a|b is either name
     when: tuple[object, ...] = ()  # an argument or a field of RuleContext, and the values that it may have
     partner: int | None = None  # the tensor input that may be a parameter
     compiled: str = ""  # each op.argument of a compiled backward graph that reads a tensor in this way
@@ -36,6 +36,7 @@ class Rule(NamedTuple):
 WEIGHT = Exact("a weight")
 SMOOTH = Values(0.08, 0.6, reach=1.0)
 _KINKED = replace(SMOOTH, mode=Mode.STOCHASTIC_SIGN)  # smooth on each side of zero
+COMPARES = Exact("its gradient compares values")
 SINGULAR = Exact("its gradient has no bound near zero, or spans many scales")
 
 # Keeping the sign keeps any gate, and sends small values close to zero, where a formula with a pole there
@@ -50,8 +51,12 @@ _ELEMENTWISE = replace(_FACTOR, start=0.1)  # no sum follows in which the values
 _CONSTANT = ("needs_grad", False)
 
 # Unless they are attention's weights, even the smallest probabilities keep their relative precision.
-_WEIGHTS = Values(0.25, 2.0, (Statistic("attention weights"),), mode=Mode.STOCHASTIC_SIGN, renormalise=True)
-_SOFTMAX = Values(0.1, 0.7, reach=1.0, transform=Transform.LOGARITHM, renormalise=True, if_safe=_WEIGHTS)
+_ATTENTION_WEIGHTS = Values(
+    0.25, 2.0, (Statistic("attention weights"),), mode=Mode.STOCHASTIC_SIGN, renormalise=True
+)
+_SOFTMAX = Values(
+    0.1, 0.7, reach=1.0, transform=Transform.LOGARITHM, renormalise=True, if_safe=_ATTENTION_WEIGHTS
+)
 
 # Against soft targets the gradient is a small difference, and needs a much finer step than against labels.
 _LABELLED = Values(
@@ -112,7 +117,7 @@ FUSED_ATTENTION = (
 )
 _RUNNING = Deviation("batch", known=Known.VARIANCE, operands=("running_var", "running_mean"))
 _SAVED = Deviation("batch", known=Known.INVERSE, operands=("result2", "result1"))
-_ROWS = (Deviation("row"),)
+_ROW_SCALE = (Deviation("row"),)
 
 ROWS: tuple[Rule, ...] = (
     *_operand(_CONVOLUTIONS, "input", "convolution", partner=1),
@@ -128,6 +133,7 @@ ROWS: tuple[Rule, ...] = (
     Rule("GroupedMm0", "self", _FACTOR),
     *_factor("self", partner=1),
     *_factor("other", partner=0),
+    # A compiled product has this row, since those of Mul0 ask what only an eager node can tell.
     Rule("Addcmul0", "tensor1 tensor2", _FACTOR, compiled="mul.self mul.other"),
     _norm(_SWITCHED, _RUNNING, "eps|epsilon training", when=("training", False)),
     _norm(_FROZEN, _RUNNING, "eps"),
@@ -151,8 +157,8 @@ ROWS: tuple[Rule, ...] = (
         Exact("a norm's statistics or weight"),
     ),
     # Whole powers occur in norms and in GELU where those are written out.
-    Rule("Pow0", "self", Values(0.1, 1.0, _ROWS), "exponent", when=("exponent", 2)),
-    Rule("Pow0", "self", Values(0.1, 0.4, _ROWS), "exponent", when=("exponent", 3, 4)),
+    Rule("Pow0", "self", Values(0.1, 1.0, _ROW_SCALE), "exponent", when=("exponent", 2)),
+    Rule("Pow0", "self", Values(0.1, 0.4, _ROW_SCALE), "exponent", when=("exponent", 3, 4)),
     Rule("Pow0", "self", SINGULAR),
     Rule("Relu0", "result", Gate((0,), zero_or_positive=True)),
     Rule("LeakyRelu0 Abs0", "self", Gate((0,))),
@@ -188,8 +194,10 @@ ROWS: tuple[Rule, ...] = (
     Rule("Gelu0 Silu0 Mish0 Glu0", "self", SMOOTH, compiled="gelu_backward.self silu_backward.self"),
     Rule("Hardswish0", "self", replace(SMOOTH, kinks=(-3, 3))),
     Rule("Softplus0", "self", SMOOTH, "beta threshold"),
-    Rule("Elu0 Celu0 PreluKernel0", "self", _KINKED),
-    Rule("Elu1 Celu1", "result", _KINKED),
+    Rule("Elu0 PreluKernel0", "self", _KINKED),
+    Rule("Elu1", "result", _KINKED),
+    Rule("Celu0", "self", _KINKED, "alpha"),
+    Rule("Celu1", "result", _KINKED, "alpha"),
     Rule(
         "Div0 Div2 Reciprocal0 Log0 Log20 Log100 Log1P0 Sqrt0 Rsqrt0 Exp0 Logit0 Xlogy0 Pow1 Pow2 Prod0 "
         "Prod1 Cumprod0 Logsumexp0 LinalgVectorNorm0 Norm0 Norm1 Std0",
@@ -200,7 +208,7 @@ ROWS: tuple[Rule, ...] = (
         "Amax0 Amin0 Max1 Min1 Maximum0 Minimum0 Median0 Clamp0 ClampMin1 ClampMax1 ScatterReduce0 "
         "Fmax0 Fmin0 Hardshrink0 Softshrink0",
         "*",
-        Exact("its gradient compares values"),
+        COMPARES,
     ),
     Rule(
         "CtcLoss0 CtcLoss1 CudnnCtcLoss0 CudnnCtcLoss1 BinaryCrossEntropy0 BinaryCrossEntropyWithLogits0 "
@@ -219,10 +227,10 @@ ROWS: tuple[Rule, ...] = (
 DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact("`rules` says so")}
 """How a user can say that a custom Function's backward reads a tensor."""
 
-LAYER_INPUT = "ConvolutionBackward0", "input"
+LAYER_INPUT = "ConvolutionBackward0", "input"  # the consumer that a convolution's save is expected to have
 CHECKPOINT_INPUT = "checkpoint", "input"
 NORM_IN_PARTS = "compiled", "norm"
-UNPROBED_NORM = 0.1
+UNPROBED_NORM = 0.1  # the start of a norm in compiled code, where it has no closed form
 
 # These consumers are no autograd nodes, so their names stand as they are.
 OTHER_ROWS: tuple[Rule, ...] = (
@@ -249,59 +257,6 @@ PADDED = {
     ("EfficientAttentionBackward0", "bias"),
     ("GroupedMmBackward0", "self"),
 }
-
-# A softmax that feeds a matmul can round its small probabilities coarsely. One that feeds a logarithm cannot,
-# since its gradient is then divided by them. Each op here gives the ops before it their `if_safe`.
-SAFE_BEFORE = {
-    "BmmBackward0": ("SoftmaxBackward0", "SafeSoftmaxBackward0"),
-    "NllLossBackward0": ("LogSoftmaxBackward0",),
-    "NllLoss2DBackward0": ("LogSoftmaxBackward0",),
-}
-REARRANGING = frozenset(
-    f"{op}Backward0"
-    for op in (
-        *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Expand"),
-        *("Slice", "Split", "SplitWithSizes", "ToCopy", "Clone"),
-    )
-)
-MASKING = frozenset(("MulBackward0", "NativeDropoutBackward0", "MaskedFillBackward0"))
-
-# Ops whose indices may have come from comparing values, as a router's do.
-SELECTING = frozenset(
-    f"{op}Backward{overload}"
-    for op in (
-        *(
-            "Index",
-            "IndexSelect",
-            "IndexAdd",
-            "IndexCopy",
-            "IndexPut",
-            "IndexPutImpl",
-            "MaskedSelect",
-            "Take",
-        ),
-        *(
-            "MaskedScatter",
-            "Gather",
-            "Scatter",
-            "ScatterAdd",
-            "Topk",
-            "Sort",
-            "Kthvalue",
-            "Embedding",
-            "GroupedMm",
-        ),
-    )
-    for overload in (0, 1)
-)
-LOGARITHMS = frozenset(f"{op}Backward0" for op in ("Log", "Log2", "Log10", "Xlogy"))
-MIXING = (
-    REARRANGING
-    | MASKING
-    | SELECTING
-    | {"ClampBackward1", "SumBackward1", "MeanBackward1", "SqueezeBackward1"}
-)
-MIXING |= {f"{op}Backward0" for op in ("Bmm", "Add", "Cat", "Select", "ClampMin")}
 
 
 def node_name(op: str) -> str:

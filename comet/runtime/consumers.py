@@ -19,14 +19,16 @@ from comet.codec.recipe import FLOATS
 from comet.codec.statistics import is_freed
 from comet.planning.trace import Consumer, Route, consumer
 from comet.rules.lookup import RULES, RuleContext, argument_names, requirement_for
+from comet.rules.ops import REARRANGING, SAFE_BEFORE
 from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transform, Values
-from comet.rules.table import DECLARED, PADDED, REARRANGING, SAFE_BEFORE, consumer_name
+from comet.rules.table import DECLARED, PADDED, consumer_name
 from comet.runtime.cross_entropy import add_shortcut
 from comet.runtime.executor import Observer
 from comet.runtime.functions import check_count, holds_parameter, return_parameters
 from comet.runtime.handle import Activation, Handle, Operands
-from comet.runtime.hazards import Hazards, HazardSearch, producer_behind
+from comet.runtime.hazards import Hazards, HazardSearch
 from comet.runtime.modules import EXCLUDED
+from comet.runtime.nodes import producer_behind
 from comet.runtime.tied import sum_in_place
 
 _REARRANGING = internals.node_types(REARRANGING)

@@ -15,7 +15,7 @@ from comet.planning.sites import FITS, Site
 from comet.planning.trace import Consumer
 from comet.runtime.deriver import Derivations
 from comet.runtime.executor import Executor
-from comet.runtime.handle import SPARED, Activation, Geometry, Origin
+from comet.runtime.handle import SPARED, Activation, Geometry, Provenance
 from comet.runtime.ledger import Charge, Ledger, Pool
 from comet.runtime.storer import Storer, described
 
@@ -23,12 +23,12 @@ from comet.runtime.storer import Storer, described
 class _Deferred(Charge):
     """Its handles own it. It drops the storer once it has shrunk, since a measured step's leads to nodes."""
 
-    __slots__ = ("flags", "handles", "number", "origin", "size", "storer")
+    __slots__ = ("flags", "handles", "number", "provenance", "size", "storer")
     storer: "DeferringStorer | None"
     handles: list[ref[Activation]]
     number: int  # of its first save
     size: int  # of the storage, which a later charge for the same one may have taken over
-    origin: Origin | None  # if it can be derived
+    provenance: Provenance | None  # if it can be derived
     flags: tuple[bool, bool]  # whether it is new, and whether it is held
 
     def shrink(self) -> None:
@@ -58,19 +58,19 @@ class DeferringStorer(Storer):
         is_new: bool,
         is_held: bool,
     ) -> bool:
-        origin = handles[0].origin
+        provenance = handles[0].provenance
         with handles[0].device.active():
             site = self.deriver.derive(handles, consumers, views, nbytes, only_decide=True)
         if site is None:
             return False
-        assert origin is not None and origin.approval is not None
-        rides = origin.approval.decision.gate is not None
-        pool = Pool.LOSSY if rides or origin.first_repeat else Pool.LOSSLESS
-        charge = self._defer(handles, site, pool, origin, (is_new, is_held))
-        if self._is_eager or (rides and origin.leaves[0].gate is None):
+        assert provenance is not None and provenance.approval is not None
+        rides = provenance.approval.decision.gate is not None
+        pool = Pool.LOSSY if rides or provenance.first_repeat else Pool.LOSSLESS
+        charge = self._defer(handles, site, pool, provenance, (is_new, is_held))
+        if self._is_eager or (rides and provenance.origins[0].gate is None):
             charge.shrink()
         elif rides:
-            self._riders.setdefault(origin.leaves[0].number, []).append(ref(charge))
+            self._riders.setdefault(provenance.origins[0].number, []).append(ref(charge))
         else:
             self._ledger.offer(charge)
         self._ledger.make_room()
@@ -102,12 +102,12 @@ class DeferringStorer(Storer):
         handles: list[Activation],
         site: Site,
         pool: Pool,
-        origin: Origin | None,
+        provenance: Provenance | None,
         flags: tuple[bool, bool],
     ) -> _Deferred:
         charge = _Deferred(self._tab, pool, site.raw_bytes)
         charge.storer, charge.handles, charge.number = self, list(map(ref, handles)), handles[0].number
-        charge.origin, charge.flags, charge.size = origin, flags, site.raw_bytes
+        charge.provenance, charge.flags, charge.size = provenance, flags, site.raw_bytes
         key = internals.storage_key(handles[0].held.untyped_storage())
         if not flags[0] and key in self._latest:
             self._take_over(self._latest[key](), charge)
@@ -130,7 +130,7 @@ class DeferringStorer(Storer):
     def commit(self, charge: _Deferred) -> None:
         """Gives the handles their tensors back, and stores them as their consumers require by now."""
         handles = [handle for reference in charge.handles if (handle := reference()) is not None]
-        origin, charge.origin = charge.origin, None
+        provenance, charge.provenance = charge.provenance, None
         if not (handles and handles[0].restore[0].untyped_storage().nbytes()):  # it has been freed in place
             charge.move(Pool.FINAL, 0)
             return
@@ -147,8 +147,8 @@ class DeferringStorer(Storer):
         bitpacks = executor.bitpacks = ledger.bitpack_room > 0 and not self._is_eager
 
         # After a change in place to an origin, the tensor is stored itself.
-        if origin is not None and not any(map(_has_changed, origin.leaves)):
-            handles[0].origin = origin
+        if provenance is not None and not any(map(_has_changed, provenance.origins)):
+            handles[0].provenance = provenance
             super().derive(handles, consumers, views, charge.size, *charge.flags)
         if handles[0].number in self.waiting:
             super().encode(lay_out(consumers, views), handles, charge.size, *charge.flags)
@@ -167,10 +167,10 @@ class DeferringStorer(Storer):
             recount(None)
 
 
-def _has_changed(leaf: Activation) -> bool:
-    if leaf.tensor is None and leaf.stored is SPARED:
-        return internals.version(leaf.restore[0]) != leaf.version or is_freed(leaf.restore[0])
-    return leaf.is_stale()
+def _has_changed(origin: Activation) -> bool:
+    if origin.tensor is None and origin.stored is SPARED:
+        return internals.version(origin.restore[0]) != origin.version or is_freed(origin.restore[0])
+    return origin.is_stale()
 
 
 def _recount(

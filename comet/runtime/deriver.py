@@ -23,7 +23,7 @@ from comet.runtime.casts import checksum
 from comet.runtime.derived import Derived, Reading, differs
 from comet.runtime.executor import Executor
 from comet.runtime.formulas import evaluate
-from comet.runtime.handle import Activation, Approval, Geometry, Origin, Perturbation, TensorLayout
+from comet.runtime.handle import Activation, Approval, Geometry, Perturbation, Provenance, TensorLayout
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.stored import read_through_gaps
 
@@ -105,54 +105,54 @@ class Deriver:
         """Does all that needs the origins' exact values, so that they can be encoded. `lead` is the first
         save of a storage that these consumers are expected to read.
         """
-        origin, x, shared, device = lead.origin, lead.tensor, self._shared, lead.device
-        if origin is None or x is None or origin.approval is not None or lead.place in shared.refused:
+        provenance, x, shared, device = lead.provenance, lead.tensor, self._shared, lead.device
+        if provenance is None or x is None or provenance.approval is not None or lead.place in shared.refused:
             return False
-        if not _fills(origin.layout, nbytes):
+        if not _fills(provenance.layout, nbytes):
             return False
         compute: Callable[[Perturbation | None], Tensor]
-        compute = exact = partial(evaluate, origin.term, device.hand_over if device.is_gpu else None)
+        compute = exact = partial(evaluate, provenance.term, device.hand_over if device.is_gpu else None)
         origins: tuple[Consumer, ...] = ()
         large: tuple[bool, ...] = ()
         names: list[str] = []
         decision: Derivation | None = _NO_ORIGINS
-        if origin.first_repeat is not None:
-            if origin.formula.version or not serves_repeats(consumers):
+        if provenance.first_repeat is not None:
+            if provenance.formula.version or not serves_repeats(consumers):
                 return False
-            origin.leaves = origin.term[1][:] = [_first_repeat(lead, origin)]
+            provenance.origins = provenance.term[1][:] = [_first_repeat(lead, provenance)]
         else:
-            for leaf in origin.leaves:
-                if (y := leaf.tensor) is None or leaf.consumer is None or leaf.device is not device:
+            for origin in provenance.origins:
+                if (y := origin.tensor) is None or origin.consumer is None or origin.device is not device:
                     return False
-                if internals.version(y) != leaf.version or not y.untyped_storage().nbytes():
+                if internals.version(y) != origin.version or not y.untyped_storage().nbytes():
                     return False
-                if not leaf.made_here and internals.storage_users(y) > 1:  # the caller may change it
+                if not origin.made_here and internals.storage_users(y) > 1:  # the caller may change it
                     return False
-                origins += (leaf.consumer,)
+                origins += (origin.consumer,)
                 large += (_BROADCAST * y.nbytes * x.itemsize > nbytes * y.itemsize,)
-            if (decision := derivation(origin.formula, consumers, origins, large, shared.scope)) is None:
+            if (decision := derivation(provenance.formula, consumers, origins, large, shared.scope)) is None:
                 return False
             origins, gate = decision
             if gate is not None:
-                if not _ask_for_gaps(origin.leaves[0], origins[0], gate, x, origin):
+                if not _ask_for_gaps(provenance.origins[0], origins[0], gate, x, provenance):
                     return False
-                _, _, clamp, leak, _ = origin.formula
+                _, _, clamp, leak, _ = provenance.formula
                 gap_map = GapMap.LEAKY if leak else GapMap.CLAMPED if clamp else GapMap.OUTPUT
-                compute = partial(read_through_gaps, origin.leaves[0], gap_map, leak)
-            for leaf, tightened in zip(origin.leaves, origins, strict=True):
-                leaf.consumer = tightened
-                leaf.followers += (names,)
+                compute = partial(read_through_gaps, provenance.origins[0], gap_map, leak)
+            for origin, tightened in zip(provenance.origins, origins, strict=True):
+                origin.consumer = tightened
+                origin.followers += (names,)
 
         is_wrong = total = None
-        if not origin.is_checked or self._count == self.turn:
-            has_norm = any("norm" in DERIVABLE[op].kind for op in origin.formula.ops)
-            is_wrong = differs(exact(None), x.as_strided(*origin.layout[:2], 0), has_norm)
+        if not provenance.is_checked or self._count == self.turn:
+            has_norm = any("norm" in DERIVABLE[op].kind for op in provenance.formula.ops)
+            is_wrong = differs(exact(None), x.as_strided(*provenance.layout[:2], 0), has_norm)
             total = checksum(x) if is_early else None
         else:
             shared.has_trusted = True
         self._count += 1
         assert decision is not None
-        origin.approval = Approval(consumers, decision, large, compute, is_wrong, total, names)
+        provenance.approval = Approval(consumers, decision, large, compute, is_wrong, total, names)
         return True
 
     def derive(
@@ -168,20 +168,20 @@ class Deriver:
         With `only_decide` they keep their tensors. The check still counts, since the plan will rely on it.
         """
         lead, shared, executor = handles[0], self._shared, self._executor
-        origin, device, place = lead.origin, lead.device, lead.place
-        if origin is None:
+        provenance, device, place = lead.provenance, lead.device, lead.place
+        if provenance is None:
             return None
         prepared = shared.prepared[place] if place in shared.prepared else None  # noqa: SIM401
-        if prepared is None or prepared.key != (origin.layout, consumers, views, nbytes):
-            prepared = shared.prepared[place] = _prepare(place, origin.layout, consumers, views, nbytes)
-        if prepared.fits and origin.approval is None:
+        if prepared is None or prepared.key != (provenance.layout, consumers, views, nbytes):
+            prepared = shared.prepared[place] = _prepare(place, provenance.layout, consumers, views, nbytes)
+        if prepared.fits and provenance.approval is None:
             self.approve(lead, consumers, nbytes, False)
-        lead.origin = None
-        if not prepared.fits or (approval := origin.approval) is None:
+        lead.provenance = None
+        if not prepared.fits or (approval := provenance.approval) is None:
             return None
         decision, large, is_wrong = approval.decision, approval.large, approval.is_wrong
         if consumers is not approval.consumers and (
-            derivation(origin.formula, consumers, decision.origins, large, shared.scope) != decision
+            derivation(provenance.formula, consumers, decision.origins, large, shared.scope) != decision
         ):
             return None
 
@@ -192,19 +192,23 @@ class Deriver:
             return site
 
         gate = (
-            partial(read_through_gaps, origin.leaves[0], GapMap.OUTPUT, 0.0) if origin.formula.leak else None
+            partial(read_through_gaps, provenance.origins[0], GapMap.OUTPUT, 0.0)
+            if provenance.formula.leak
+            else None
         )
-        derived = Derived(approval.compute, gate, origin.layout, device, executor.shared)
+        derived = Derived(approval.compute, gate, provenance.layout, device, executor.shared)
         if is_wrong is not None:
             if approval.checksum is not None:
                 is_wrong = is_wrong | (checksum(lead.held) != approval.checksum)
-            self._keep_until_checked(derived, origin, handles, is_wrong, large)
-        if origin.first_repeat is None:
-            site = Site(*prepared.site, origin.nbytes, DERIVED)  # type: ignore[call-arg]
+            self._keep_until_checked(derived, provenance, handles, is_wrong, large)
+        if provenance.first_repeat is None:
+            site = Site(*prepared.site, provenance.nbytes, DERIVED)  # type: ignore[call-arg]
             site.origins = approval.names
             executor.sites += (site,)
         else:
-            executor.store(lay_out(consumers[:1], (View.of(origin.leaves[0].held),)), origin.leaves, nbytes)
+            executor.store(
+                lay_out(consumers[:1], (View.of(provenance.origins[0].held),)), provenance.origins, nbytes
+            )
             (site := executor.sites[-1]).origins = ("its first repeat",)
         for handle, reading in zip(handles, prepared.readings, strict=True):
             handle.stored, handle.restore, handle.tensor, handle.operands = derived, reading, None, None
@@ -215,16 +219,16 @@ class Deriver:
     def _keep_until_checked(
         self,
         derived: Derived,
-        origin: Origin,
+        provenance: Provenance,
         handles: list[Activation],
         is_wrong: Tensor,
         large: tuple[bool, ...],
     ) -> None:
-        """A measured pass checks every derivation, and so is told of each here."""
-        whole = handles[0].held.as_strided(*origin.layout[:2], 0)
+        """Keeps the original until the check arrives. Also tells a measured step's observer."""
+        whole = handles[0].held.as_strided(*provenance.layout[:2], 0)
         derived.original = whole, handles[0].version, is_wrong
         if (observer := self._executor.observer) is not None:
-            leaves = [x for x, is_large in zip(origin.leaves, large or (True,), strict=True) if is_large]
+            leaves = [x for x, is_large in zip(provenance.origins, large or (True,), strict=True) if is_large]
             lossy = [x for x in leaves if x.consumer and isinstance(x.consumer.requirement, Values)]
             derived.watcher = observer.derived(handles, lossy, whole)
 
@@ -235,29 +239,31 @@ def _fills(layout: TensorLayout, nbytes: int, /) -> bool:
     return prod(shape) * dtype.itemsize == nbytes and is_dense(shape, strides)
 
 
-def _first_repeat(lead: Activation, origin: Origin) -> Activation:
+def _first_repeat(lead: Activation, provenance: Provenance) -> Activation:
     """A save of the part that the rest of the storage repeats."""
-    part = lead.held.as_strided(origin.first_repeat or (), contiguous_strides(origin.term[2]["size"]), 0)
+    part = lead.held.as_strided(
+        provenance.first_repeat or (), contiguous_strides(provenance.term[2]["size"]), 0
+    )
     first = Activation(part, lead.number, lead.place, lead.device, lead.caller)
     first.consumer, first.operands = lead.consumer, lead.operands
     return first
 
 
 def _ask_for_gaps(
-    x: Activation, found: Consumer, gate: tuple[float, float], sides: Tensor, origin: Origin
+    x: Activation, found: Consumer, gate: tuple[float, float], sides: Tensor, provenance: Provenance
 ) -> bool:
     """Whether the norm's input can give this gate too. It then keeps `sides` until it is encoded.
 
-    Those are the norm's output if that asks, since it gives the activation's output too, and not the reverse.
+    If both the norm's output and the activation's ask, it keeps the norm's, from which the other follows.
     """
-    tensor, lines, theirs = x.tensor, x.lines, origin.layout
+    tensor, lines, theirs = x.tensor, x.lines, provenance.layout
     assert tensor is not None and lines is not None
     shape, strides = tensor.shape, tensor.stride()
     layout = gap_layout(shape, strides, tensor.dtype, lines.shape, gate)
     is_reshaped = strides == contiguous_strides(shape) and theirs[1] == contiguous_strides(theirs[0])
     if layout is None or tensor.dtype is not theirs[2] or not ((shape, strides) == theirs[:2] or is_reshaped):
         return False
-    if x.gate is not None and (origin.formula.clamp or x.gate[0] != layout):
+    if x.gate is not None and (provenance.formula.clamp or x.gate[0] != layout):
         return x.gate[0] == layout
     (buffer,) = lay_out((found,), ((shape, strides, 0),))
     if buffer.values is None or buffer.table_shape != lines.shape[1:]:

@@ -26,7 +26,7 @@ from comet.runtime.devices import LOSSLESS, Bound, Host
 from comet.runtime.handle import Activation
 from comet.runtime.jobs import Job, direct_job, job_for
 from comet.runtime.site_cache import Prepared, SiteCache
-from comet.runtime.stored import Blank, Compressed, Gapped, Kept, Kinked, Probabilities
+from comet.runtime.stored import Blank, Encoded, Gapped, Kept, Kinked, Probabilities
 from comet.runtime.verify import verify
 
 _SEED_STEP, _SEEDS = 0xBF58476D1CE4E5B9, 2**64
@@ -80,7 +80,7 @@ class Executor:
             bounds = scales.table_of(buffer, handles) if buffer.measures else None
         elif job.deviation.operands:
             statistics = scales.norm_statistics(lead, job.deviation)
-        stored, seed = Compressed(job, device, self.shared), self._seed_of(lead)
+        stored, seed = Encoded(job, device, self.shared), self._seed_of(lead)
         device.encode(stored, job.native, x, bounds, statistics, prepared.bound, seed, prepared.table, site)
         for restore in buffer.restores:
             handle = handles[restore.member]
@@ -172,9 +172,9 @@ class Executor:
         span: Tensor,
         bound: Bound,
         bounds: Tensor | None = None,
-    ) -> Compressed:
+    ) -> Encoded:
         values, table = _dense_copy(span) if job.has_gaps else span, prepared.tables[job.recipe.thresholds]
-        stored, seed = Compressed(job, lead.device, self.shared), self._seed_of(lead)
+        stored, seed = Encoded(job, lead.device, self.shared), self._seed_of(lead)
         lead.device.encode(stored, job.native, values, bounds, None, bound, seed, table, site)
         if self._cache.verify:
             verify(values, stored, replace(job.recipe, bounds=bounds), lead.device, site.name)

@@ -15,47 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from comet import internals
-from comet.codec.lines import SCALES, SHIFTS, norm_lines
+from comet.codec.lines import norm_lines
 from comet.planning.trace import Formula
-from comet.rules.derivable import DERIVABLE, EDGE, PARAMETER, Derivable
+from comet.rules.derivable import DERIVABLE, EDGE, OF_THE_OUTPUT, PARAMETER, Derivable
 from comet.rules.lookup import RULES
 from comet.rules.requirements import Deviation, Values
-from comet.runtime.handle import Activation, Handle, Origin, Perturbation, Term
+from comet.runtime import recomputed
+from comet.runtime.handle import Activation, Handle, Perturbation, Provenance, Term
 
 _MOST_OPS = 8
 _SMALL_SHARE = 16  # an operand is copied only if the tensor has this many times its values
-
-
-def masked(x: Tensor, mask: Tensor, p: float) -> Tensor:
-    return x.mul(mask).mul_(0 if p == 1 else 1 / (1 - p))
-
-
-def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    return torch.ops.aten.elu(x, alpha, scale, input_scale)  # type: ignore[no-any-return]
-
-
-def sloped(x: Tensor, slopes: Tensor) -> Tensor:
-    return torch.where(x > 0, x, x * slopes)
-
-
-def row_norm(
-    x: Tensor, inverse: Tensor, weight: Tensor | None, mean: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    """With the saved statistics, since those of decoded values would shrink the result."""
-    normal = x * inverse if mean is None else (x - mean).mul_(inverse)
-    if weight is not None and bias is not None:
-        return torch.addcmul(bias, normal, weight, out=normal).to(x.dtype)
-    return (normal.mul_(weight) if weight is not None else normal if bias is None else normal.add_(bias)).to(
-        x.dtype
-    )
-
-
-def along_lines(x: Tensor, lines: Tensor) -> Tensor:
-    return torch.addcmul(lines[SHIFTS], x, lines[SCALES], out=torch.empty_like(x))
-
-
-def repeated(first: Tensor, size: tuple[int, ...]) -> Tensor:
-    return first.expand(size).contiguous()
 
 
 class _Reader(NamedTuple):
@@ -74,16 +43,18 @@ def _signed(value: Any) -> Any:
 
 
 def _argument_reader(kind: type, name: str) -> Callable[[Any], Any]:
-    if name in ("shape", "size", "dtype"):
+    if name in OF_THE_OUTPUT:
         field = attrgetter("dtype" if name == "dtype" else "shape")
         return lambda node: field(internals.input_metadata(node)[0])
-    read = internals.argument_reader(kind, name)
-    assert read is not None, f"{kind.__name__} has no {name}"
+    # If a node lacks the argument, `attach` says so. The import must not fail, since the codec needs none.
+    read = internals.argument_reader(kind, name) or (lambda node: None)
     return (lambda node: _signed(read(node))) if name.startswith("dim") else read
 
 
 def _reader(kind: type, row: Derivable) -> _Reader:
-    function = globals().get(row.function) or getattr(Tensor, row.function, None) or getattr(F, row.function)
+    function = next(
+        getattr(home, row.function) for home in (recomputed, Tensor, F) if hasattr(home, row.function)
+    )
     slots = (
         (name, None if name in (EDGE, PARAMETER) else internals.slot_reader(name))
         for name in row.operands.split()
@@ -197,7 +168,7 @@ class FormulaReader:
         ] = {}  # by that of the tensor that they are a wider cast of
         # Of the term that is being read: its nodes' names, its saves and its copies, and the size of a copy.
         self._ops: list[str] = []
-        self._leaves: list[Activation] = []
+        self._origins: list[Activation] = []
         self._copies: list[Tensor] = []
         self._most, self._has_offers = 0, False
 
@@ -211,16 +182,19 @@ class FormulaReader:
             if parent is not None and internals.input_metadata(parent)[output].dtype.itemsize == 2:
                 self._widened[internals.sequence_number(parent), output] = ref(handle)
 
-    def read(self, base: Tensor, checked: Formula | None) -> Origin | None:
+    def read(self, base: Tensor, checked: Formula | None) -> Provenance | None:
         """`base` is no view. `checked` is the formula that a traced pass has checked in this place."""
         node, layout = base.grad_fn, (base.shape, base.stride(), base.dtype)
         if node is None:
             return None
         if type(node) in _COPYING and (repeats := _repeats_in(base)) is not None:
-            formula, repeating = Formula((), internals.version(base)), (repeated, [], {"size": repeats[1]})  # type: ignore[var-annotated]
-            return Origin(formula, formula == checked, repeating, [], layout, 0, repeats[0])
-        self._ops, self._leaves, self._copies = [], [], []
-        ops, leaves, copies = self._ops, self._leaves, self._copies
+            formula, repeating = (
+                Formula((), internals.version(base)),
+                (recomputed.repeated, [], {"size": repeats[1]}),
+            )  # type: ignore[var-annotated]
+            return Provenance(formula, formula == checked, repeating, [], layout, 0, repeats[0])
+        self._ops, self._origins, self._copies = [], [], []
+        ops, origins, copies = self._ops, self._origins, self._copies
         self._most, self._has_offers = base.nbytes // base.itemsize // _SMALL_SHARE, False
         try:
             term = self._narrowed(node, base) if self._widened else None
@@ -230,7 +204,7 @@ class FormulaReader:
         except (_NotDerivable, RuntimeError):  # the latter if backward has been through a node and freed it
             return None
         finally:
-            self._leaves, self._copies = [], []
+            self._origins, self._copies = [], []
         clamp: tuple[float, ...] = ()
         leak = 0.0
         if DERIVABLE[ops[0]].kind == "clamp":
@@ -240,8 +214,8 @@ class FormulaReader:
         is_checked, nbytes = fields == checked, 0
         for copy in copies:
             nbytes += copy.nbytes
-        return Origin(
-            checked if is_checked and checked else Formula(*fields), is_checked, term, leaves, layout, nbytes
+        return Provenance(
+            checked if is_checked and checked else Formula(*fields), is_checked, term, origins, layout, nbytes
         )
 
     def _narrowed(self, node: Any, base: Tensor) -> Term | None:
@@ -250,7 +224,7 @@ class FormulaReader:
         if edge not in self._widened or (wide := self._widened[edge]()) is None or wide.tensor is None:
             return None
         self._ops += ("ToCopyBackward0",)
-        self._leaves += (wide,)
+        self._origins += (wide,)
         self._has_offers = True
         return Tensor.to, [wide], {"dtype": base.dtype}
 
@@ -260,7 +234,7 @@ class FormulaReader:
             parent, output = parent.next_functions[0]
         edge = parent is not None and may_be_saved and (internals.sequence_number(parent), output)
         if edge in self._saved and (saved := self._saved[edge]()) and saved.tensor is not None:  # type: ignore[index]
-            self._leaves += (saved,)
+            self._origins += (saved,)
             self._has_offers = True
             return saved
         if output:
@@ -278,7 +252,7 @@ class FormulaReader:
         for index, (name, read) in enumerate(slots):
             saved = None if read is None else read(node).data
             if type(saved) is Activation and saved.tensor is not None and saved.token is self._token:
-                self._leaves += (saved,)
+                self._origins += (saved,)
             elif type(saved) is Handle and internals.version(saved.tensor) == saved.version:  # type: ignore[arg-type]
                 saved = saved.tensor if name in _PRIVATE else _copy_of(saved.tensor, self._most, self._copies)
             elif type(saved) is Tensor and saved.is_cpu and not saved.ndim:

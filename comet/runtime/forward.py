@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.planning.buffers import SMALL, lay_out
+from comet.planning.buffers import SMALL, TOO_SMALL, lay_out
 from comet.planning.passes import make_plan
 from comet.planning.plan import Approve, Derive, Encode, Plan, Step
 from comet.planning.sites import SMALL_TENSORS, Site
@@ -106,7 +106,7 @@ class ForwardPass:
             plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
         if saves.small_bytes:
             site = Site.at(("", 0), (SMALL_TENSORS,), (), saves.small_bytes)
-            site.stored_bytes, site.reason = site.raw_bytes, "it is small"
+            site.stored_bytes, site.reason = site.raw_bytes, TOO_SMALL.reason
             saves.executor.sites.append(site)
         return saves.executor.sites
 
@@ -147,7 +147,7 @@ class ForwardPass:
             handle.token = handle.sought_by = graph.token
             saves.waiting[number] = ref(handle)
             if step.formula is not None:
-                handle.origin = saves.formulas.read(base, step.formula)
+                handle.provenance = saves.formulas.read(base, step.formula)
             if step.is_offered:
                 saves.formulas.offer(handle, tensor)
         for action in step.actions:
@@ -176,8 +176,8 @@ class ForwardPass:
         lead = None if reference is None else reference()
         return (
             lead is not None
-            and lead.origin is not None
-            and bool(lead.origin.approval or self.saves.storer.approve(lead))
+            and lead.provenance is not None
+            and bool(lead.provenance.approval or self.saves.storer.approve(lead))
         )
 
     def _run(self, action: Encode | Derive) -> bool:

@@ -71,13 +71,13 @@ class Approval:
 
 
 @dataclass(slots=True)
-class Origin:
+class Provenance:
     """How derivable ops made a storage."""
 
     formula: Formula
     is_checked: bool  # a traced pass has checked this formula in this place
     term: Term
-    leaves: "list[Activation]"  # the term's
+    origins: "list[Activation]"  # the saves that the term reads
     layout: TensorLayout  # of the tensor that the saves are views of
     nbytes: int  # of the term's copies
     first_repeat: tuple[int, ...] | None = None  # the shape of the part that the rest repeats
@@ -137,7 +137,7 @@ class Activation(Handle):
             "made_here",
             "needs_grad",
         ),
-        *("number", "operands", "origin", "place", "reason", "sought_by", "token", "unrelaxed"),
+        *("number", "operands", "provenance", "place", "reason", "sought_by", "token", "unrelaxed"),
     )
     charge: object  # under a budget, the storage's bytes count for as long as any handle has this
 
@@ -152,12 +152,13 @@ class Activation(Handle):
         self.made_here = False
         self.reason = ""  # why it must stay exact, whoever reads it
         self.sought_by: object = None  # the token of the graph walk that has yet to find its consumer
-        self.token: object = None  # that of its own pass's walk, for good
+        self.token: object = None  # that of the pass that saved it; unlike `sought_by`, it is never cleared
         self.consumer: Consumer | None = None
         self.unrelaxed: Consumer | None = None  # its consumer before that was marked safe
         self.operands: Mapping[tuple[str, ...], Operands] | None = None
-        self.origin: Origin | None = None  # until it is decided whether to derive it
-        self.followers: tuple[list[str], ...] = ()  # for each that is derived from it, its origins' names
+        self.provenance: Provenance | None = None  # until it is decided whether to derive it
+        # For each tensor that is derived from this one, the list that receives this site's name.
+        self.followers: tuple[list[str], ...] = ()
         self.lines: Tensor | None = None  # of the norm that it is the input of
         # Until it is encoded, the gate that its stream is to give too, and the values that show that gate.
         self.gate: tuple[GapLayout, Tensor] | None = None

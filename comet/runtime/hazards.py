@@ -5,7 +5,7 @@ guard sees the inside. What a pass finds holds for all later ones.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
@@ -16,13 +16,13 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.planning.sites import Place
 from comet.planning.trace import consumer
+from comet.rules.ops import LOGARITHMS, MIXING, SAFE_BEFORE, SELECTING
 from comet.rules.requirements import Exact, Values
-from comet.rules.table import LOGARITHMS, MASKING, MIXING, REARRANGING, SAFE_BEFORE, SELECTING
-from comet.runtime.handle import Activation, Handle
+from comet.runtime.handle import Activation
+from comet.runtime.nodes import all_saved, is_packed_elsewhere, nodes_behind, producer_behind
 from comet.runtime.suspend import was_suspended_for
 from comet.runtime.tokens import compiled_call_of
 
-_PASSING_ON = internals.node_types(REARRANGING | MASKING)
 _SOFTMAXES = internals.node_types(SAFE_BEFORE["BmmBackward0"])
 _RELAXED = internals.node_types(op for ops in SAFE_BEFORE.values() for op in ops)
 _MATMULS = internals.node_types(["BmmBackward0"])
@@ -52,9 +52,10 @@ class Hazards:
         exact = [[*place, reason] for place, reason in self.exact.items()]
         return {"exact": exact, "never_safe": sorted(map(list, self.never_safe))}
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        self.exact |= {(module, number): reason for module, number, reason in state.get("exact", ())}
-        self.never_safe |= {(module, number) for module, number in state.get("never_safe", ())}
+    @staticmethod
+    def parse_state(state: Mapping[str, Any]) -> tuple[dict[Place, str], set[Place]]:
+        exact = {(module, number): reason for module, number, reason in state.get("exact", ())}
+        return exact, {(module, number) for module, number in state.get("never_safe", ())}
 
     def keep_exact(self, handle: Activation, reason: str) -> None:
         self.exact[handle.place] = reason
@@ -72,27 +73,8 @@ class Hazards:
             self.warn(
                 "a backward pass with create_graph=True has read compressed tensors, so this step's higher "
                 "derivatives are biased. From the next step on, all that such a pass reads stays exact. To "
-                "spare the first step too, run that forward pass under `with comet.exact():`."
+                "avoid the biased step, always run that forward pass under `with comet.exact():`."
             )
-
-
-def producer_behind(node: Node | None) -> Node | None:
-    """The op whose result reaches this node's through only views, casts and masks."""
-    while node is not None and type(node) in _PASSING_ON:
-        parents = [parent for parent, _ in node.next_functions if parent is not None]
-        if len(parents) != 1:
-            break
-        node = parents[0]
-    return node
-
-
-def _is_packed_elsewhere(node: Node) -> bool:
-    """Whether other saved-tensor hooks than comet's hold what the node saved, as checkpointing's do."""
-    return any(not isinstance(saved, Handle | Tensor | None) for saved in all_saved(node))
-
-
-def all_saved(node: Node) -> list[object]:
-    return [saved for slot in internals.slots_of(type(node)) for saved in internals.saved_in(node, slot)]
 
 
 def is_plain_graph(node: Node) -> bool:
@@ -100,17 +82,6 @@ def is_plain_graph(node: Node) -> bool:
     if not internals.is_compiled(internals.function_of(node)) or compiled_call_of(node) is not None:
         return False
     return not was_suspended_for(node) and any(type(saved) is Tensor for saved in all_saved(node))
-
-
-def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
-    seen = dict.fromkeys(root for root in roots if root is not None)
-    stack = list(seen)
-    while stack:
-        yield (node := stack.pop())
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen[parent] = None
-                stack.append(parent)
 
 
 def _softmaxes_mixed_into(logarithm: Node) -> list[Node]:
@@ -172,7 +143,7 @@ class HazardSearch:
         self.awaited.difference_update(handle.number for handle in inputs)
         if is_reentrant:
             self._see_in_backward(node, [handle.place for handle in inputs])
-        elif type(node) in _SELECTING and _is_packed_elsewhere(node):
+        elif type(node) in _SELECTING and is_packed_elsewhere(node):
             for handle in inputs:
                 self.hazards.keep_exact(handle, _SELECTS)
 

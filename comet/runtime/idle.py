@@ -11,8 +11,8 @@ from comet.planning.sites import FITS, Site
 from comet.runtime.forward import ForwardPass
 from comet.runtime.functions import holds_parameter, return_parameters
 from comet.runtime.handle import Handle
-from comet.runtime.hazards import all_saved, nodes_behind
 from comet.runtime.ledger import Ledger, Pool, Tab
+from comet.runtime.nodes import all_saved, nodes_behind
 from comet.runtime.saves import Saves
 
 IDLE_SHARE = 0.5

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from inspect import unwrap
 from types import FrameType
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from comet.runtime.plan_cache import PlanCache
 from comet.runtime.site_cache import SiteCache
 from comet.runtime.storer import Storer
 
-_IN_PLACE = {getattr(nn.functional, name).__code__: consumer for name, consumer in IN_PLACE.items()}
+_IN_PLACE = {unwrap(getattr(nn.functional, name)).__code__: consumer for name, consumer in IN_PLACE.items()}
 
 
 @dataclass
@@ -53,7 +54,7 @@ def _in_place_on_view(frame: FrameType | None) -> tuple[str, str] | None:
     if frame is None or frame.f_code not in _IN_PLACE:
         return None
     arguments = frame.f_locals
-    is_hidden = arguments["inplace"] and internals.viewed(arguments["input"]) is not None
+    is_hidden = arguments.get("inplace") and internals.viewed(arguments["input"]) is not None
     return _IN_PLACE[frame.f_code] if is_hidden else None
 
 

@@ -71,8 +71,6 @@ def _measured(handle: Activation, measure: Measure) -> Tensor:
         assert handle.lines is not None
         return handle.lines[UNITS]
     x, device = handle.held, handle.device
-    if scale.name == "mean magnitude":
-        return usable(x.abs().mean(dtype=real_dtype(x.dtype)))
     return softmax_unit(device.engine, x, measure.dim, _READINGS[scale.name], device.tally)
 
 

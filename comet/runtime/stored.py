@@ -67,7 +67,7 @@ class SharedCopies:
                 holder.copy = None
 
 
-class Compressed(Stream):
+class Encoded(Stream):
     """A buffer as a stream."""
 
     __slots__ = ("_device", "_shared", "copy", "job", "probed")
@@ -138,7 +138,7 @@ class Compressed(Stream):
 class Gapped:
     """A norm's input whose stream has gaps, so that it also gives the gate of the activation that follows."""
 
-    stored: Compressed
+    stored: Encoded
     gaps: Gaps
     device: Host
 
@@ -175,7 +175,7 @@ def read_through_gaps(
 class Probabilities:
     """Cross-entropy's log-softmax, whose shortcut computes the gradient in the decoded probabilities."""
 
-    stored: Compressed
+    stored: Encoded
     shortcut: Shortcut
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
@@ -186,8 +186,8 @@ class Probabilities:
 class Kinked:
     """Values that a gate puts back on their own side of each threshold, where the formula jumps."""
 
-    values: Compressed
-    gate: Compressed
+    values: Encoded
+    gate: Encoded
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         values, sides = self.values.load(restore, perturbation), self.gate.load(restore, None)
@@ -229,8 +229,7 @@ class Blank:
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         shape, strides, _ = restore.view
-        if (
-            strides == contiguous_strides(shape) and not internals.in_forward_mode()
-        ):  # a tangent takes them too
+        # In forward mode a tangent takes the strides too, so they must be real.
+        if strides == contiguous_strides(shape) and not internals.in_forward_mode():
             return torch.empty((), dtype=self.dtype, device=self.where).expand(shape)
         return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.where)

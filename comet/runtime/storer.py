@@ -44,8 +44,8 @@ class Storer:
         self.waiting: dict[int, ref[Activation]] = {}
 
     def approve(self, lead: Activation) -> bool:
-        """For a storage that a convolution is saving. That consumer can only be found once the op has run,
-        and by then the origins would have added to its peak.
+        """Approves deriving a convolution's input before the op has run, and so before its consumer can be
+        found. The origins are then encoded before the op's peak.
         """
         if (x := lead.tensor) is None or internals.version(x) != lead.version:
             return False

@@ -1,7 +1,7 @@
 """Runs a forward pass that has no plan: finds out when each storage can be encoded, and writes the trace.
 
-A tensor is left as it is for as long as anything else holds its memory. Until then compressing it would save
-nothing, and more consumers may come. So parameters, buffers and the caller's inputs are never touched.
+As a rule a storage waits until nothing else holds it, since until then compressing it would save nothing, and
+more consumers may come. Invariant 1 has the exceptions.
 """
 
 import math
@@ -22,7 +22,7 @@ from comet.planning.trace import AFTER_END, END, Kind, Route, Save
 from comet.rules.derivable import AWAITING
 from comet.rules.requirements import Values
 from comet.runtime.devices import Host
-from comet.runtime.handle import Activation, Handle, Origin
+from comet.runtime.handle import Activation, Handle, Provenance
 from comet.runtime.modules import EXCLUDED
 from comet.runtime.saves import Saves, Stack
 from comet.runtime.storer import described
@@ -86,7 +86,7 @@ class Tracer:
         for number in sorted(saves.waiting):
             handle = saves.waiting[number]()
             self.trace[number] = self.trace[number]._replace(last_use=None, is_derived=False)
-            if not (handle and handle.origin and handle.origin.approval):
+            if not (handle and handle.provenance and handle.provenance.approval):
                 self.trace[number] = self.trace[number]._replace(formula=None, origins=(), approved_at=None)
             if handle is not None and kind_of(handle.held) in (Kind.ACTIVATION, Kind.SMALL):
                 self._link(self._add(handle), handle)
@@ -169,15 +169,15 @@ class Tracer:
         saves.apply(stack, handle)
         self._values += tensor.numel()
         if (pending := self._add(handle)).first == number:
-            handle.origin = saves.formulas.read(base, None)
+            handle.provenance = saves.formulas.read(base, None)
             self._link(pending, handle)
         saves.formulas.offer(handle, tensor)
         return handle
 
     def _link(self, pending: _Pending, handle: Activation) -> None:
         """The origins now wait for the decision on the handle's storage."""
-        for leaf in handle.origin.leaves if handle.origin else ():
-            if (home := self._homes.get(leaf.number)) is not None and home is not pending:
+        for origin in handle.provenance.origins if handle.provenance else ():
+            if (home := self._homes.get(origin.number)) is not None and home is not pending:
                 home.followers.append(pending)
                 home.touched = self._values
 
@@ -205,45 +205,48 @@ class Tracer:
         while new := {p for when in [w for w in self._polls if w <= number] for p in self._polls.pop(when)}:
             due |= new
             for pending in sorted(new, key=attrgetter("first"), reverse=True):
-                if self._origin_of(pending) and self._is_due(pending, self._alive(pending), number, True):
+                if self._provenance_of(pending) and self._is_due(pending, self._alive(pending), number, True):
                     self._decide(pending, number)
         for pending in sorted(due, key=attrgetter("first")):
             if self._pending.get(pending.key) is not pending:
                 continue
             if not (handles := self._alive(pending)):
                 del self._pending[pending.key]
-            elif not self._origin_of(pending) and self._is_due(pending, handles, number, False):
+            elif not self._provenance_of(pending) and self._is_due(pending, handles, number, False):
                 self._encode(pending, handles, number)
             else:  # the longer a storage has lived, the less often it is looked at
                 self._polls[number + 1 + (number - pending.first) // 32].append(pending)
 
-    def _origin_of(self, pending: _Pending) -> Origin | None:
+    def _provenance_of(self, pending: _Pending) -> Provenance | None:
         """None once it has been decided whether the storage is derived."""
         reference = self._saves.waiting.get(pending.first)
         handle = None if reference is None else reference()
-        return None if handle is None else handle.origin
+        return None if handle is None else handle.provenance
 
     def _has_waiting_followers(self, pending: _Pending) -> bool:
-        return any(origin and origin.approval is None for origin in map(self._origin_of, pending.followers))
+        return any(
+            provenance and provenance.approval is None
+            for provenance in map(self._provenance_of, pending.followers)
+        )
 
-    def _note_origins(self, pending: _Pending, origin: Origin, **fields: Any) -> None:
-        leaves = origin.leaves if origin.first_repeat is None else []
-        for leaf in leaves:  # one that stays exact may be in the trace already
-            self.trace[leaf.number] = self.trace[leaf.number]._replace(consumer=leaf.consumer)
-        origins = tuple([leaf.number for leaf in leaves])
+    def _note_origins(self, pending: _Pending, provenance: Provenance, **fields: Any) -> None:
+        leaves = provenance.origins if provenance.first_repeat is None else []
+        for origin in leaves:  # one that stays exact may be in the trace already
+            self.trace[origin.number] = self.trace[origin.number]._replace(consumer=origin.consumer)
+        origins = tuple([origin.number for origin in leaves])
         self.trace[pending.first] = self.trace[pending.first]._replace(
-            formula=origin.formula, origins=origins, **fields
+            formula=provenance.formula, origins=origins, **fields
         )
         self._polls[0] += [self._homes[number] for number in origins if number in self._homes]
 
     def _approve(self, pending: _Pending, number: int) -> None:
-        origin, handles = self._origin_of(pending), self._alive(pending)
-        if origin is None or origin.first_repeat or self._has_waiting_followers(pending):
+        provenance, handles = self._provenance_of(pending), self._alive(pending)
+        if provenance is None or provenance.first_repeat or self._has_waiting_followers(pending):
             return
         if self._saves.storer.approve(handles[0]):
-            self._note_origins(pending, origin, approved_at=number)
-            for leaf in origin.leaves:
-                self._homes[leaf.number].touched = -math.inf
+            self._note_origins(pending, provenance, approved_at=number)
+            for origin in provenance.origins:
+                self._homes[origin.number].touched = -math.inf
 
     def _is_due(
         self, pending: _Pending, handles: Sequence[Activation], number: int, may_be_held: bool
@@ -264,9 +267,11 @@ class Tracer:
             may_be_held |= handle.followers != ()
             waits |= handle.consumer.name in AWAITING and handle.gate is None
         if internals.storage_users(handles[0].held) > len(handles):
-            origin = handles[0].origin
+            provenance = handles[0].provenance
             is_recent = (
-                origin is not None and origin.approval is None and number - pending.numbers[-1] < _BRANCH
+                provenance is not None
+                and provenance.approval is None
+                and number - pending.numbers[-1] < _BRANCH
             )
             if is_recent or not may_be_held:
                 return False
@@ -302,7 +307,7 @@ class Tracer:
 
     def _decide(self, pending: _Pending, last_use: int) -> None:
         """Derives the storage, if that is possible."""
-        if (origin := self._origin_of(pending)) is None:
+        if (provenance := self._provenance_of(pending)) is None:
             return
         handles = self._alive(pending)
         is_held = last_use == END and internals.storage_users(handles[0].held) > len(handles)
@@ -312,4 +317,4 @@ class Tracer:
                 handles, *described(handles), nbytes, pending.is_new, is_held
             )
         if is_derived:
-            self._note_origins(pending, origin, is_derived=True)
+            self._note_origins(pending, provenance, is_derived=True)

@@ -22,8 +22,8 @@ class Window:
     FEWEST = 4  # flights that fit however large they are
     MOST = 1024
 
-    def __init__(self, capacity: int = 128 << 20) -> None:
-        self.capacity = capacity
+    def __init__(self) -> None:
+        self.capacity = 128 << 20  # bytes
         self.nbytes = self._retries = 0
         self.added = 0  # the flights so far, which unlike their number in the air does not depend on timing
         self.flights: deque[Flight] = deque()

@@ -171,7 +171,7 @@ class Budget:
             f'that would do is "{readable_bytes(_LEEWAY * self.most_held)}".'
         )
         if self._steps <= 1:
-            text += " The first steps need the most, unless compressor.calibrate() has settled the bounds."
+            text += " The first steps usually need the most, unless you call compressor.calibrate() first."
         return f"{text} {self._advice()}"
 
     def _advice(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from comet import internals
-from comet.runtime.hazards import nodes_behind
+from comet.runtime.nodes import nodes_behind
 from comet.training.steps import Steps
 
 

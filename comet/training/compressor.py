@@ -1,6 +1,7 @@
 """`attach` and `ActivationCompressor`."""
 
 import numbers
+import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,8 +14,10 @@ from comet import internals
 from comet.codec.backend import is_capturing
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
+from comet.rules.derivable import NODE_ARGUMENTS
 from comet.rules.lookup import RULES, argument_names
 from comet.runtime.functions import FunctionRules, checked_rules
+from comet.runtime.hazards import Hazards
 from comet.runtime.hooks import active_pack_hook
 from comet.runtime.modules import Modules, ModuleTracker
 from comet.training.arguments import tensors_in
@@ -94,7 +97,9 @@ class ActivationCompressor:
         for name, flag in (("offload", offload), ("verify", verify)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
-        internals.check((op, name) for op, slot in RULES for name in argument_names(op, slot))
+        internals.check(
+            [*NODE_ARGUMENTS, *((op, name) for op, slot in RULES for name in argument_names(op, slot))]
+        )
         self._model = _unwrapped(model)
         seed = torch.initial_seed() if seed is None else int(seed)
         modules = ModuleTracker(self._model, exclude, names_from=model)
@@ -149,10 +154,17 @@ class ActivationCompressor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, so that a resumed run starts settled."""
-        self._steps.policy.load_state_dict(state)
-        self._steps.hazards.load_state(state)
-        self._steps.stop_measuring()
-        self._steps.count, self._steps.seeds = state.get("steps", 0), state.get("streams", 0)
+        steps = self._steps
+        try:
+            exact, never_safe = Hazards.parse_state(state)
+            count, seeds = (operator.index(state.get(key, 0)) for key in ("steps", "streams"))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(f"this is no policy's state, or it is damaged: {error}") from None
+        steps.policy.load_state_dict(state)
+        steps.hazards.exact |= exact
+        steps.hazards.never_safe |= never_safe
+        steps.stop_measuring()
+        steps.count, steps.seeds = count, seeds
 
     def detach(self) -> None:
         """Leaves the model and the optimizer as they were. A live graph can still run backward."""

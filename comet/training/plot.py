@@ -10,7 +10,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_NAMES = 60  # on the axis
-_UNITS = {"": ("absolute", "o"), "σ": ("in units of σ", "s"), "rel_error": ("share of the range", "^")}
+_UNITS = {
+    "": ("absolute", "o"),
+    "σ": ("in units of σ", "s"),
+    "rel_error": ("as a multiple of rel_error", "^"),
+}
 
 
 def _layers(sites: list[Site]) -> dict[str, list[Site]]:

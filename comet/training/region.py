@@ -15,9 +15,10 @@ from comet.measure.watch import Watch
 from comet.planning.sites import Scope
 from comet.runtime.forward import ForwardPass
 from comet.runtime.handle import Activation, Handle
-from comet.runtime.hazards import PLAIN_GRAPH, is_plain_graph, nodes_behind
+from comet.runtime.hazards import PLAIN_GRAPH, is_plain_graph
 from comet.runtime.hooks import Hook, SavedInBackward, leading_to, pack_in_backward
 from comet.runtime.idle import IdlePass
+from comet.runtime.nodes import nodes_behind
 from comet.runtime.saves import Saves
 from comet.training.arguments import tensors_in
 from comet.training.steps import Steps

@@ -13,7 +13,7 @@ from comet import internals
 from comet.compiler.graph_call import WHOLE_MODEL
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
-from comet.planning.sites import Site
+from comet.planning.sites import CAST, Site
 from comet.policies.base import Policy
 from comet.runtime.consumers import Knowledge
 from comet.runtime.deferral import DeferringStorer
@@ -31,6 +31,7 @@ from comet.runtime.storer import Storer
 from comet.runtime.tied import tied_weights
 from comet.training.budget import Budget
 
+_PATIENCE = 16  # steps in which probes may yet admit a tensor, before a warning that nothing is compressed
 _FAILED_IN_CHECKPOINT = (
     "a backward pass raised while the inputs of checkpointed regions were compressed. If that was a "
     "CheckpointError, a region selects by value in a way that its graph does not show: list the module that "
@@ -82,7 +83,8 @@ class Steps:
         self.budget: Budget | None = None
         self.is_calibrating = self._has_alarmed = self._is_put_off = False
         self.sites: list[Site] = []  # of the latest forward pass, or the first that a budget has compressed
-        self.count = 0  # of steps
+        self.count = 0  # of steps, with those of the run that this one resumes
+        self._steps_here = 0
         self.seeds = 0  # drawn so far
         self.backward = -1  # the id of the user's running backward pass
         self.measured: MeasuredStep | None = None
@@ -99,7 +101,7 @@ class Steps:
         with self._lock:
             self._drop_failed_backward()
             self.watch.abandon()
-            if self.policy.is_adaptive and self.policy.is_due() and (model := self._model()) is not None:
+            if self.policy.is_due() and (model := self._model()) is not None:
                 self.watch.choose_layers(model, self.sites)
         return self.watch
 
@@ -184,7 +186,7 @@ class Steps:
             if which != self.backward:
                 return
             measured, self.measured, self.backward = self.measured, None, -1
-            self.count += 1
+            self.count, self._steps_here = self.count + 1, self._steps_here + 1
             kappa = findings = None
             for reading in self.watch.end_backward(self.sites, wait=measured is not None):
                 if reading.kappa is not None:
@@ -204,10 +206,10 @@ class Steps:
         if alarm and not (self.is_calibrating or self._has_alarmed):
             self._has_alarmed = True
             self.warn_once(alarm)
-        if self.count == 16 and self.budget is None and WHOLE_MODEL not in self.warn_once:
+        if self._steps_here == _PATIENCE and self.budget is None and WHOLE_MODEL not in self.warn_once:
             self._warn_of_no_saving()
 
     def _warn_of_no_saving(self) -> None:
-        raw = sum(site.raw_bytes for site in self.sites)
-        if raw > 1 << 20 and all(site.form == "exact" for site in self.sites):
+        raw = sum(site.stored_bytes for site in self.sites)
+        if raw > 1 << 20 and all(site.form in ("exact", CAST) for site in self.sites):
             self.warn_once("nothing is being compressed; print(compressor.report()) says why.")

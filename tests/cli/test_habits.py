@@ -80,14 +80,16 @@ def test_the_options_reach_the_codec(cometz, field):
     assert cometz.json("info a.cmz")["options"] == options
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_during_the_write_leaves_the_old_file(cometz, field, monkeypatch, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_during_the_write_leaves_the_old_file(cometz, field, monkeypatch, request, number):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     Path("a.cmz").write_text("old")
     monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(number))
     try:
         status = cli.main(["compress", "field.npy", "a.cmz", "--abs-error", "1", "--force"])
-    except SystemExit as request:
-        status = request.code
+    except SystemExit as ending:
+        status = ending.code
     assert status == 128 + number
     assert sorted(os.listdir()) == ["a.cmz", "field.npy"] and Path("a.cmz").read_text() == "old"
 

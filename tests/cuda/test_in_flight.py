@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import comet
 from comet import _native
 from comet.policies.base import Policy
-from comet.runtime.stored import Compressed
+from comet.runtime.devices import Gpu
+from comet.runtime.stored import Encoded
 from comet.runtime.window import Window
 from tests.cuda.test_launches import on_emulator
 from tests.emulator.late import LateDevice
@@ -129,6 +130,21 @@ def test_the_gradient_does_not_depend_on_when_the_receipts_arrive(late, offload)
     assert torch.equal(gradients(), early)
 
 
+def test_offload_changes_no_value(monkeypatch):
+    moved, to_host, gradients = [], Gpu._to_host, []
+    monkeypatch.setattr(
+        Gpu, "_to_host", lambda gpu, tensor: moved.append(tensor.dtype) or to_host(gpu, tensor)
+    )
+    for offload in (False, True):
+        torch.manual_seed(0)
+        compressor = comet.attach(model := chain(3), Policy(), offload=offload)
+        output = model()
+        compressor.report()  # waits for the receipts, after which the streams can move
+        assert moved.count(torch.uint8) == 3 * offload
+        gradients.append(torch.autograd.grad(output.sum(), model.values[0])[0])
+    assert torch.equal(*gradients)
+
+
 @pytest.mark.parametrize(("capacity", "in_flight"), [(1 << 30, 12), (6 * 64 * 64 * 4, 6), (0, Window.FEWEST)])
 def test_the_host_waits_only_when_it_is_a_whole_window_ahead(late, capacity, in_flight):
     model = chain(12)
@@ -184,7 +200,7 @@ def test_a_charge_lands_only_once_its_stream_has_been_encoded_again(late):
     compressor = comet.attach(model, Policy(), budget=int(0.35 * plain_bytes(model, 64)))
     loss = model(64)
     compressor._steps.budget.ledger.land()
-    streams = [o for o in gc.get_referrers(Compressed) if type(o) is Compressed]
+    streams = [o for o in gc.get_referrers(Encoded) if type(o) is Encoded]
     assert len(streams) > 3
     assert all(stream.launch is None for stream in streams)
     loss.backward()

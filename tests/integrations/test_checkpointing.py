@@ -88,8 +88,10 @@ def test_a_mask_that_a_region_takes_stays_exact(reentrant):
             )
 
     (model, plain), x = twins(Masked()), torch.randn(64, 64)
-    comet.attach(model)
+    compressor = comet.attach(model)
     assert 0 < noise(gradient(model, x), gradient(plain, x)) < 1e-3
+    found = sorted((site["form"], site["reason"]) for site in region_inputs(compressor))
+    assert found == [("exact", "a checkpointed region's constant input"), ("values", "")]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -107,3 +109,14 @@ def test_checkpoint_sequential_within_a_block(reentrant):
 
 def test_the_example():
     assert run_example("checkpointing.py")["compressor"].report().ratio > 3
+
+
+def test_a_probe_does_not_unpack_what_an_op_in_place_on_a_view_hides_in_a_region():
+    def block():
+        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(inplace=True))
+
+    model, plain = twins(Checkpointed(block, KINDS["non-reentrant"]))
+    comet.attach(model)
+    for _ in range(4):
+        x = torch.randn(4, 32, 64)
+        assert 0 < noise(gradient(model, x), gradient(plain, x)) < 0.1

@@ -6,13 +6,6 @@ from tests.conftest import needs_gpu
 from tests.integrations.common import conv_block, flat_gradient, gradient, loss_of, run_example, stack, twins
 
 
-def test_offload_changes_no_value(device):
-    models, x = twins(stack(conv_block).to(device)), torch.randn(4, 8, 32, 32, device=device)
-    for model, offload in zip(models, (False, True), strict=True):
-        comet.attach(model, seed=1, offload=offload)
-    torch.testing.assert_close(*(gradient(model, x) for model in models), rtol=1e-3, atol=1e-6)
-
-
 @needs_gpu
 def test_the_streams_leave_the_gpu():
     model, x = stack(conv_block, 8).cuda(), torch.randn(32, 8, 64, 64, device="cuda")

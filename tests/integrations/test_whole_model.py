@@ -20,7 +20,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 import comet
 from comet.policies import ACGC, FixedBound
-from comet.runtime.stored import Compressed
+from comet.runtime.stored import Encoded
 from tests.integrations.common import (
     Chain,
     comet_warnings,
@@ -73,7 +73,7 @@ def compilations():
 
 def streams():
     live_bytes()
-    return sum(type(each) is Compressed for each in gc.get_objects())
+    return sum(type(each) is Encoded for each in gc.get_objects())
 
 
 def _attach_then_wrap(model, **options):
@@ -297,6 +297,8 @@ def test_autocast_stores_nothing_for_weights():
     assert 0 < noise(found, exact) < 0.1
     weights = [site["form"] for site in compressor.report().sites if site["shape"] == [64, 64]]
     assert weights == ["cast again"] * 3
+    saved = under_autocast(call, X).grad_fn.saved_tensors
+    assert not any(x.dtype is torch.bfloat16 and x.shape == (64, 64) for x in saved)
 
 
 def test_convolutions_keep_no_copy_of_a_weight_or_an_image_and_are_watched():

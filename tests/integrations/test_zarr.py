@@ -92,3 +92,12 @@ def test_wrong_uses():
         zarr.create_array(
             {}, shape=3, dtype="i4", serializer={"name": "cometz", "configuration": {"abs_error": 1}}
         )
+
+
+@pytest.mark.parametrize("padding", [0, 5000])
+def test_the_padding_does_not_widen_the_range_beside_another_fill(tmp_path, padding):
+    data = np.random.default_rng(0).uniform(280, 290, (70, 60)).astype("f4")
+    data[5:9] = -999
+    codec = {"name": "cometz", "configuration": {"rel_error": 1e-3, "fill": -999}}
+    zarr.create_array(tmp_path, data=data, chunks=(64, 50), serializer=codec, fill_value=padding)
+    assert 0 < error(zarr.open_array(tmp_path)[:], data) <= 1e-3 * 10

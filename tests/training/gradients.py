@@ -11,7 +11,7 @@ import comet
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
 from comet.runtime.devices import Gpu
-from comet.runtime.stored import Compressed
+from comet.runtime.stored import Encoded
 
 
 class Apply(nn.Module):
@@ -82,9 +82,7 @@ def live_bytes():
         o for o in gc.get_referrers(torch.Tensor) if type(o) is torch.Tensor and o.layout == torch.strided
     )
     storages = [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
-    streams = sum(
-        len(getattr(o, "on_cpu", b"")) for o in gc.get_referrers(Compressed) if type(o) is Compressed
-    )
+    streams = sum(len(getattr(o, "on_cpu", b"")) for o in gc.get_referrers(Encoded) if type(o) is Encoded)
     sizes = {storage._cdata: storage.nbytes() for storage in storages}
     for gpu in (o for o in gc.get_referrers(Gpu) if type(o) is Gpu):
         for tensor in (gpu._receipts, gpu._workspace):

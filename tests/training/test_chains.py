@@ -8,7 +8,7 @@ from torch import nn
 import comet
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
-from comet.runtime.stored import Compressed
+from comet.runtime.stored import Encoded
 from tests.training.gradients import AtCap, errors, gradient, live_bytes, noise_between
 
 WIDTH = 64
@@ -137,8 +137,8 @@ def test_repeats_take_the_bytes_of_one_under_any_policy():
 
 @pytest.mark.parametrize(("name", "streams"), [("norm and SwiGLU", 3), ("written-out norm", 1)])
 def test_each_stream_is_decoded_once_and_no_copy_is_left(monkeypatch, name, streams):
-    decoded, decode = [], Compressed.decode
-    monkeypatch.setattr(Compressed, "decode", lambda *args: decoded.append(1) or decode(*args))
+    decoded, decode = [], Encoded.decode
+    monkeypatch.setattr(Encoded, "decode", lambda *args: decoded.append(1) or decode(*args))
     comet.attach(model := Chain(CHAINS[name][0]), Policy())
     loss = model().sum()
     before = live_bytes()

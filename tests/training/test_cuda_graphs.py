@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 from comet import internals
 from comet.rules.derivable import DERIVABLE
 from comet.rules.lookup import RULES
-from comet.rules.table import SAFE_BEFORE
-from comet.runtime.hazards import nodes_behind, producer_behind
+from comet.rules.ops import SAFE_BEFORE
+from comet.runtime.nodes import nodes_behind, producer_behind
 from tests.training.gradients import Apply, errors, forms
 
 
@@ -85,7 +85,7 @@ def test_the_last_layers_input_is_made_by_derivable_ops(name):
     nodes = [next(node for node in cuda_nodes(CASES[name]) if type(node).__name__ == "MmBackward0")]
     while not internals.slots_of(type(node := nodes[-1].next_functions[0][0])):
         nodes.append(node)
-    assert {type(each).__name__ for each in [*nodes[1:], node]} <= DERIVABLE.keys()
+    assert {type(each).__name__ for each in [*nodes[1:], node]} <= {*DERIVABLE, "CloneBackward0"}
 
 
 def as_cuda_autocast_computes(logits):

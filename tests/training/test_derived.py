@@ -108,19 +108,26 @@ def test_a_change_that_the_graph_does_not_show_is_noticed(request, late):
     assert (seen[-1]["readers"], seen[-1]["form"]) == (["Silu.self"], "values")
 
 
-def test_the_gradient_does_not_depend_on_when_the_check_arrives(request):
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_gradient_does_not_depend_on_when_the_check_arrives(request, fails):
+    def activation(z):
+        z.data[3] += 20 * fails
+        return F.silu(z)
+
     gradients = []
     for late in (False, True):
         host = late and request.getfixturevalue("late_host")
-        model = block()
+        model = block(activation=activation)
         model.values[0].data, model.values[2].data = (
             torch.arange(9216.0).sin().view(8, 8, 12, 12),
             torch.ones(8),
         )
+        exact = gradient(model)
         comet.attach(model, AtCap(), seed=0)
         gradients.append(gradient(model))
     assert (host.flights, host.waits) == (1, 0)
     assert torch.equal(*gradients)
+    assert noise_between(gradients[0], exact) < 0.05
 
 
 def test_a_fixed_bound_holds_for_the_activation_s_input_too():

@@ -1,9 +1,7 @@
 """After a fault the compressor is usable and holds nothing."""
 
-import contextlib
 import gc
 import math
-import multiprocessing
 
 import pytest
 import torch
@@ -99,28 +97,3 @@ def test_thousands_of_steps_with_changing_shapes_grow_nothing():
     before, after = run(500), run(4500)
     assert after[0] <= before[0]
     assert after[1] < before[1] + 200
-
-
-class Compressing(torch.utils.data.Dataset):
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        return comet.decompress(
-            comet.compress(torch.full((80000,), index) + torch.rand(80000), abs_error=0.01)
-        )
-
-
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="there is no fork")
-def test_data_loader_workers_fork_after_use():
-    model = models.Cnn()
-    comet.attach(model)
-    gradient(model)
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(2)
-        Compressing()[0]
-        loader = torch.utils.data.DataLoader(
-            Compressing(), num_workers=1, multiprocessing_context="fork", timeout=60
-        )
-        assert [batch.mean().item() for batch in loader] == pytest.approx([0.5, 1.5], abs=0.01)

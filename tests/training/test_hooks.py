@@ -193,7 +193,7 @@ def test_a_forward_pass_without_backward_leaks_nothing():
         for step in range(5):
             output = weakref.ref(model(step))
             assert output() is None
-        assert not [o for o in gc.get_objects() if type(o).__name__ == "Compressed"]
+        assert not [o for o in gc.get_objects() if type(o).__name__ == "Encoded"]
     finally:
         gc.enable()
     assert live_bytes() <= start

@@ -116,10 +116,17 @@ def test_attach_notices_a_node_without_an_argument_that_a_rule_reads(monkeypatch
         comet.attach(nn.Linear(2, 2))
 
 
+def test_attach_notices_a_node_without_an_argument_that_a_derivation_reads(monkeypatch):
+    monkeypatch.setattr(torch._C._functions, "GeluBackward0", torch._C._functions.SiluBackward0)
+    with pytest.raises(RuntimeError, match="GeluBackward0 has no _saved_approximate"):
+        comet.attach(nn.Linear(2, 2))
+
+
 def test_the_codec_works_on_a_torch_that_attach_refuses():
     program = """
 import torch
 del torch._C._storage_Use_Count, torch._C._dynamo.eval_frame._FrameAction
+torch._C._functions.GeluBackward0 = type("GeluBackward0", (), {})
 import comet
 print(comet.decompress(comet.compress(torch.ones(3), abs_error=0.1)).tolist())
 comet.attach(torch.nn.Linear(2, 2))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import comet
 from tests.training import models
-from tests.training.gradients import Apply, errors, gradient, noise_between
+from tests.training.gradients import Apply, errors, gradient, live_bytes, noise_between
 
 FAMILIES = {
     "cnn": (models.Cnn, 8),
@@ -43,6 +43,17 @@ def test_autocast_stores_nothing_for_weights(device, build, dtype):
     assert sum(site["raw_bytes"] for site in casts) >= 2 * (200 * 64 + 3 * 64 * 192)
     assert not any(site["stored_bytes"] for site in casts)
     assert not any("weight" in site["reason"] for site in result.report.sites)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_autocast_s_copy_of_a_weight_is_freed(device, frozen):
+    model = Apply(torch.nn.Linear(512, 512).requires_grad_(not frozen), torch.randn(1, 512)).to(device)
+    compressor, before = comet.attach(model), live_bytes()
+    with torch.autocast(device.type, torch.bfloat16):
+        loss = model().sum()
+    compressor.report()  # waits for a GPU's comparison
+    assert live_bytes() - before < 512 * 512
+    loss.backward()
 
 
 def test_a_weight_that_only_looks_like_a_frozen_parameter_is_kept(device):

@@ -271,14 +271,19 @@ def test_a_resumed_run_starts_settled(measured_steps, policy):
 
 def test_a_wrong_state_is_refused_and_changes_nothing():
     run = Run(models.Cnn(), None)
-    run.train(3)
+    run.train(1)
+    earlier = run.compressor.state_dict()
+    run.train(2)
     state = run.compressor.state_dict()
-    wrong = {
-        "ACGC": ACGC().state_dict(),
-        "upgrade": state | {"version": 2},
-        "incomplete": state | {"agenda": {"x": 1}},
-    }
-    for cause, bad in wrong.items():
+    wrong = [
+        ("ACGC", ACGC().state_dict()),
+        ("upgrade", earlier | {"version": 2}),
+        ("incomplete", earlier | {"agenda": {"x": 1}}),
+        ("damaged", earlier | {"exact": [1]}),
+        ("damaged", earlier | {"streams": "7"}),
+        ("no policy", None),
+    ]
+    for cause, bad in wrong:
         with pytest.raises(ValueError, match=cause):
             run.compressor.load_state_dict(bad)
     assert run.compressor.state_dict() == state
@@ -314,14 +319,14 @@ RELEASED = json.loads((Path(__file__).parent / "golden" / "states-v1.json").read
 
 @pytest.mark.parametrize("case", RELEASED)
 def test_a_state_of_version_1_gives_every_site_the_bound_that_it_had(measured_steps, case):
-    """But for one that others are now derived from, which starts again from its rule's bound."""
+    """But for one that others are now derived from, or that stayed exact then, which starts afresh."""
     policy, model = case.split()
     run = Run(getattr(models, model)(), COMET if policy == "COMET" else getattr(comet.policies, policy)())
     run.compressor.load_state_dict(RELEASED[case]["state"])
     run.step = 14
     run.train(1)
     sites = [site for site in run.compressor._steps.sites if site.start]
-    released = RELEASED[case]["multiples"]
+    released = {s.name: s.start for s in sites if s.module == "up"} | RELEASED[case]["multiples"]
     assert run.bounds() == {s.name: s.start if s.is_origin else released[s.name] for s in sites}
     assert measured_steps == [] and not all(site.is_origin for site in sites)
     run.train(1)

@@ -94,3 +94,13 @@ def test_a_deep_models_report_fits_one_screen_and_the_whole_table_is_one_call_aw
     parts = [totals[f"{name}_bytes"] for name in ("kept", "derived", "compressed", "recomputed")]
     assert sum(parts) == report.raw_bytes
     assert totals["budget"] == report.budget == 4 << 20
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
+def test_a_resumed_run_that_compresses_nothing_says_so(autocast):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.Tanh(), torch.nn.Linear(512, 8))
+    compressor = comet.attach(model, comet.policies.FixedBound(abs_error=0))
+    compressor.load_state_dict(compressor.state_dict() | {"steps": 1000})
+    with pytest.warns(UserWarning, match="nothing is being compressed"):
+        for _ in range(16):
+            gradient(model, torch.randn(2048, 64), autocast=autocast)

@@ -10,8 +10,10 @@ import torchgen
 
 import comet
 from comet import internals
+from comet.rules import ops
+from comet.rules.derivable import DERIVABLE
 from comet.rules.lookup import RULES
-from comet.rules.table import OTHER_ROWS
+from comet.rules.table import IN_PLACE, OTHER_ROWS
 from tests.training.gradients import Apply, AtCap, errors, forms
 
 IMAGES, ROWS, HEADS = (8, 8, 12, 12), (96, 128), (2, 2, 48, 32)
@@ -111,6 +113,8 @@ LOSSY = {
     "selu": (F.selu, [ROWS], 4),
     "celu": (lambda x: F.celu(x, 0.5), [ROWS], 4),
     "celu in place": (F.celu_, [ROWS], 4),
+    "sharp celu": (lambda x: F.celu(x, 0.02), [ROWS], 2),
+    "sharp celu in place": (lambda x: F.celu_(x, 0.02), [ROWS], 2),
     "elu in place": (F.elu_, [ROWS], 4),
     "prelu": (F.prelu, [IMAGES, (8,)], 4),
 }
@@ -191,25 +195,29 @@ def test_lossless_rule(device, name, dtype):
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "reason"),
     [
-        lambda x: 1 / x,
-        lambda x: x.roll(1) / x,
-        lambda x: x.abs().log(),
-        lambda x: x.abs().sqrt(),
-        lambda x: x.abs() ** 0.3,
-        lambda x: x.amax(1),
-        lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)),
-        lambda x: F.ctc_loss(x.log_softmax(-1)[:, None], labels(x)[None, 1:9], (96,), (8,)),
-        lambda x: torch.linalg.inv(x[:, :96]),
-        lambda x: F.layer_norm(x.view(-1, 4), (4,)),
-        torch.sin,
+        (lambda x: 1 / x, "no bound near zero"),
+        (lambda x: x.roll(1) / x, "no bound near zero"),
+        (lambda x: x.abs().log(), "no bound near zero"),
+        (lambda x: x.abs().sqrt(), "no bound near zero"),
+        (lambda x: x.abs() ** 0.3, "no bound near zero"),
+        (lambda x: x.amax(1), "compares values"),
+        (lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)), "small difference"),
+        (
+            lambda x: F.ctc_loss(x.log_softmax(-1)[:, None], labels(x)[None, 1:9], (96,), (8,)),
+            "small difference",
+        ),
+        (lambda x: torch.linalg.inv(x[:, :96]), "ill-conditioned"),
+        (lambda x: F.layer_norm(x.view(-1, 4), (4,)), "few values"),
+        (torch.sin, "no rule"),
     ],
 )
-def test_what_must_stay_exact(device, function):
+def test_what_must_stay_exact(device, function, reason):
+    """An op without a rule stays exact too, but only until a probe admits it. The reason tells them apart."""
     result = errors(Apply(function, torch.randn(ROWS)).to(device), draws=1)
     assert result.noise < 1e-10
-    assert any(site["reason"] and site["raw_bytes"] > 30000 for site in result.report.sites)
+    assert any(reason in site["reason"] and site["raw_bytes"] > 30000 for site in result.report.sites)
 
 
 def test_a_relu_shares_its_stream_with_a_linear_reader_and_keeps_its_gate(device):
@@ -285,3 +293,8 @@ def test_gpu_nodes_have_what_their_rules_read(op, names):
     assert {f"_saved_{name}" for name in names.split()} <= set(
         dir(getattr(torch._C._functions, f"{op}Backward0"))
     )
+
+
+def test_the_other_tables_name_real_nodes():
+    names = {*DERIVABLE, *ops.MIXING, *ops.LOGARITHMS, *ops.SAFE_BEFORE, *(op for op, _ in IN_PLACE.values())}
+    assert {name for name in names if not internals.node_types([name])} == set()

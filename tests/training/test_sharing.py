@@ -7,7 +7,7 @@ from torch import nn
 
 import comet
 from comet.policies.base import Policy
-from comet.runtime.stored import Compressed, SharedCopies
+from comet.runtime.stored import Encoded, SharedCopies
 from tests.training.gradients import gradient, live_bytes
 
 
@@ -24,8 +24,8 @@ class Projections(nn.Module):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    loads, load = [], Compressed.decode
-    monkeypatch.setattr(Compressed, "decode", lambda *args, **kw: loads.append(args[0]) or load(*args, **kw))
+    loads, load = [], Encoded.decode
+    monkeypatch.setattr(Encoded, "decode", lambda *args, **kw: loads.append(args[0]) or load(*args, **kw))
     return loads
 
 

@@ -8,21 +8,29 @@ import torch
 from torch import fx
 
 from comet import internals
-from comet.codec.recipe import DTYPE_CODES, FLOATS, Mode
-from comet.planning.backward_graph import SOFTMAX_BACKWARD, BackwardGraph, Use, Uses
+from comet.codec.recipe import FLOATS, Mode
+from comet.compiler.backward_graph import SOFTMAX_BACKWARD, BackwardGraph, Use, Uses
+from comet.compiler.graph_nodes import COMPARISONS, decomposed_from, op_of
 from comet.planning.derivation import CURVED_CAP
-from comet.planning.graph_nodes import COMPARISONS, decomposed_from, op_of
 from comet.planning.merge import strictest
-from comet.rules.lookup import RuleContext, argument_names, requirement_for
-from comet.rules.requirements import Attention, Deviation, Exact, Gate, Integers, Requirement, Values
-from comet.rules.table import NORM_IN_PARTS, ROWS, SINGULAR, SMOOTH, UNPROBED_NORM, WEIGHT, node_name
+from comet.rules.lookup import RuleContext, argument_names, requirement_for, without_a_rule
+from comet.rules.requirements import Attention, Deviation, Exact, Gate, Requirement, Values
+from comet.rules.table import (
+    COMPARES,
+    NORM_IN_PARTS,
+    ROWS,
+    SINGULAR,
+    SMOOTH,
+    UNPROBED_NORM,
+    WEIGHT,
+    node_name,
+)
 
 _ROWS = {
     use: (node_name(rule.ops.split()[0]), rule.slots.split()[0])
     for rule in ROWS
     for use in rule.compiled.split()
 }
-_COMPARES = Exact("its gradient compares values")
 
 
 class Traits(NamedTuple):
@@ -67,7 +75,7 @@ def _by_row(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
         context = RuleContext("SoftmaxBackward0", "result", traits.dtype, traits.rank, arguments=(dim,))
         return _unruled("softmax") if dim is None else requirement_for(context)
     if op in COMPARISONS:
-        return Gate((use.op.args[1],)) if use.position == 0 else _COMPARES  # type: ignore[arg-type]
+        return Gate((use.op.args[1],)) if use.position == 0 else COMPARES  # type: ignore[arg-type]
     if op == "convolution_backward" and use.position != 1:
         return WEIGHT
     if op in ("convolution_backward", "mm", "addmm"):
@@ -97,7 +105,7 @@ def _direct(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
     required = _by_row(graph, use, traits)
     if isinstance(required, Gate):
         constant = all(isinstance(threshold, int | float) for threshold in required.thresholds)
-        return required if constant and not use.rounded and traits.dtype != torch.float64 else _COMPARES
+        return required if constant and not use.rounded and traits.dtype != torch.float64 else COMPARES
     return required
 
 
@@ -132,12 +140,10 @@ def attention_of(uses: Uses, required: Requirement) -> fx.Node | None:
 
 
 def compiled_requirement(graph: BackwardGraph, uses: Uses, traits: Traits) -> Requirement:
-    if traits.dtype not in DTYPE_CODES:
-        return Exact(f"the codec does not take {traits.dtype}")
     if traits.is_weight:
         return Exact("a weight or a constant")
     if traits.dtype not in FLOATS:
-        return Exact("opaque bytes") if traits.dtype is torch.uint8 else Integers()
+        return without_a_rule(traits.dtype)
     if traits.spans_scales:
         return SINGULAR
     if uses.obstacle:

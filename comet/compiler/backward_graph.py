@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from comet import internals
-from comet.planning.graph_nodes import (
+from comet.compiler.graph_nodes import (
     BROADCAST,
     CASTS,
     COMPARISONS,

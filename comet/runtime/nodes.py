@@ -1,0 +1,42 @@
+"""Walks over autograd's graph."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from comet import internals
+from comet.rules.ops import MASKING, REARRANGING
+from comet.runtime.handle import Handle
+
+_PASSING_ON = internals.node_types(REARRANGING | MASKING)
+
+
+def producer_behind(node: Node | None) -> Node | None:
+    """The op whose result reaches this node's through only views, casts and masks."""
+    while node is not None and type(node) in _PASSING_ON:
+        parents = [parent for parent, _ in node.next_functions if parent is not None]
+        if len(parents) != 1:
+            break
+        node = parents[0]
+    return node
+
+
+def all_saved(node: Node) -> list[object]:
+    return [saved for slot in internals.slots_of(type(node)) for saved in internals.saved_in(node, slot)]
+
+
+def is_packed_elsewhere(node: Node) -> bool:
+    """Whether other saved-tensor hooks than comet's hold what the node saved, as checkpointing's do."""
+    return any(not isinstance(saved, Handle | Tensor | None) for saved in all_saved(node))
+
+
+def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
+    seen = dict.fromkeys(root for root in roots if root is not None)
+    stack = list(seen)
+    while stack:
+        yield (node := stack.pop())
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen[parent] = None
+                stack.append(parent)
