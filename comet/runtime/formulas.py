@@ -188,10 +188,8 @@ class FormulaReader:
         if node is None:
             return None
         if type(node) in _COPYING and (repeats := _repeats_in(base)) is not None:
-            formula, repeating = (
-                Formula((), internals.version(base)),
-                (recomputed.repeated, [], {"size": repeats[1]}),
-            )  # type: ignore[var-annotated]
+            formula = Formula((), internals.version(base))
+            repeating: Term = recomputed.repeated, [], {"size": repeats[1]}
             return Provenance(formula, formula == checked, repeating, [], layout, 0, repeats[0])
         self._ops, self._origins, self._copies = [], [], []
         ops, origins, copies = self._ops, self._origins, self._copies
