@@ -81,8 +81,10 @@ class Findings:
 class Gradient:
     """The squared lengths of one backward pass's gradients, which errors are measured against."""
 
-    def __init__(self, squares: dict[Tensor, float], epsilon: float) -> None:
-        """`epsilon` is that of the coarsest dtype that the step computed in."""
+    def __init__(self, squares: dict[Tensor, float], epsilon: float, cancelled: Collection[Tensor]) -> None:
+        """`epsilon` is that of the coarsest dtype that the step computed in. The `cancelled` parameters are
+        known to have no gradient but noise.
+        """
         self.squares = squares
         self.total = sum(squares.values())
         # A bias in front of a norm or of a softmax has no gradient but rounding, and no relative error.
@@ -90,7 +92,7 @@ class Gradient:
         least = max(2 * epsilon**2, 1e-9) * statistics.median(means) if means else 0
         self._alive = {
             parameter for parameter, square in squares.items() if square > least * parameter.numel()
-        }
+        } - set(cancelled)
         self._matrix_values = sum(parameter.numel() for parameter in self._alive if parameter.dim() == 2)
 
     def relative(self, errors: Mapping[Tensor, float]) -> dict[Tensor, float]:

@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.internals import Gradients
 from comet.measure import closed_forms, curves, graph
+from comet.measure.cancelled import cancelled_biases
 from comet.measure.closed_forms import Layer, length
 from comet.measure.findings import ClosedForm, Findings, Gradient, Probe, ProbeResult, Request
 from comet.measure.probes import Draw, Prober, is_measurable
@@ -73,6 +74,7 @@ class MeasuredStep:
         # None stands for a consumer without a closed form. A layer holds a sample, and goes with its graph.
         self._charges: list[tuple[ref[Layer] | None, _Account]] = []
         self._layers: dict[int, Layer] = {}  # those that the user's backward has been through
+        self._cancelled: set[Tensor] = set()
         self._hooks = ExitStack()
         self._in_backward = False
         self._epsilon = 0.0
@@ -178,6 +180,7 @@ class MeasuredStep:
             if parameter.requires_grad and internals.is_plain(parameter):
                 hook = internals.register_first_hook(parameter, partial(self._take_gradient, parameter))
                 self._hooks.callback(hook.remove)
+        self._cancelled |= cancelled_biases(internals.running_node())
         self._in_backward = True
 
     def _take_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
@@ -220,7 +223,7 @@ class MeasuredStep:
         self.abandon()
         self._window.drain()
         squares = {parameter: size * size for parameter, size in _on_host(self._lengths).items()}
-        gradient, findings = Gradient(squares, self._epsilon), self._findings
+        gradient, findings = Gradient(squares, self._epsilon, self._cancelled), self._findings
         if not 0 < gradient.total < math.inf:
             return None
         findings.kappa = kappa

@@ -106,7 +106,7 @@ def _attention(ops: str, tokens: int, op: str = "") -> list[Rule]:
     ] + [Rule(ops, "*", Exact("attention's mask or logsumexp"))]
 
 
-_CONVOLUTIONS = "Convolution0 Convolution1 ConvolutionOverrideable0"
+CONVOLUTIONS = "Convolution0 Convolution1 ConvolutionOverrideable0"
 _SWITCHED = "NativeBatchNorm0 CudnnBatchNorm0 MiopenBatchNorm0 NativeBatchNormLegit0"
 _TRAINING = f"{_SWITCHED} NativeBatchNormLegit1 BatchNormWithUpdate0"
 _FROZEN = "NativeBatchNormLegitNoTraining0 BatchNormNoUpdate0"
@@ -120,8 +120,8 @@ _SAVED = Deviation("batch", known=Known.INVERSE, operands=("result2", "result1")
 _ROW_SCALE = (Deviation("row"),)
 
 ROWS: tuple[Rule, ...] = (
-    *_operand(_CONVOLUTIONS, "input", "convolution", partner=1),
-    Rule(_CONVOLUTIONS, "weight", WEIGHT),
+    *_operand(CONVOLUTIONS, "input", "convolution", partner=1),
+    Rule(CONVOLUTIONS, "weight", WEIGHT),
     *_operand("Mm0", "self", "matmul", partner=1),
     *_operand("Addmm0", "mat1", "matmul", partner=2),
     # A constant on the right is a frozen weight that was cast, unpacked or merged on the way.
