@@ -1,4 +1,4 @@
-"""Imports point one way, and torch's private names stay in one file."""
+"""Imports point one way, and torch's private names stay in one package."""
 
 import ast
 from graphlib import TopologicalSorter
@@ -58,10 +58,10 @@ def test_policies_see_neither_streams_nor_handles():
     }
 
 
-def test_private_parts_of_torch_are_named_in_one_file():
+def test_private_parts_of_torch_are_named_in_one_package():
     for name, tree in MODULES.items():
         for node in ast.walk(tree):
-            if name != "comet.internals" and isinstance(node, ast.Attribute | ast.ImportFrom):
+            if not name.startswith("comet.internals") and isinstance(node, ast.Attribute | ast.ImportFrom):
                 path = ast.unparse(node).removeprefix("from ").split()[0].split(".")
                 private = [part for part in path if part.startswith("_") and not part.startswith("__")]
                 assert path[0] != "torch" or not private, (name, ast.unparse(node))

@@ -10,6 +10,7 @@ from torch.fx import Graph
 from comet import internals
 from comet.compiler.partition import Partition
 from comet.compiler.rewrite import rewrite
+from comet.internals import aot
 from comet.runtime.hooks import PackHook
 
 
@@ -21,10 +22,10 @@ def _version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _rewrite_if_ours(graphs: internals.PartitionedGraphs) -> bool:
+def _rewrite_if_ours(graphs: aot.PartitionedGraphs) -> bool:
     if (hook := internals.active_pack_hook(while_tracing=True)) not in PACK_HOOKS.values():
         return False
-    backend = internals.compiling_backend()
+    backend = aot.compiling_backend()
     if backend != "cudagraphs":  # which would replay the ops' kernels without their Python
         rewrite(Partition(*graphs), hook is PACK_HOOKS[True], backend == "inductor")
     return True
@@ -32,7 +33,7 @@ def _rewrite_if_ours(graphs: internals.PartitionedGraphs) -> bool:
 
 @cache
 def _step_in() -> None:
-    internals.after_partitioning(_rewrite_if_ours)
+    aot.after_partitioning(_rewrite_if_ours)
 
 
 def _identity(label: str) -> Graph:
@@ -42,7 +43,7 @@ def _identity(label: str) -> Graph:
     _step_in()
     graph = Graph()
     graph.output(saved := graph.placeholder("saved"))
-    internals.add_to_cache_key(saved, f"comet {_version()} {label}")
+    aot.add_to_cache_key(saved, f"comet {_version()} {label}")
     return graph
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from comet import internals
+from comet.internals import aot
 
 BROADCAST = 16
 """An operand with this many times fewer values than a result is a scale or a statistic."""
@@ -57,7 +57,7 @@ def is_symbol(node: Node) -> bool:
 def shape_of(node: Any) -> tuple[int, ...]:
     """As it was when the graph was traced. Reading a dynamic size in this way adds no guard on it."""
     tensor = tensor_of(node)
-    return () if tensor is None else tuple(map(internals.traced_size, tensor.shape))
+    return () if tensor is None else tuple(map(aot.traced_size, tensor.shape))
 
 
 def size_of(node: Any) -> int:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from comet import internals
 from comet.compiler.backward_graph import BackwardGraph, Uses
 from comet.compiler.graph_nodes import (
     REARRANGING,
@@ -21,6 +20,7 @@ from comet.compiler.graph_nodes import (
     tensor_of,
 )
 from comet.compiler.requirements import Traits, compiled_requirement
+from comet.internals import aot
 from comet.rules.requirements import Requirement
 
 
@@ -30,7 +30,7 @@ def add_call(graph: Graph, anchor: Node, function: Callable[..., Any], *args: An
         node = graph.call_function(function, args, kwargs)
     values, keywords = map_arg((args, kwargs), lambda operand: operand.meta["val"])
     fakes = (tensor_of(each) for each in graph.nodes)
-    with internals.faking(next(fake for fake in fakes if fake is not None)):
+    with aot.faking(next(fake for fake in fakes if fake is not None)):
         node.meta["val"] = function(*values, **keywords)
     return node
 
@@ -65,7 +65,7 @@ class Partition:
         # A program may change any other input before backward, as MoCo does its queue.
         self.unchanging = {self.inputs[index] for index in (*self.parameters, *parameters)}
         self.unchanging |= {behind(source, VIEWS) for source in self.saved.values()}
-        self.mutated = {behind(n.args[0], VIEWS) for n in self.forward.nodes if internals.mutates(n.target)}
+        self.mutated = {behind(n.args[0], VIEWS) for n in self.forward.nodes if aot.mutates(n.target)}
         self._activations, self._with_gradient = set(self.inputs) - self.static, set(self.trained)
         for node in self.forward.nodes:
             self._classify(node)
@@ -92,7 +92,7 @@ class Partition:
             saved: source
             for saved, source in self.saved.items()
             if tensor_of(source) is not None
-            and not internals.is_saved_unchecked(source)
+            and not aot.is_saved_unchecked(source)
             and behind(source, VIEWS) not in self.mutated
         }
 
@@ -163,13 +163,13 @@ class Partition:
         self.saved.pop(node, None)
         self.backward.erase_node(node)
         for operand in operands:
-            if not internals.is_erased(operand):
+            if not aot.is_erased(operand):
                 self.prune(operand)
 
     def replace_saved(self, tokens: Mapping[Node, Node]) -> None:
         """Makes these inputs of the backward graph stand for other forward nodes."""
         for saved, token in tokens.items():
-            self.saved[saved], saved.meta = token, {"val": token.meta["val"], internals.NOT_DONATED: True}
+            self.saved[saved], saved.meta = token, {"val": token.meta["val"], aot.NOT_DONATED: True}
 
     def finish(self) -> None:
         symbols = [saved for saved, source in self.saved.items() if is_symbol(source)]

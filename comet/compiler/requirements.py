@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from comet import internals
 from comet.codec.recipe import FLOATS, Mode
 from comet.compiler.backward_graph import SOFTMAX_BACKWARD, BackwardGraph, Use, Uses
 from comet.compiler.graph_nodes import COMPARISONS, decomposed_from, op_of
+from comet.internals import aot
 from comet.planning.derivation import CURVED_CAP
 from comet.planning.merge import strictest
 from comet.rules.lookup import RuleContext, argument_names, requirement_for, without_a_rule
@@ -50,12 +50,12 @@ def _unruled(op: str) -> Exact:
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
-    return dict(zip(internals.argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+    return dict(zip(aot.argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
 
 
 def row_of(node: fx.Node, position: int) -> tuple[str, str] | None:
     """The op and the slot of the rule for one argument of a node."""
-    names = internals.argument_names(node.target)
+    names = aot.argument_names(node.target)
     return _ROWS.get(f"{op_of(node)}.{names[position]}") if position < len(names) else None
 
 

@@ -8,7 +8,6 @@ from math import prod
 import torch
 from torch.fx import Node
 
-from comet import internals
 from comet.compiler import passes
 from comet.compiler.backward_graph import BackwardGraph, Uses
 from comet.compiler.description import Convolution, Description, Listed, Packed
@@ -16,6 +15,7 @@ from comet.compiler.graph_nodes import VIEWS, behind, is_symbol, op_of, shape_of
 from comet.compiler.ops import OPS
 from comet.compiler.partition import Partition, add_call
 from comet.compiler.requirements import arguments_of, attention_of, weight_fed_by
+from comet.internals import aot
 from comet.planning.buffers import SMALL
 from comet.planning.sites import CAST, DERIVED
 from comet.rules.requirements import Attention, Exact, Requirement, Values
@@ -41,7 +41,7 @@ def _readers(node: Node) -> list[Node]:
 
 def _side_effect(graph: BackwardGraph) -> str:
     calls = (node for node in graph.nodes if node.op == "call_function")
-    return next((op_of(node) for node in calls if not internals.is_pure(node.target)), "")
+    return next((op_of(node) for node in calls if not aot.is_pure(node.target)), "")
 
 
 def _is_small(node: Node) -> bool:
@@ -53,14 +53,14 @@ def _memory_order(node: Node, channels_last: bool) -> list[int]:
     tensor = node.meta["val"]
     if channels_last and tensor.ndim == 4 and tensor.is_contiguous():
         return [0, 2, 3, 1]
-    return sorted(range(tensor.ndim), key=lambda dim: -internals.traced_size(tensor.stride(dim)))
+    return sorted(range(tensor.ndim), key=lambda dim: -aot.traced_size(tensor.stride(dim)))
 
 
 class _Rewriter:
     def __init__(self, partition: Partition, derives: bool, is_inductor: bool) -> None:
         self._partition, self._is_inductor = partition, is_inductor
         self._device = partition.device  # the passes may leave no tensor to tell it by
-        self._channels_last = is_inductor and internals.prefers_channels_last(partition.forward)
+        self._channels_last = is_inductor and aot.prefers_channels_last(partition.forward)
         # The report counts each storage that the plain graph would have kept, once.
         self._uncounted = {behind(source, VIEWS) for source in partition.tensors().values()}
         readers = {source: min(saved.users) for saved, source in partition.tensors().items() if saved.users}
@@ -130,7 +130,7 @@ class _Rewriter:
                 self._list(source, "exact", "", saved)
                 continue
             required, uses = partition.requirement(self._graph, saved)
-            strides = map(internals.traced_size, source.meta["val"].stride())
+            strides = map(aot.traced_size, source.meta["val"].stride())
             if prod(size for size, stride in zip(shape_of(source), strides, strict=True) if not stride) > 1:
                 self._list(base, "exact", "it is broadcast", min(saved.users))
             elif isinstance(required, Exact):
@@ -202,7 +202,7 @@ class _Rewriter:
         ended = partition.save(
             add_call(forward, end, OPS.end.default, call, self._sizes, self._pins(weights))
         )
-        ended.meta[internals.NOT_DONATED] = True
+        ended.meta[aot.NOT_DONATED] = True
         for number, node in enumerate(self._layers):
             x, dy = sorted(node.args[:2], key=self._graph.is_gradient)
             is_flipped = op_of(node) == "mm" and x is node.args[0]

@@ -26,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 from comet import internals
 from comet.internals import Gradients
 from comet.measure.closed_forms import length
-from comet.planning.sites import Site
+from comet.planning.sites import CALLS, Site
 from comet.runtime.devices import Devices
 from comet.runtime.tied import tied_weights
 
@@ -158,7 +158,7 @@ def _is_real(gradient: Tensor | None) -> bool:
 
 
 @dataclass
-class Reading:
+class KappaReading:
     """Of one step."""
 
     sites: list[Site]
@@ -180,7 +180,7 @@ class Watch:
         self.is_blind = True  # no layer was seen in the latest step
         self._devices = devices
         self._layers: dict[nn.Module, _Layer] = {}
-        self._readings: deque[Reading] = deque()
+        self._readings: deque[KappaReading] = deque()
         self._users, self._in_backward, self._lock = 0, False, threading.RLock()
 
     def choose_layers(self, model: nn.Module, sites: list[Site]) -> None:
@@ -188,7 +188,7 @@ class Watch:
         with self._lock:
             if not self.is_blind or self._users:
                 return
-            chosen = _chosen_layers(model, {site.module.rpartition(".>")[2] for site in sites} - {""})
+            chosen = _chosen_layers(model, {site.module.rpartition(CALLS)[2] for site in sites} - {""})
             if chosen.keys() != self._layers.keys():
                 compiled = dict(_modules(model))
                 self._layers = {module: _Layer(weight, compiled[module]) for module, weight in chosen.items()}
@@ -231,7 +231,7 @@ class Watch:
         for layer in self._layers.values():
             layer.clear()
 
-    def end_backward(self, sites: list[Site], wait: bool) -> list[Reading]:
+    def end_backward(self, sites: list[Site], wait: bool) -> list[KappaReading]:
         """Returns the readings that are due. Unless `wait`, a GPU's is a step late, whenever it arrives."""
         seen = [layer for layer in self._layers.values() if layer.gradient is not None]
         by_layer = [layer.terms for layer in seen]
@@ -242,7 +242,7 @@ class Watch:
             layer.replays = 0
         self.is_blind, late = not seen, 0
         if seen and (device := self._devices.current(lengths[0])) is not None:
-            self._readings.append(reading := Reading(sites))
+            self._readings.append(reading := KappaReading(sites))
             factors = [[term[0] for term in terms] for terms in by_layer]
             stacked = torch.stack([size.to(lengths[0].device, non_blocking=True) for size in lengths])
             device.when_known(stacked, 0, partial(reading.take, factors))

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from comet.planning.buffers import lay_out
 from comet.planning.plan import Action, Approve, Derive, Encode, Plan, Step
+from comet.planning.sites import CALLS
 from comet.planning.trace import Kind, Save, Trace
 
 
@@ -53,7 +54,7 @@ def make_plan(trace: Trace) -> Plan:
     for save in trace:
         number, own = save.number, tuple(due.get(save.number, ()))
         is_named = number in leads or save.formula is not None or save.kind is Kind.CAST
-        module = save.place[0].rpartition(".>")[2] if is_named else None
+        module = save.place[0].rpartition(CALLS)[2] if is_named else None
         flags = save.storage == number, number in roots, save.formula, number in offered, save.made_here
         spent = tuple(
             {route.start for route in save.routes if route.start >= 0 and roots[route.start] == number}

@@ -9,6 +9,9 @@ from typing import NamedTuple
 Place = tuple[str, int]
 """A module's name, and how many saves that are not small it had made before in the same pass."""
 
+CALLS = ".>"
+"""Joins a caller's name to that of a module which it calls and which is not its child."""
+
 DERIVED, CAST, RECOMPUTED = "computed again", "cast again", "checkpointed"
 """The forms of sites whose values are not stored."""
 

@@ -17,7 +17,7 @@ from comet.runtime.stored import Copy, SharedCopies
 _NOT_FINITE = 1013.0, 2029.0, -3037.0
 
 
-class Reading(NamedTuple):
+class DerivedUse(NamedTuple):
     """How one save reads a derived storage."""
 
     view: Geometry | None  # None for the whole tensor
@@ -78,7 +78,7 @@ class Derived:
         self.original: tuple[Tensor, int, Tensor] | None = None  # with its version, and whether it differs
         self.watcher: Callable[[Tensor], None] | None = None  # sees what the user's backward pass gets
 
-    def load(self, reading: Reading, perturbation: Perturbation | None) -> Tensor:
+    def load(self, reading: DerivedUse, perturbation: Perturbation | None) -> Tensor:
         (view, is_gate, is_shared, keeps_origins), shared, copy = reading, self._shared, self.copy
         if is_gate and self._gate is not None:
             self.copy = copy = None

@@ -20,7 +20,7 @@ from comet.planning.trace import Consumer
 from comet.rules.derivable import DERIVABLE, RESULT_GATES
 from comet.rules.requirements import Values
 from comet.runtime.casts import checksum
-from comet.runtime.derived import Derived, Reading, differs
+from comet.runtime.derived import Derived, DerivedUse, differs
 from comet.runtime.executor import Executor
 from comet.runtime.formulas import evaluate
 from comet.runtime.handle import Activation, Approval, Geometry, Perturbation, Provenance, TensorLayout
@@ -65,7 +65,7 @@ class _Prepared(NamedTuple):
 
     key: tuple[object, ...]
     fits: bool
-    readings: tuple[Reading, ...]
+    readings: tuple[DerivedUse, ...]
     site: tuple[Any, ...]  # the first fields of its Site
 
 
@@ -86,7 +86,7 @@ def _prepare(
         # A convolution's own buffers make its backward the peak, so nothing stays decoded beside them.
         keeps = not found.name.startswith("Convolution")
         readings.append(
-            Reading(None if view == (shape, strides, 0) else view, is_gate, len(views) > 1, keeps)
+            DerivedUse(None if view == (shape, strides, 0) else view, is_gate, len(views) > 1, keeps)
         )
     site = Site.at(place, tuple(dict.fromkeys([found.name for found in consumers])), read, nbytes)
     fields = site.name, *place, site.consumers, read, site.values, nbytes

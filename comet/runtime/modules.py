@@ -11,6 +11,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from comet import internals
+from comet.planning.sites import CALLS
 from comet.runtime.suspend import hooks_suspended
 
 Modules = nn.Module | str | Iterable[nn.Module | str]
@@ -78,7 +79,7 @@ class ModuleTracker:
     def name(self, module: nn.Module | None, caller: nn.Module | None) -> str:
         """A module that is called from outside its parent has its caller's name in front."""
         name, outer = self.own_name(module), self.own_name(caller)
-        return name if not name or name.startswith(outer) else f"{outer}.>{name}"
+        return name if not name or name.startswith(outer) else outer + CALLS + name
 
     def excludes_part_of(self, module: nn.Module) -> bool:
         return not self._excluded.isdisjoint(module.modules())

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from comet.planning.sites import Site
+from comet.planning.sites import CALLS, Site
 
 _RELEASE_UNDER, _ADD_OVER = 0.95, 0.98  # shares of the budget, apart so that the choice stays put
 _MARGIN = 1.5  # on the bytes of a block that has never been released
@@ -36,7 +36,7 @@ class Block:
         self.size, self.raw, self.kept = size, self.raw * factor, self.kept * factor
 
 
-class Chooser:
+class BlockChooser:
     def __init__(self, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
         self._base: float | None = None  # the least bytes outside the blocks, in a step of the largest size
@@ -117,7 +117,7 @@ class Chooser:
 
     def _owner(self, module: str) -> Block | None:
         if module and module not in self._owners:
-            caller, is_outside, _ = module.partition(".>")
+            caller, is_outside, _ = module.partition(CALLS)
             self._owners[module] = self._owner(caller if is_outside else module.rpartition(".")[0])
         return self._owners.get(module)
 

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from comet import internals
 from comet.codec.statistics import is_freed
 from comet.runtime.devices import Devices
-from comet.training.arguments import GENERATORS, TINY, snapshot, thin_out
+from comet.training.snapshots import GENERATORS, TINY, snapshot, thin_out
 
 _SMALL_BUFFER = 1 << 16  # bytes. The copy of a larger one is kept only if the block has changed the buffer.
 

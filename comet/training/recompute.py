@@ -16,7 +16,7 @@ from comet.runtime.hooks import active_pack_hook
 from comet.runtime.modules import Modules, in_exact_region, matching
 from comet.runtime.saves import Runtime
 from comet.training.arguments import tensors_in
-from comet.training.blocks import Block, Chooser
+from comet.training.blocks import Block, BlockChooser
 from comet.training.calls import is_compiled
 from comet.training.checkpointing import checkpointed
 
@@ -103,7 +103,7 @@ class _BlockCall:
 
 class Recomputer:
     def __init__(self, blocks: dict[str, nn.Module], runtime: Runtime) -> None:
-        self.chooser = Chooser([Block(name) for name in blocks])
+        self.chooser = BlockChooser([Block(name) for name in blocks])
         self.sites: list[Site] = []  # one for each call that this step has checkpointed
         self.has_cache = False  # the latest of them wrote to one
         self._calls = list(map(partial(_BlockCall, self), self.chooser.blocks, blocks.values()))
