@@ -35,8 +35,8 @@ class Model(nn.Module):
         return self.function(self, x)
 
 
-def first_noise(function, x, between=lambda model: None, policy=None, **options):
-    """The worst weight's."""
+def first_noise(function, x, between=lambda model: None, policy=None, worst_of="", **options):
+    """The worst weight's, of the model or of one of its layers."""
     plain = Model(function)
     model, gradients = copy.deepcopy(plain), []
     comet.attach(model, policy)
@@ -44,7 +44,9 @@ def first_noise(function, x, between=lambda model: None, policy=None, **options)
         y = torch.compile(each, backend=interpreted, **options)(x)
         between(each)
         y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype))
-        gradients.append([p.grad for p in each.parameters() if p.grad is not None and p.ndim > 1])
+        gradients.append(
+            [p.grad for p in each.get_submodule(worst_of).parameters() if p.grad is not None and p.ndim > 1]
+        )
     return max(noise(lossy, exact) for exact, lossy in zip(*gradients, strict=True))
 
 
@@ -69,6 +71,36 @@ def test_a_difference_of_two_slices(after):
         return after(h[:, 1:] - h[:, :-1]) + 0 * model.b(h)[:, 1:]
 
     assert first_noise(function, torch.randn(8, 1, 64) + 0.01 * torch.randn(8, 32, 64)) < 0.01
+
+
+def test_a_difference_of_two_saved_tensors_is_not_derived_from_them():
+    def function(model, x):
+        h = model.a(x)
+        near, far = h.tanh(), (h + 1e-3 * h.roll(1, 0)).tanh()
+        return model.b(near - far)
+
+    assert first_noise(function, torch.randn(256, 64), worst_of="b") < 0.1
+
+
+@torch.library.custom_op("comet_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    CALLS.append(1)
+    return x.clone()
+
+
+CALLS = []
+counted.register_fake(torch.empty_like)
+counted.register_autograd(lambda _, gradient: counted(gradient))
+
+
+def test_probes_do_not_repeat_a_compiled_graph_with_an_op_of_another_library():
+    compressor = comet.attach(model := Model(lambda model, x: model.b(counted(F.gelu(model.a(x))))))
+    compiled = torch.compile(model, backend=interpreted)
+    CALLS.clear()
+    for _ in range(4):
+        compiled(torch.randn(256, 64)).sum().backward()
+    assert len(CALLS) == 2 * 4
+    assert "comet_tests::counted" in " ".join(compressor.report().to_dict()["notes"])
 
 
 def centred(model, x):

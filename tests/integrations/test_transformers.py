@@ -147,6 +147,11 @@ def test_lora(autocast):
     assert sum(site["stored_bytes"] for site in casts) == 0
 
 
+def test_recompute_without_a_budget_is_refused_at_once():
+    with pytest.raises(ValueError, match="only to meet a budget"):
+        CompressionCallback(recompute="model.layers.*")
+
+
 @pytest.mark.parametrize("policy", ["COMET", comet.policies.GradientNoise])
 def test_a_wrong_policy_is_refused_at_once(policy):
     with pytest.raises(TypeError, match="policy must be"):

@@ -13,7 +13,7 @@ from comet.training.forecast import Demand, Forecast
 from comet.training.sizes import budget_bytes
 from tests.integrations.common import Block, comet_warnings, stack
 from tests.training import models
-from tests.training.gradients import flat_gradient, gradient, live_bytes, noise_between
+from tests.training.gradients import Apply, flat_gradient, gradient, live_bytes, noise_between
 
 SLACK = 0.015  # of what a plain pass holds, for comet's own tables
 
@@ -251,11 +251,27 @@ def test_a_step_that_far_outgrows_its_forecast_says_so_and_the_next_one_fits():
     assert compressor.report().stored_bytes <= compressor.report().budget
 
 
-def test_auto_on_a_cpu_says_to_give_a_size():
+def test_auto_on_a_cpu_says_to_give_a_size(monkeypatch):
     model = Tower(1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match="On a CPU, give a size"):
         comet.attach(model, budget="auto")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # so the model may yet move to the GPU
+    comet.attach(model, budget="auto")
+    with pytest.raises(ValueError, match="On a CPU, give a size"):
         model()
+
+
+def test_a_model_without_repeated_layers_gets_no_pattern_to_recompute():
+    comet.attach(model := Apply(torch.sin, torch.randn(64, 64)), budget=0)
+    with pytest.warns(UserWarning, match="With recompute=, comet could also checkpoint"):
+        gradient(model)
+
+
+def test_a_call_without_tensors_has_no_forecast():
+    forecast = Forecast()
+    forecast.record(100, Demand(*[1000] * len(Demand._fields)))
+    assert forecast.range_for(0) is None
 
 
 def test_auto_leaves_room_for_the_optimizer_and_for_backward():

@@ -9,7 +9,7 @@ import comet
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
 from comet.runtime.stored import Encoded
-from tests.training.gradients import AtCap, errors, gradient, live_bytes, noise_between
+from tests.training.gradients import AtCap, errors, forms, gradient, live_bytes, noise_between
 
 WIDTH = 64
 
@@ -55,6 +55,13 @@ CHAINS = {
     "bare layer norm": (lambda m, x: m.a(F.layer_norm(x, (WIDTH,))), 1, 1),
     "cast": (lambda m, x: F.linear(F.gelu(x).double(), m.a.weight.double()), 1, 1),
     "view and copy": (lambda m, x: m.a(F.mish(x).transpose(0, -2).contiguous()), 1, 1),
+    "reshape and product": (lambda m, x: m.a(F.gelu(x.view(8, 32, WIDTH)).view_as(x) * 0.5), 1, 1),
+    "permutation": (lambda m, x: m.a(F.gelu(x).permute(0, 2, 1) * 0.5), 1, 1),
+    "transposed matrix": (lambda m, x: m.a(F.gelu(x.view(WIDTH, -1)).t() * 0.5), 1, 1),
+    "expansion": (lambda m, x: m.a(F.gelu(x).expand(2, -1, -1, -1) * 0.5), 1, 1),
+    "negation": (lambda m, x: m.a(-F.gelu(x)), 1, 1),
+    "quotient": (lambda m, x: m.a(F.gelu(x) / 3), 1, 1),
+    "GLU": (lambda m, x: m.a(F.glu(x, 1)), 1, 1),
     "scalar and bias": (lambda m, x: m.a(F.softplus(x) * 0.5 + m.weight), 1, 1),
     "dropout": (lambda m, x: m.a(F.dropout(F.gelu(x), 0.25)), 1, 1),
     "CELU": (lambda m, x: m.a(F.celu(x, 0.5)), 1, 1),
@@ -94,6 +101,65 @@ def test_a_chain_is_stored_once_from_the_first_step_and_has_no_bias(device, name
         assert 0 < result.noise < 0.05
     widest = errors(model, policy=AtCap(), draws=8)
     assert abs(widest.bias) < 0.01 + 0.01 * widest.noise
+
+
+def frozen_bias(m, x):
+    return m.a(F.batch_norm(x, None, None, m.weight, m.a.bias.detach(), True))
+
+
+def negated_often(x):
+    for _ in range(8):
+        x = -x
+    return x
+
+
+def edited_origin(m, x):
+    """GELU's backward never runs, so plain torch allows the edit."""
+    y = F.gelu(x)
+    x.detach().add_(1)
+    return m.a(y).sum() + x.sum()
+
+
+def edited_repeats(m, x):
+    repeated = x[:, None].expand(-1, 2, -1, -1).contiguous()
+    repeated.detach()[:, 1] = 1
+    return m.a(repeated)
+
+
+NOT_DERIVED = {
+    "a norm with a frozen bias": frozen_bias,
+    "a long chain": lambda m, x: m.a(negated_often(F.gelu(x))),
+    "a product with a large parameter": lambda m, x: m.a(x * m.x),
+    "a tensor that is mostly unread": lambda m, x: m.a(F.gelu(x)[:1]),
+    "edited repeats": edited_repeats,
+    "repeats that a norm reads": lambda m, x: F.layer_norm(x.expand(2, -1, -1, -1).contiguous(), (WIDTH,)),
+    "an expansion in a sum": lambda m, x: m.a(x[:1].expand(4, -1, -1) + x),
+}
+
+
+@pytest.mark.parametrize("name", NOT_DERIVED)
+def test_what_cannot_be_derived_is_stored_without_waiting_for_a_check_to_fail(name):
+    result = errors(Chain(NOT_DERIVED[name]), draws=1)
+    assert {(site["form"], bool(site["derived_from"])) for site in result.report.sites if site["shape"]} == {
+        ("values", False)
+    }
+    assert result.noise < 0.05
+
+
+def test_an_origin_that_has_changed_is_not_derived_from():
+    compressor = comet.attach(model := Chain(edited_origin), Policy())
+    torch.autograd.grad(model(), model.a.weight)
+    assert forms(compressor.report())["Addmm.mat1"] == "values"
+
+
+def test_an_input_that_the_caller_may_change_is_no_origin():
+    model, x = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, WIDTH)), torch.randn(256, WIDTH, requires_grad=True)
+    (exact,) = torch.autograd.grad(model(x).square().sum(), model[1].weight)
+    compressor = comet.attach(model, Policy())
+    output = model(x)
+    x.data.zero_()
+    assert forms(compressor.report())["Addmm.mat1"] == "values"
+    assert noise_between(torch.autograd.grad(output.square().sum(), model[1].weight)[0], exact) < 0.02
 
 
 def test_t5_s_norm_stores_its_input_once_although_it_saves_two_dtypes(device):

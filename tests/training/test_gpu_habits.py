@@ -15,7 +15,7 @@ from comet.rules.table import PADDED
 from comet.runtime import consumers
 from comet.runtime.devices import Devices, Host
 from comet.runtime.window import Window
-from tests.training.gradients import Apply, errors, forms
+from tests.training.gradients import Apply, errors, forms, gradient
 
 
 def test_a_padded_mask_keeps_its_strides(monkeypatch, fresh_rules):
@@ -50,6 +50,51 @@ def test_what_two_streams_save_stays_exact(monkeypatch):
     result = errors(Apply(lambda x: F.gelu(x) + F.silu(x), torch.randn(64, 64)), draws=3)
     assert result.noise == 0
     assert [site["reason"] for site in result.report.sites] == ["it is saved on two CUDA streams"]
+
+
+def on_two_streams(monkeypatch):
+    """Returns a list whose last entry is the CUDA stream that is current."""
+    streams, current = [Host(Window()), Host(Window())], [0]
+    monkeypatch.setattr(Devices, "current", lambda devices, tensor: streams[current[-1]])
+    return current
+
+
+def test_a_replayed_step_notices_a_second_stream(monkeypatch):
+    def function(x):
+        current.append(0)
+        y = F.gelu(x)
+        current.append(second.pop(0))
+        y = y + F.silu(x)
+        del x
+        for _ in range(8):
+            y = y.tanh()
+        return y
+
+    current, second = on_two_streams(monkeypatch), [0, 0, 1]
+    model = Apply(None, torch.randn(64, 64))
+    model.forward = lambda: function(model.values[0] * 1)
+    compressor = comet.attach(model, Policy())
+    seen = [gradient(model) is None or forms(compressor.report())["Gelu.self"] for _ in range(3)]
+    assert seen == ["values", "values", "exact"]
+
+
+def test_a_tensor_is_not_derived_from_one_on_another_stream(monkeypatch):
+    current, weight = on_two_streams(monkeypatch), torch.nn.Parameter(torch.randn(8, 64))
+
+    def function(x):
+        current.append(0)
+        y = F.gelu(x)
+        current.append(1)
+        return F.linear(y, weight)
+
+    assert set(forms(errors(Apply(function, torch.randn(64, 64))).report).values()) == {"values"}
+
+
+def test_a_device_without_a_backend_keeps_its_tensors():
+    compressor = comet.attach(model := Apply(F.gelu, torch.randn(64, 64)).to("meta"), Policy())
+    for _ in range(2):
+        model().sum().backward()
+    assert compressor.report().sites == []
 
 
 @pytest.mark.slow

@@ -59,6 +59,31 @@ def test_a_gradient_penalty_is_warned_of_and_then_exact():
     assert resumed.noises(penalty, 1) == [0]
 
 
+def test_what_a_gradient_penalty_has_read_is_not_encoded_later_to_meet_a_budget():
+    model, x = stack(mlp_block), torch.randn(128, 64, requires_grad=True)
+    comet.attach(model, budget=800_000)
+    output = model(x)
+    before = output.grad_fn._saved_mat1.clone()
+    with comet_warnings() as messages:
+        torch.autograd.grad(output.sum(), x, create_graph=True)
+    with comet_warnings():
+        model(torch.randn(2048, 64))
+    assert messages == []
+    assert torch.equal(output.grad_fn._saved_mat1, before)
+
+
+def test_a_model_that_runs_within_a_checkpoint_is_told_where_to_attach():
+    model, x = mlp_block(), torch.randn(128, 64, requires_grad=True)
+    exact = gradient(model, x)
+    comet.attach(model)
+    model.zero_grad()
+    torch.manual_seed(1)
+    with pytest.warns(UserWarning, match="runs within a checkpoint"):
+        output = checkpoint(model, x, use_reentrant=False)
+    output.backward(torch.randn_like(output))
+    assert torch.equal(flat_gradient(model), exact)
+
+
 class Routed(nn.Module):
     def __init__(self, select, reentrant):
         super().__init__()
@@ -112,6 +137,21 @@ def test_attention_weights_that_may_reach_a_logarithm_keep_their_relative_precis
     compressor = comet.attach(model := Apply(attend, *torch.randn(2, 8, 32, 32)), AtCap())
     for _ in range(3):
         model()
+    assert forms(compressor.report())["Softmax.result"] == "logarithm"
+
+
+def test_attention_weights_that_reach_a_logarithm_long_after_are_warned_of_once():
+    def attend(scores, values):
+        mixed = later = scores.softmax(-1) @ values.abs()
+        for _ in range(40):
+            later = later.tanh()
+        return (mixed + 1e-12).log().sum() + later.sum()
+
+    compressor = comet.attach(model := Apply(attend, *torch.randn(2, 8, 32, 32)), AtCap())
+    with comet_warnings() as messages:
+        for _ in range(3):
+            model().backward()
+    assert ["seen too late" in message for message in messages] == [True]
     assert forms(compressor.report())["Softmax.result"] == "logarithm"
 
 
@@ -171,6 +211,8 @@ def test_rules_say_how_a_custom_function_reads_what_it_saves():
     [
         ([Gate], "must map"),
         ({"Gate": ("linear",)}, "subclasses of torch.autograd.Function"),
+        ({nn.GELU: ("linear",)}, "subclasses of torch.autograd.Function"),
+        ({Gate: (["linear"], "linear")}, r"has the name \['linear'\]"),
         ({Gate: "linear"}, "must be a tuple"),
         ({Gate: ("linear", "lineal")}, r"rules\[Gate\] has the name 'lineal'"),
         ({Gate: ("linear",)}, "has 1 names, but the Function saves 2"),

@@ -14,7 +14,7 @@ from comet.planning.plan import Derive, How
 from comet.planning.sites import Scope
 from comet.planning.trace import END, Formula, Kind, Save, consumer
 from comet.rules.lookup import RuleContext, requirement_for
-from comet.rules.requirements import Exact, Gate
+from comet.rules.requirements import Exact, Gate, Integers
 from comet.rules.table import OTHER_ROWS, ROWS
 
 MATRIX = View((64, 96), (96, 1), 0)
@@ -66,6 +66,45 @@ def test_an_op_s_arguments_and_its_partner_choose_the_row():
     assert read_by("Mm", "mat2", needs_grad=False).requirement == Exact("a weight")
 
 
+@pytest.mark.parametrize("op", ["FlashAttention", "EfficientAttention"])
+def test_attention_that_only_a_gpu_runs_has_the_rules_of_the_cpu_s_with_tokens_before_heads(op):
+    for slot in ("query", "key", "value", "output"):
+        theirs, ours = (
+            read_by(name, slot, 4, arguments=(0.5,)).requirement
+            for name in (op, "ScaledDotProductFlashAttentionForCpu")
+        )
+        assert theirs == dataclasses.replace(ours, scales=(dataclasses.replace(ours.scales[0], tokens=-3),))
+
+
+@pytest.mark.parametrize(
+    ("op", "slot"),
+    [
+        ("FlashAttention", "softmax_logsumexp"),
+        ("ScaledDotProductFlashAttentionForCpu", "logsumexp"),
+        ("NativeLayerNorm", "result2"),
+        ("CudnnBatchNorm", "result1"),
+    ],
+)
+def test_no_probe_may_admit_a_statistic(op, slot):
+    assert type(read_by(op, slot).requirement) is Exact
+
+
+def test_products_and_norms_that_only_a_gpu_runs_have_rules():
+    assert read_by("GroupedMm", "self").requirement == read_by("Bmm", "self").requirement
+    (scale,) = read_by("FusedRmsNorm", "input", 3, arguments=((64,),)).requirement.scales
+    assert (scale.dims, scale.operands) == ((2,), ("result1",))
+    assert decide("FusedRmsNorm", [LAYER], [read_by("FusedRmsNorm", "input", arguments=((96,),))])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+def test_bytes_are_left_alone_unless_they_are_dropout_s_mask(dtype):
+    unknown, mask = (
+        requirement_for(RuleContext(op, slot, dtype, 2))
+        for op, slot in (("CudnnRnnBackward0", "result3"), ("FusedDropoutBackward0", "result1"))
+    )
+    assert (unknown, mask) == (Exact("opaque bytes"), Integers())
+
+
 def test_aliases_share_one_buffer_which_is_encoded_at_their_last_use():
     trace = [
         save(0, RELU, last_use=3),
@@ -90,6 +129,17 @@ def test_the_strictest_consumer_decides():
     assert (buffer.values.start, buffer.values.cap, buffer.values.terminal) == (0.08, 0.5, False)
     (buffer,) = buffers_of(save(0, LAYER), save(1, LOG, storage=0))
     assert (buffer.values, buffer.reason) == (None, LOG.requirement.reason)
+
+
+def test_consumers_that_need_different_transforms_get_exact_values():
+    (buffer,) = buffers_of(save(0, read_by("Tanh", "result")), save(1, GELU, storage=0))
+    assert (buffer.values, buffer.reason) == (None, "its consumers need it in different forms")
+
+
+@pytest.mark.parametrize("thresholds", [(-math.inf, math.inf), (0, 3e38)])
+def test_a_gate_needs_thresholds_that_its_dtype_can_hold(thresholds):
+    (buffer,) = buffers_of(save(0, read_by("Hardtanh", "self", arguments=thresholds)))
+    assert buffer.reason == "a gate without a usable threshold"
 
 
 def test_views_with_gaps_become_buffers_of_their_own():
@@ -127,9 +177,9 @@ FACTOR = read_by("Mul", "self")
 NORM = read_by("NativeBatchNorm", "input", rank=4, arguments=(1e-5, True))
 
 
-def decide(ops, consumers, origins, scope=Scope.ALL, version=0, clamp=()):
-    formula = Formula(tuple(f"{op}Backward0" for op in ops.split()), version, clamp)
-    return derivation(formula, tuple(consumers), tuple(origins), (True,) * len(origins), scope)
+def decide(ops, consumers, origins, scope=Scope.ALL, version=0, clamp=(), leak=0.0, large=True):
+    formula = Formula(tuple(f"{op}Backward0" for op in ops.split()), version, clamp, leak)
+    return derivation(formula, tuple(consumers), tuple(origins), (large,) * len(origins), scope)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +211,12 @@ def test_a_clamp_after_a_norm_asks_for_gaps():
         ("Mul", [GELU], [FACTOR]),
         ("Mul", [LAYER], [RELU]),
         ("Relu Mul", [RELU], [FACTOR]),
+        ("Relu Mul", [LAYER], [FACTOR]),
+        ("NativeBatchNorm", [RELU], [NORM]),
+        ("NativeBatchNorm", [read_by("Hardtanh", "self", arguments=(0, n)) for n in (3, 6)], [NORM]),
+        ("LeakyRelu NativeBatchNorm", [LAYER], [NORM], Scope.ALL, 0, (0, math.inf), -0.1),
+        ("Mul", [consumer(LAYER.name, LAYER.dtype, LAYER.requirement, True)], [FACTOR]),
+        ("Mul", [LAYER], [FACTOR], Scope.ALL, 0, (), 0.0, False),
         ("NativeBatchNorm", [read_by("Abs", "self")], [NORM]),
         ("Mul", [LAYER], [FACTOR], Scope.ALL, 1),
         ("Mul", [LAYER], [FACTOR, FACTOR], Scope.ONE_ORIGIN),

@@ -294,6 +294,8 @@ def test_a_wrong_state_is_refused_and_changes_nothing():
     [
         (lambda: GradientNoise(0), "level"),
         (lambda: GradientNoise("0.1"), "level"),
+        (lambda: GradientNoise(True), "level must be a number"),
+        (lambda: GradientNoise(repeatable=[nn.ReLU]), "repeatable"),
         (lambda: GradientNoise(probes="no"), "probes"),
         (lambda: GradientNoise(repeatable=[print]), "repeatable"),
         (lambda: ACGC(math.nan), "tolerance"),

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
+from comet.measure.graph import obstacle_at
 from comet.measure.sketch import Sketcher
 from comet.policies import GradientNoise
 from comet.rules.requirements import Values
@@ -135,6 +136,38 @@ def test_an_op_without_a_rule_is_admitted_only_if_it_measures_safe(function, for
         assert noise_between(gradient(model), exact) < 0.075
     found = forms(compressor.report())
     assert found.get("Sin.self", found.get("Digamma.self")) == form
+
+
+def sharded(x):
+    class Gather(Overwriting):
+        __module__ = "torch.distributed.fsdp._fully_shard"
+
+    return Gather.apply(x)
+
+
+def freed(x):
+    y = x.sin()
+    x.untyped_storage().resize_(0)
+    return y
+
+
+class Wrapped(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.parametrize(
+    ("function", "obstacle"),
+    [
+        (torch.sin, ""),
+        (sharded, "FSDP"),
+        (freed, "FSDP"),
+        (lambda x: x.as_subclass(Wrapped).sin(), "a Wrapped"),
+        (lambda x: torch._C._functions.DelayedError("", 1)(x), "Error, whose backward may have side effects"),
+    ],
+)
+def test_what_a_probe_must_not_run_again(function, obstacle):
+    found = obstacle_at(function(torch.ones(4, requires_grad=True) * 1).grad_fn, ())
+    assert found.rpartition("::")[2] == obstacle
 
 
 def test_a_site_whose_bias_shows_is_tightened(monkeypatch, add_rule):

@@ -311,3 +311,15 @@ def test_blocks_that_the_user_checkpoints_are_left_alone_and_the_warning_says_so
 def test_wrong_blocks_are_refused(options, error, words):
     with pytest.raises(error, match=words):
         comet.attach(Tower(1), **options)
+
+
+def test_a_model_without_blocks_is_refused():
+    with pytest.raises(ValueError, match="names no block within the model"):
+        comet.attach(model := nn.Linear(4, 4), budget=1, recompute=[model])
+
+
+def test_a_budget_that_recomputing_cannot_meet_says_that_nothing_is_left():
+    comet.attach(model := Tower(2), budget=0, recompute="layers.*")
+    with comet_warnings() as warned:
+        gradient(model)
+    assert ["is checkpointed already" in message for message in warned] == [True]

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -69,8 +70,12 @@ class Branching(nn.Module):
         self.first, self.last = nn.Linear(64, 64), nn.Linear(64, 64)
 
     def forward(self, function):
-        x = torch.linspace(-2, 2, 64 * 64).sin().view(64, 64) * 3
-        return self.last(F.gelu(self.last(function(self.first(x)))))
+        """The function may also return what to add at the end, by when a plan has stored its tensors."""
+        x = function(self.first(torch.linspace(-2, 2, 64 * 64).sin().view(64, 64) * 3))
+        x, later = x if isinstance(x, tuple) else (x, lambda: 0)
+        for _ in range(3):
+            x = F.gelu(self.last(x))
+        return x + later()
 
 
 def edited(x):
@@ -100,6 +105,10 @@ def exactly(x):
         return F.silu(x)
 
 
+class Marked(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
 PAIRS = {
     "gelu, log": (by_name("gelu"), by_name("log")),
     "relu, sqrt": (by_name("relu"), by_name("sqrt")),
@@ -112,6 +121,9 @@ PAIRS = {
     "gelu's formula": (F.gelu, lambda x: F.gelu(x, approximate="tanh")),
     "what follows a softmax": (attending(torch.bmm), attending(lambda p, v: p.log() + v)),
     "a second consumer": (F.silu, lambda x: F.silu(x) + x.sin()),
+    "a much later consumer": (torch.abs, lambda x: (torch.abs(x), x.atan)),
+    "one storage or two": (lambda x: F.silu(x) + F.gelu(x), lambda x: F.silu(x) + F.gelu(x + 1)),
+    "a subclass": (F.silu, lambda x: F.silu(x.as_subclass(Marked))),
     "an edit under no_grad": (F.gelu, edited),
     "an edit through data": (F.gelu, edited_through_data),
     "dtype": (lambda x: F.silu(x.float()).float(), lambda x: F.silu(x.double()).float()),
@@ -134,6 +146,30 @@ def test_the_same_shapes_with_another_meaning(name, order):
     replayed = [twins.step(function) for function in (one, one, one, other, other, other, one, other, one)]
     assert replayed[2] and replayed[5]
     assert all(replayed[-2:]), "both plans are kept"
+
+
+def test_memory_that_is_freed_in_place_is_not_read_in_a_replayed_step():
+    def freeing(x):
+        y, kept = F.silu(x), x.detach().clone()
+        x.untyped_storage().resize_(0)
+        storage = x.untyped_storage()
+        return y, lambda: storage.resize_(kept.nbytes).copy_(kept.untyped_storage()) is None
+
+    twins = Twins(Branching())
+    assert [twins.step(function) for function in (F.silu, F.silu, freeing)] == [False, True, False]
+
+
+def test_memory_that_numpy_shares_stays_exact_in_a_replayed_step():
+    def function(x, is_shared):
+        nodes.append((y := F.silu(x)).grad_fn)
+        arrays.append(x.detach().numpy() if is_shared else x.detach().clone().numpy())
+        return y
+
+    nodes, arrays, model = [], [], Branching()
+    comet.attach(model, Policy())
+    for is_shared in (False, False, True):
+        model(partial(function, is_shared=is_shared))
+        assert (nodes[-1]._saved_self.detach().numpy() == arrays[-1]).all() == is_shared
 
 
 def test_a_logarithm_in_place_of_gelu_gets_exact_values():

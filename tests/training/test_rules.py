@@ -10,6 +10,7 @@ import torchgen
 
 import comet
 from comet import internals
+from comet.policies.base import Policy
 from comet.rules import ops
 from comet.rules.derivable import DERIVABLE
 from comet.rules.lookup import RULES
@@ -61,6 +62,13 @@ LOSSY = {
     "batch norm": (lambda x, w: F.batch_norm(uneven(x) + 5, None, None, w, training=True), [IMAGES, (8,)], 6),
     "frozen batch norm": (
         lambda x, w: F.batch_norm(x, x.new_zeros(8), x.new_ones(8), w),
+        [IMAGES, (8,)],
+        6,
+    ),
+    "batch norm that cannot train": (
+        lambda x, w: torch.ops.aten._native_batch_norm_legit_no_training(
+            x, w, None, x.new_zeros(8), x.new_ones(8), 0.1, 1e-5
+        )[0],
         [IMAGES, (8,)],
         6,
     ),
@@ -138,9 +146,10 @@ LOSSLESS = {
     "threshold": (lambda x: F.threshold(with_ties(x), 0.1, 2), 10),
     "hardsigmoid": (lambda x: F.hardsigmoid(with_ties(3 * x)), 10),
     "dropout": (lambda x: F.dropout(x, 0.3), 4),
+    "a mask on the left": (lambda x: (x.detach().roll(1) > 0).to(x.dtype) * x, 4),
     "native dropout": (lambda x: torch.native_dropout(x, 0.3, True)[0], 4),
     "where": (lambda x: torch.where(x > 0, x, 0), 4),
-    "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1), 30),
+    "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1), 50),
     "dilated max pool": (lambda x: F.max_pool2d(x, (2, 3), 1, (0, 1), 2, ceil_mode=True), 15),
     "wide max pool": (lambda x: F.max_pool2d(x.view(64, 8, 16, 4), (2, 5), (2, 1), (1, 2)), 15),
     "channels-last max pool": (
@@ -218,6 +227,46 @@ def test_what_must_stay_exact(device, function, reason):
     result = errors(Apply(function, torch.randn(ROWS)).to(device), draws=1)
     assert result.noise < 1e-10
     assert any(reason in site["reason"] and site["raw_bytes"] > 30000 for site in result.report.sites)
+
+
+def only_site(function, device):
+    compressor = comet.attach(model := Apply(function, torch.randn(128, 128)).to(device), Policy())
+    model()
+    (site,) = (site for site in compressor._steps.sites if site.form == "values")
+    return site
+
+
+@pytest.mark.parametrize("side", [1, -1], ids=["left", "right"])
+@pytest.mark.parametrize(
+    "product",
+    [torch.mm, torch.mul, lambda a, b: torch.addmm(a.new_ones(()), a, b)],
+    ids=["mm", "mul", "addmm"],
+)
+def test_an_operand_on_either_side_of_a_parameter_gets_a_layer_input_s_bound(device, product, side):
+    weight = leaf(torch.empty(0, device=device), 128, 128)
+    site = only_site(lambda x: product(*(x, weight)[::side]), device)
+    assert (site.terminal, site.start, site.cap) == (True, 0.35, 4)
+
+
+@pytest.mark.parametrize("side", [1, -1], ids=["left", "right"])
+def test_a_constant_factor_starts_with_a_tight_bound(device, side):
+    assert only_site(lambda x: torch.mul(*(x, torch.randn_like(x))[::side]), device).start == 0.015
+
+
+def test_a_convolution_s_weight_stays_exact_although_the_pass_computed_it(device):
+    model = Apply(F.conv2d, torch.randn(IMAGES), torch.randn(32, 8, 3, 3)).to(device)
+    reasons = {site["readers"][0]: site["reason"] for site in errors(model, draws=1).report.sites}
+    assert reasons["Convolution.weight"] == "a weight"
+
+
+def test_a_norm_in_eval_mode_is_bounded_by_its_running_variance_and_not_by_the_batch_s(device):
+    def norm(x, w):
+        return F.batch_norm(x, x.new_zeros(8), x.new_full((8,), 1e-4), w)
+
+    compressor = comet.attach(model := Apply(norm, torch.randn(IMAGES), torch.ones(8)).to(device), Policy())
+    output = model()
+    assert 0 < (output.grad_fn._saved_input - model.values[0]).abs().max() <= 0.25 * 0.0105
+    assert compressor.report().ratio > 2
 
 
 def test_a_relu_shares_its_stream_with_a_linear_reader_and_keeps_its_gate(device):
