@@ -51,6 +51,7 @@ PAIRS = {
     ),
     "a difference": (lambda x, y, g: g * (x - y), lambda x, y, g: g * (x + y), "sub"),
     "a steep function": (lambda x, y, g: g * (x.exp() * y), lambda x, y, g: g * (x.tanh() * y), "mul"),
+    "a steep operand of a matmul": (lambda x, y, g: g @ x.exp(), lambda x, y, g: g @ x.tanh(), "bmm"),
     "a divisor": (lambda x, y, g: g * (y / x), lambda x, y, g: g * (y * x), "div"),
     "a divisor of the gradient": (lambda x, y, g: g / (x + y), lambda x, y, g: g * (x + y), "div"),
     "two slices": (

@@ -76,8 +76,8 @@ def test_a_difference_of_two_slices(after):
 def test_a_difference_of_two_saved_tensors_is_not_derived_from_them():
     def function(model, x):
         h = model.a(x)
-        near, far = h.tanh(), (h + 1e-3 * h.roll(1, 0)).tanh()
-        return model.b(near - far)
+        near = h + 1e-3 * h.roll(1, 0)
+        return model.b(h - near) + F.gelu(h) + F.gelu(near)
 
     assert first_noise(function, torch.randn(256, 64), worst_of="b") < 0.1
 

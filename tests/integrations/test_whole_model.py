@@ -392,6 +392,14 @@ def test_what_cannot_be_served_is_exact_and_warns_once(options, words):
     assert words in messages[0]
 
 
+def test_a_block_that_uses_cuda_graphs_is_warned_of():
+    model = products()
+    model[1] = torch.compile(products(), mode="reduce-overhead")
+    comet.attach(model)
+    with pytest.warns(UserWarning, match="uses CUDA graphs is not compressed"):
+        gradient(model, X)
+
+
 def test_recompute_within_a_graph_is_an_error():
     model = gated()
     with pytest.raises(ValueError, match="within a compiled graph"):

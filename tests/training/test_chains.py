@@ -146,6 +146,56 @@ def test_what_cannot_be_derived_is_stored_without_waiting_for_a_check_to_fail(na
     assert result.noise < 0.05
 
 
+@pytest.mark.parametrize("freed", ["scale", "bias"])
+def test_a_parameter_that_is_freed_before_the_next_save_is_not_copied(freed):
+    """As FSDP frees a block's parameters once the block has run."""
+
+    def function(m, x):
+        y = (
+            F.gelu(x) * m.weight
+            if freed == "scale"
+            else F.batch_norm(x, None, None, m.weight, m.b.bias, True)
+        )
+        parameter = m.weight if freed == "scale" else m.b.bias
+        kept = parameter.detach().clone()
+        parameter.untyped_storage().resize_(0)
+        y = m.a(y)
+        parameter.untyped_storage().resize_(kept.nbytes)
+        parameter.data.copy_(kept)
+        return y
+
+    result = errors(Chain(function))
+    assert forms(result.report)["Addmm.mat1"] == "values" and result.noise < 0.05
+
+
+def test_a_norm_of_a_parameter_is_not_derived():
+    result = errors(Chain(lambda m, x: m.a(F.batch_norm(m.x, None, None, m.weight, m.b.bias, True).relu())))
+    assert counts(result.report) == (1, 0) and result.noise < 0.05
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.repeat(1, 1, 2)[..., ::2], lambda x: x.mT], ids=["with gaps", "transposed"]
+)
+def test_a_gate_is_exact_if_the_norm_s_input_is_laid_out_unlike_its_output(view):
+    model = Chain(lambda m, x: m.a(F.batch_norm(view(x), None, None, m.weight, m.b.bias, True).relu()))
+    gradient(model)
+    exact, _ = model.b.bias.grad.clone(), comet.attach(model, AtCap())
+    gradient(model)
+    torch.testing.assert_close(model.b.bias.grad, exact, rtol=0, atol=1e-4)  # the kernel sums by layout
+
+
+def test_a_convolution_s_input_that_turns_out_to_be_needed_exactly_is_stored():
+    def function(m, x):
+        y = F.softplus(x)
+        return m.layer(y) + y.log()
+
+    model = Chain(function)
+    model.layer = nn.Conv1d(WIDTH, WIDTH, 1)
+    compressor = comet.attach(model, Policy())
+    model()
+    assert forms(compressor.report())["Log.self"] == "exact"
+
+
 def test_an_origin_that_has_changed_is_not_derived_from():
     compressor = comet.attach(model := Chain(edited_origin), Policy())
     torch.autograd.grad(model(), model.a.weight)

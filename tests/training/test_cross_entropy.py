@@ -67,6 +67,10 @@ def test_what_stays_exact_is_not_touched():
     assert buffers == 2 and torch.equal(ours, run(LOSSES["labels"], None)[0])
 
 
+def test_sixteen_bits_are_too_coarse_for_it():
+    assert run(lambda x: F.cross_entropy(x.bfloat16(), LABELS), Policy())[1] == 2
+
+
 def test_a_log_softmax_that_the_user_can_see_is_not_touched():
     assert run(lambda x: F.nll_loss(x.log_softmax(1), LABELS), Policy())[1] == 2
 

@@ -278,6 +278,17 @@ def test_backward_sees_the_cast_that_forward_used(run):
     assert torch.equal(flat_gradient(model), flat_gradient(plain))
 
 
+def test_a_cast_of_a_parameter_that_was_edited_is_not_cast_again():
+    def forward():
+        weight = model.values[1].bfloat16()
+        weight.detach().neg_()
+        return model.values[0].bfloat16() @ weight
+
+    model = Apply(None, *torch.randn(2, 64, 64))
+    model.forward = forward
+    assert errors(model, policy=FixedBound(abs_error=0)).noise == 0
+
+
 @pytest.mark.parametrize("earlier_steps", [0, 3])
 def test_an_edit_through_data_is_found_and_the_step_can_be_repeated(earlier_steps):
     def step(model, edit):

@@ -16,6 +16,7 @@ from comet.planning.trace import END, Formula, Kind, Save, consumer
 from comet.rules.lookup import RuleContext, requirement_for
 from comet.rules.requirements import Exact, Gate, Integers
 from comet.rules.table import OTHER_ROWS, ROWS
+from comet.runtime.jobs import direct_job
 
 MATRIX = View((64, 96), (96, 1), 0)
 
@@ -140,6 +141,20 @@ def test_consumers_that_need_different_transforms_get_exact_values():
 def test_a_gate_needs_thresholds_that_its_dtype_can_hold(thresholds):
     (buffer,) = buffers_of(save(0, read_by("Hardtanh", "self", arguments=thresholds)))
     assert buffer.reason == "a gate without a usable threshold"
+
+
+@pytest.mark.parametrize(
+    "consumers",
+    [
+        [read_by("Hardtanh", "self", arguments=(0, high)) for high in (1, 6)],
+        [read_by("AvgPool2D", "self")],
+    ],
+    ids=["two gates", "a shape"],
+)
+def test_a_buffer_that_is_not_one_stream_has_no_direct_job(consumers):
+    (alone,) = buffers_of(save(0, RELU))
+    (buffer,) = buffers_of(*(save(number, found, storage=0) for number, found in enumerate(consumers)))
+    assert direct_job(alone, False) and direct_job(buffer, False) is None
 
 
 def test_views_with_gaps_become_buffers_of_their_own():

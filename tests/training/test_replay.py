@@ -105,6 +105,11 @@ def exactly(x):
         return F.silu(x)
 
 
+def either(function):
+    """Two functions that call their ops from the same code, so that no guard tells them apart by that."""
+    return partial(function, other=False), partial(function, other=True)
+
+
 class Marked(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -121,8 +126,8 @@ PAIRS = {
     "gelu's formula": (F.gelu, lambda x: F.gelu(x, approximate="tanh")),
     "what follows a softmax": (attending(torch.bmm), attending(lambda p, v: p.log() + v)),
     "a second consumer": (F.silu, lambda x: F.silu(x) + x.sin()),
-    "a much later consumer": (torch.abs, lambda x: (torch.abs(x), x.atan)),
-    "one storage or two": (lambda x: F.silu(x) + F.gelu(x), lambda x: F.silu(x) + F.gelu(x + 1)),
+    "a much later consumer": either(lambda x, other: (x.abs(), x.atan if other else int)),
+    "one storage or two": either(lambda x, other: x.abs() + (x + 1 if other else x).clamp_min(0)),
     "a subclass": (F.silu, lambda x: F.silu(x.as_subclass(Marked))),
     "an edit under no_grad": (F.gelu, edited),
     "an edit through data": (F.gelu, edited_through_data),
@@ -149,14 +154,27 @@ def test_the_same_shapes_with_another_meaning(name, order):
 
 
 def test_memory_that_is_freed_in_place_is_not_read_in_a_replayed_step():
-    def freeing(x):
-        y, kept = F.silu(x), x.detach().clone()
-        x.untyped_storage().resize_(0)
-        storage = x.untyped_storage()
-        return y, lambda: storage.resize_(kept.nbytes).copy_(kept.untyped_storage()) is None
+    def freeing(x, other):
+        y, kept, storage = x.abs(), x.detach().clone(), x.untyped_storage()
+        storage.resize_(0 if other else kept.nbytes)
+        return y, lambda: other and storage.resize_(kept.nbytes).copy_(kept.untyped_storage()) is None
 
-    twins = Twins(Branching())
-    assert [twins.step(function) for function in (F.silu, F.silu, freeing)] == [False, True, False]
+    twins, (keeps, frees) = Twins(Branching()), either(freeing)
+    assert [twins.step(function) for function in (keeps, keeps, frees)] == [False, True, False]
+
+
+@pytest.mark.parametrize("kind", ["negated", "without memory"])
+def test_a_replayed_step_does_not_encode_memory_that_is_not_the_values(kind):
+    def function(x, other):
+        factor = torch.randn(64, 64)
+        if other:
+            factor = factor._neg_view() if kind == "negated" else torch._efficientzerotensor(64, 64)
+        return x + x * factor
+
+    model, (usual, odd) = Branching(), either(function)
+    exact, compressor = gradient(model, odd), comet.attach(model, Policy())
+    assert noise_between([gradient(model, each) for each in (usual, usual, odd)][-1], exact) < 0.05
+    assert "Mul.other" not in forms(compressor.report())
 
 
 def test_memory_that_numpy_shares_stays_exact_in_a_replayed_step():
