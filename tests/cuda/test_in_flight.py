@@ -81,6 +81,17 @@ def test_a_stream_that_does_not_fit_keeps_its_bound(rooms, late, spread, arrives
     assert len(rooms) == 1
 
 
+def test_memory_that_is_freed_while_its_receipt_is_on_the_way_is_not_read(monkeypatch):
+    storages = []
+    model = Apply(lambda x: storages.append(x.untyped_storage()) or F.gelu(x), torch.randn(160, 128))
+    monkeypatch.setattr(Window, "advance", lambda *_: None)
+    comet.attach(model, Policy())
+    output = model()
+    storages[0].resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        output.sum().backward()
+
+
 def test_a_stream_of_outliers_alone_comes_back_exactly():
     layer = Layer()
     layer.step(1)

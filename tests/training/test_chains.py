@@ -168,6 +168,20 @@ def test_a_parameter_that_is_freed_before_the_next_save_is_not_copied(freed):
     assert forms(result.report)["Addmm.mat1"] == "values" and result.noise < 0.05
 
 
+def test_an_edit_before_a_convolution_runs_is_not_approved_away():
+    def function(m, x):
+        y = F.batch_norm(x, None, None, m.weight, m.b.bias, True).relu()
+        y.detach().add_(1)
+        return m.layer(y)
+
+    model = Chain(function)
+    model.layer = nn.Conv1d(WIDTH, WIDTH, 1)
+    (exact,) = torch.autograd.grad(model().square().sum(), model.layer.weight)
+    comet.attach(model, Policy())
+    for _ in range(2):
+        assert noise_between(torch.autograd.grad(model().square().sum(), model.layer.weight)[0], exact) < 0.05
+
+
 def test_a_norm_of_a_parameter_is_not_derived():
     result = errors(Chain(lambda m, x: m.a(F.batch_norm(m.x, None, None, m.weight, m.b.bias, True).relu())))
     assert counts(result.report) == (1, 0) and result.noise < 0.05

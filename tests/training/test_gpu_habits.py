@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -90,11 +91,18 @@ def test_a_tensor_is_not_derived_from_one_on_another_stream(monkeypatch):
     assert set(forms(errors(Apply(function, torch.randn(64, 64))).report).values()) == {"values"}
 
 
-def test_a_device_without_a_backend_keeps_its_tensors():
-    compressor = comet.attach(model := Apply(F.gelu, torch.randn(64, 64)).to("meta"), Policy())
-    for _ in range(2):
-        model().sum().backward()
+def test_a_replayed_step_on_a_device_without_a_backend_keeps_its_tensors():
+    compressor = comet.attach(model := Apply(F.gelu, torch.randn(64, 64)), Policy())
+    gradient(model)
+    model.to("meta")().sum().backward()
     assert compressor.report().sites == []
+
+
+def test_a_stream_that_captures_gets_no_device(monkeypatch):
+    monkeypatch.setattr(internals, "current_raw_stream", lambda index: 7)
+    monkeypatch.setattr("comet.runtime.devices.is_capturing", lambda device: True)
+    on_a_card = SimpleNamespace(is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
+    assert Devices(offload=False).current(on_a_card) is None
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ from comet.planning.sites import Scope
 from comet.planning.trace import END, Formula, Kind, Save, consumer
 from comet.rules.lookup import RuleContext, requirement_for
 from comet.rules.requirements import Exact, Gate, Integers
-from comet.rules.table import OTHER_ROWS, ROWS
-from comet.runtime.jobs import direct_job
+from comet.rules.table import NORM_IN_PARTS, OTHER_ROWS, ROWS
+from comet.runtime.jobs import direct_job, job_for
 
 MATRIX = View((64, 96), (96, 1), 0)
 
@@ -155,6 +155,25 @@ def test_a_buffer_that_is_not_one_stream_has_no_direct_job(consumers):
     (alone,) = buffers_of(save(0, RELU))
     (buffer,) = buffers_of(*(save(number, found, storage=0) for number, found in enumerate(consumers)))
     assert direct_job(alone, False) and direct_job(buffer, False) is None
+
+
+SQUARE = read_by("Pow", "self", arguments=(2,))
+POSITIVE_ROWS = requirement_for(RuleContext(*NORM_IN_PARTS, torch.float32, 2, arguments=((1,), True)))
+
+
+@pytest.mark.parametrize(
+    "consumers",
+    [
+        [SQUARE, GELU],
+        [consumer("compiled.norm", torch.float32, POSITIVE_ROWS, False)],
+        [read_by("ScaledDotProductFlashAttentionForCpu", "value", arguments=(None,))],
+    ],
+    ids=["a limit on the scale", "a test of the signs", "attention"],
+)
+def test_the_native_call_measures_a_scale_only_if_it_is_a_plain_deviation(consumers):
+    (alone,) = buffers_of(save(0, SQUARE))
+    (buffer,) = buffers_of(*(save(number, found, storage=0) for number, found in enumerate(consumers)))
+    assert job_for(alone, (), False).deviation and job_for(buffer, (), False).deviation is None
 
 
 def test_views_with_gaps_become_buffers_of_their_own():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
-from comet.measure.graph import obstacle_at
+from comet.measure.graph import obstacle_at, stretch_from
 from comet.measure.sketch import Sketcher
 from comet.policies import GradientNoise
 from comet.rules.requirements import Values
@@ -211,6 +211,21 @@ def test_probes_follow_the_gradient_by_every_way(way):
     assert any(site.multiple > site.start for site in run.compressor._steps.sites if not site.terminal)
     assert settled < 0.075
     assert 0.5 < run.compressor.report().noise / settled < 2
+
+
+def test_stretches_are_cut_short_once_a_probe_has_missed_the_user_s_gradient(monkeypatch):
+    def recording(*arguments):
+        lengths[-1].append(len((stretch := stretch_from(*arguments)).nodes))
+        return stretch
+
+    model, lengths = nn.Sequential(*(m for _ in range(30) for m in (nn.Linear(64, 64), nn.LayerNorm(64)))), []
+    model[-2].register_full_backward_hook(lambda module, dx, dy: (-3 * dx[0],))
+    monkeypatch.setattr("comet.measure.probes.stretch_from", recording)
+    comet.attach(model)
+    for _ in range(3):
+        lengths.append([])
+        gradient(model, torch.randn(64, 64))
+    assert max(lengths[1]) > 48 == max(lengths[2])
 
 
 def test_a_loss_that_is_scaled_in_place_and_module_hooks_do_not_stop_probes():

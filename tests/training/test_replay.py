@@ -177,6 +177,20 @@ def test_a_replayed_step_does_not_encode_memory_that_is_not_the_values(kind):
     assert "Mul.other" not in forms(compressor.report())
 
 
+def test_a_replayed_step_does_not_take_two_storages_for_one():
+    """Each is held once elsewhere, so that it has as many users as the one storage had."""
+
+    def function(x, other):
+        first = torch.randn(64, 64)
+        second = torch.randn(64, 64) if other else first
+        kept[:] = [first, second] * other
+        return x * first + x * second
+
+    kept, model, (one, two) = [], Branching(), either(function)
+    exact, _ = gradient(model, two), comet.attach(model, Policy())
+    assert noise_between([gradient(model, each) for each in (one, one, two)][-1], exact) < 0.05
+
+
 def test_memory_that_numpy_shares_stays_exact_in_a_replayed_step():
     def function(x, is_shared):
         nodes.append((y := F.silu(x)).grad_fn)
