@@ -1,31 +1,47 @@
-"""Ratio and gradient noise of the networks that COMET's paper measures, on ImageNet photographs.
+"""Ratio, gradient noise and bias of image classifiers, on ImageNet photographs.
 
     python bench/networks.py --images photos/
 
-A photograph's name starts with its class's index. docs/convergence.md has the method.
+A photograph's name starts with its class's index. docs/figures.md has the method.
 """
 
 import argparse
 import copy
+import statistics
+from collections.abc import Iterable
+from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import command
 import torch
 import torch.nn.functional as F
 from samples import image_files
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 import comet
 from comet.cli.options import parse_size
 from comet.optional import require
 
-NETWORKS = ("alexnet", "vgg16", "resnet18", "resnet50")
+NETWORKS = ("alexnet", "vgg16", "resnet18", "resnet50", "vit", "mobilenet_v2", "efficientnet_b0")
 POLICIES = {"GradientNoise": lambda optimizer: comet.policies.GradientNoise(), "COMET": comet.policies.COMET}
-SETTLING, MEASURED = 12, 3
+SETTLING, MEASURED, REPEATS = 12, 3, 4
+
+
+class Figures(NamedTuple):
+    ratio: float
+    noise: float
+    high: float  # the 90th percentile of the parameter tensors' noise
+    bias: float
+    first_noise: float
 
 
 def build(name: str) -> nn.Module:
-    """The ResNets have timm's weights. The others are untrained."""
+    """The ResNets and the ViT are pretrained. The others are not."""
+    if name == "vit":
+        classifiers = require("transformers", "bench").AutoModelForImageClassification
+        return classifiers.from_pretrained("google/vit-base-patch16-224")
     if name.startswith("resnet"):
         return require("timm", "bench").create_model(f"{name}.a1_in1k", pretrained=True)
     return require("torchvision.models", "bench").get_model(name)
@@ -47,27 +63,49 @@ def photographs(files: list[Path], size: int, step: int) -> tuple[Tensor, Tensor
     return pixels, torch.tensor([int(path.name.partition("_")[0]) for path in picked])
 
 
-def measure(name: str, policy: str, files: list[Path], size: int) -> tuple[float, float]:
+def gradients(network: nn.Module, batch: tuple[Tensor, Tensor], step: int) -> list[Tensor]:
+    torch.manual_seed(step)
+    network.zero_grad()
+    output = network(batch[0])
+    F.cross_entropy(getattr(output, "logits", output), batch[1]).backward()
+    return [parameter.grad for parameter in network.parameters()]
+
+
+def squares(ours: list[Tensor], exact: list[Tensor]) -> Tensor:
+    """Two rows, with each parameter's squared error and squared gradient."""
+    pairs = zip(ours, exact, strict=True)
+    return torch.tensor([[(a - b).square().sum(), b.square().sum()] for a, b in pairs]).T.double()
+
+
+def bias_of(draws: Iterable[list[Tensor]], exact: list[Tensor]) -> float:
+    """The mean inner product of two draws' errors, over the squared gradient. Noise alone makes it zero."""
+    flat = parameters_to_vector(exact)
+    errors = [parameters_to_vector(draw) - flat for draw in draws]
+    return statistics.mean(float(a @ b) for a, b in combinations(errors, 2)) / float(flat @ flat)
+
+
+def measure(name: str, policy: str, files: list[Path], size: int) -> Figures:
     """The weights stay fixed while SGD gathers momentum, so an untouched twin gives the exact gradient."""
     torch.manual_seed(0)
     model = build(name).train()
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
     compressor = comet.attach(model, POLICIES[policy](optimizer))
-    error = signal = raw = stored = 0.0
+    compared, reports = [], []
     for step in range(SETTLING + MEASURED):
-        pixels, labels = photographs(files, size, step)
-        for network in [model] if step < SETTLING else [model, twin]:
-            torch.manual_seed(step)
-            network.zero_grad()
-            F.cross_entropy(network(pixels), labels).backward()
-        if step >= SETTLING:
-            for ours, exact in zip(model.parameters(), twin.parameters(), strict=True):
-                error += (ours.grad - exact.grad).square().sum().item()
-                signal += exact.grad.square().sum().item()
-            report = compressor.report()
-            raw, stored = raw + report.raw_bytes, stored + report.stored_bytes
+        ours = gradients(model, batch := photographs(files, size, step), step)
+        if not 0 < step < SETTLING:
+            compared.append(squares(ours, exact := gradients(twin, batch, step)))
+            reports.append(compressor.report())
         optimizer.step()
-    return raw / stored, error / signal
+    first, (error, signal) = compared[0].sum(1), torch.stack(compared[1:]).sum(0)
+    has_gradient = signal > 1e-12 * signal.sum()  # a bias in front of a norm has none
+    return Figures(
+        sum(report.raw_bytes for report in reports[1:]) / sum(report.stored_bytes for report in reports[1:]),
+        float(error.sum() / signal.sum()),
+        float((error / signal)[has_gradient].quantile(0.9)),
+        bias_of((gradients(model, batch, step) for _ in range(REPEATS)), exact),
+        float(first[0] / first[1]),
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -82,11 +120,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=parse_size, default=8, help="default: %(default)s")
     args = parser.parse_args(argv)
     files = labelled_files(args.images, args.batch)
-    print("| network | policy | ratio | noise |\n|---|---|---|---|")
+    print("| network | policy | ratio | noise | p90 | bias | the first step's noise |\n" + "|---" * 7 + "|")
     for name in args.networks:
         for policy in args.policies:
-            ratio, noise = measure(name, policy, files, args.batch)
-            print(f"| {name} | {policy} | {ratio:.1f} | {noise:.3f} |", flush=True)
+            found = measure(name, policy, files, args.batch)
+            print(
+                f"| {name} | {policy} |",
+                "{:.1f} | {:.3f} | {:.2f} | {:.4f} | {:.3f} |".format(*found),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

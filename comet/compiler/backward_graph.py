@@ -14,7 +14,6 @@ from torch.fx.node import map_arg
 
 from comet import internals
 from comet.compiler.graph_nodes import (
-    BROADCAST,
     CASTS,
     COMPARISONS,
     COPIES,
@@ -28,6 +27,7 @@ from comet.compiler.graph_nodes import (
     shape_of,
     size_of,
 )
+from comet.planning.buffers import BROADCAST
 
 SOFTMAX_BACKWARD = "_softmax_backward_data"
 

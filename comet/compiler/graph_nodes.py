@@ -9,9 +9,6 @@ from torch.fx import Node
 
 from comet.internals import aot
 
-BROADCAST = 16
-"""An operand with this many times fewer values than a result is a scale or a statistic."""
-
 
 def names(words: str) -> frozenset[str]:
     return frozenset(words.split())

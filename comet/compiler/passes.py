@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from comet.compiler.backward_graph import SOFTMAX_BACKWARD, BackwardGraph
 from comet.compiler.graph_nodes import (
-    BROADCAST,
     CASTS,
     COMPARISONS,
     POINTWISE,
@@ -26,7 +25,7 @@ from comet.compiler.graph_nodes import (
 )
 from comet.compiler.partition import Partition, add_call, is_attention_weights
 from comet.compiler.requirements import row_of
-from comet.planning.buffers import SMALL
+from comet.planning.buffers import BROADCAST, SMALL
 from comet.rules.lookup import RULES
 from comet.rules.requirements import Exact, Shape
 

@@ -28,6 +28,9 @@ from comet.rules.requirements import (
 SMALL = 2048
 """Fewer values than this cost more in time and headers than they save."""
 
+BROADCAST = 16
+"""An operand with this many times fewer values than a result is a scale or a statistic."""
+
 TOO_SMALL = Exact("it is small")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from comet import internals
 from comet.codec.layout import contiguous_strides, is_dense
 from comet.codec.lines import GapMap, gap_layout
-from comet.planning.buffers import lay_out
+from comet.planning.buffers import BROADCAST, lay_out
 from comet.planning.derivation import Derivation, derivation, serves_repeats
 from comet.planning.geometry import View
 from comet.planning.sites import DERIVED, Place, Scope, Site
@@ -27,7 +27,6 @@ from comet.runtime.handle import Activation, Approval, Geometry, Perturbation, P
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.stored import read_through_gaps
 
-_BROADCAST = 16  # an origin with this many times fewer values is a scale, whose error counts for little
 _NO_ORIGINS = Derivation(())
 _EDITED = (
     "a tensor that {} saves is not what the ops before it give: it was edited in a way that autograd does "
@@ -129,7 +128,7 @@ class Deriver:
                 if not origin.made_here and internals.storage_users(y) > 1:  # the caller may change it
                     return False
                 origins += (origin.consumer,)
-                large += (_BROADCAST * y.nbytes * x.itemsize > nbytes * y.itemsize,)
+                large += (BROADCAST * y.nbytes * x.itemsize > nbytes * y.itemsize,)
             if (decision := derivation(provenance.formula, consumers, origins, large, shared.scope)) is None:
                 return False
             origins, gate = decision

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from comet import internals
 from comet.codec.lines import norm_lines
+from comet.planning.buffers import BROADCAST
 from comet.planning.trace import Formula
 from comet.rules.derivable import DERIVABLE, EDGE, OF_THE_OUTPUT, PARAMETER, Derivable
 from comet.rules.lookup import RULES
@@ -24,7 +25,6 @@ from comet.runtime import recomputed
 from comet.runtime.handle import Activation, Handle, Perturbation, Provenance, Term
 
 _MOST_OPS = 8
-_SMALL_SHARE = 16  # an operand is copied only if the tensor has this many times its values
 
 
 class _Reader(NamedTuple):
@@ -193,7 +193,7 @@ class FormulaReader:
             return Provenance(formula, formula == checked, repeating, [], layout, 0, repeats[0])
         self._ops, self._origins, self._copies = [], [], []
         ops, origins, copies = self._ops, self._origins, self._copies
-        self._most, self._has_offers = base.nbytes // base.itemsize // _SMALL_SHARE, False
+        self._most, self._has_offers = base.nbytes // base.itemsize // BROADCAST, False
         try:
             term = self._narrowed(node, base) if self._widened else None
             if term is None and base.output_nr:
