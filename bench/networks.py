@@ -7,9 +7,7 @@ A photograph's name starts with its class's index. docs/figures.md has the metho
 
 import argparse
 import copy
-import statistics
 from collections.abc import Iterable
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +24,7 @@ from comet.optional import require
 
 NETWORKS = ("alexnet", "vgg16", "resnet18", "resnet50", "vit", "mobilenet_v2", "efficientnet_b0")
 POLICIES = {"GradientNoise": lambda optimizer: comet.policies.GradientNoise(), "COMET": comet.policies.COMET}
-SETTLING, MEASURED, REPEATS = 12, 3, 4
+SETTLING, MEASURED = 12, 3
 
 
 class Figures(NamedTuple):
@@ -80,11 +78,14 @@ def squares(ours: list[Tensor], exact: list[Tensor]) -> Tensor:
 def bias_of(draws: Iterable[list[Tensor]], exact: list[Tensor]) -> float:
     """The mean inner product of two draws' errors, over the squared gradient. Noise alone makes it zero."""
     flat = parameters_to_vector(exact)
-    errors = [parameters_to_vector(draw) - flat for draw in draws]
-    return statistics.mean(float(a @ b) for a, b in combinations(errors, 2)) / float(flat @ flat)
+    earlier, products, pairs = torch.zeros_like(flat), 0.0, 0
+    for count, draw in enumerate(draws):
+        error = parameters_to_vector(draw) - flat
+        products, pairs, earlier = products + float(error @ earlier), pairs + count, earlier + error
+    return products / pairs / float(flat @ flat)
 
 
-def measure(name: str, policy: str, files: list[Path], size: int) -> Figures:
+def measure(name: str, policy: str, files: list[Path], size: int, repeats: int) -> Figures:
     """The weights stay fixed while SGD gathers momentum, so an untouched twin gives the exact gradient."""
     torch.manual_seed(0)
     model = build(name).train()
@@ -103,7 +104,7 @@ def measure(name: str, policy: str, files: list[Path], size: int) -> Figures:
         sum(report.raw_bytes for report in reports[1:]) / sum(report.stored_bytes for report in reports[1:]),
         float(error.sum() / signal.sum()),
         float((error / signal)[has_gradient].quantile(0.9)),
-        bias_of((gradients(model, batch, step) for _ in range(REPEATS)), exact),
+        bias_of((gradients(model, batch, step) for _ in range(repeats)), exact),
         float(first[0] / first[1]),
     )
 
@@ -118,12 +119,17 @@ def main(argv: list[str] | None = None) -> None:
             option, type=command.some_of(choices), default=choices, metavar="LIST", help=", ".join(choices)
         )
     parser.add_argument("--batch", type=parse_size, default=8, help="default: %(default)s")
+    parser.add_argument(
+        "--repeats", type=parse_size, default=4, help="of the last batch, for the bias (default: %(default)s)"
+    )
     args = parser.parse_args(argv)
+    if args.repeats < 2:
+        parser.error("--repeats must be at least 2, since the bias is taken from pairs of them")
     files = labelled_files(args.images, args.batch)
     print("| network | policy | ratio | noise | p90 | bias | the first step's noise |\n" + "|---" * 7 + "|")
     for name in args.networks:
         for policy in args.policies:
-            found = measure(name, policy, files, args.batch)
+            found = measure(name, policy, files, args.batch, args.repeats)
             print(
                 f"| {name} | {policy} |",
                 "{:.1f} | {:.3f} | {:.2f} | {:.4f} | {:.3f} |".format(*found),

@@ -19,7 +19,7 @@ def test_a_network_is_compared_with_its_twin(script, monkeypatch):
     layers = nn.Linear(64, 64), nn.GELU(), nn.Dropout(), nn.Linear(64, 10)
     monkeypatch.setattr(networks, "build", lambda name: nn.Sequential(*layers))
     monkeypatch.setattr(networks, "photographs", batch)
-    found = networks.measure("tiny", "GradientNoise", [], 256)
+    found = networks.measure("tiny", "GradientNoise", [], 256, repeats=4)
     assert found.ratio > 4
     assert 0 < found.first_noise < 0.1 and 0 < found.noise < 0.1 and 0 < found.high < 0.3
     assert abs(found.bias) < found.noise / 2
