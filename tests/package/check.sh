@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs an sdist, a wheel built from it and the committed tree's git URL, each into a new environment outside
-# the checkout, and runs `cometz demo` there. The one wheel is tried with two versions of torch.
+# the checkout, and runs the README's example and `cometz demo` there. The one wheel is tried with two versions
+# of torch.
 #
 #   tests/package/check.sh [PYTHON PYTHON]
 #
@@ -46,6 +47,7 @@ assert (package / "py.typed").exists() and (package / "_native.pyi").exists(), "
 print(comet.backends())
 assert comet.backends()["cuda"]["built"] == (sys.argv[1] == "yes")
 PYTHON
+    sed -n '/^```python$/,/^```$/{/^```/!p}' "$root/README.md" | "$1/bin/python" -
     "$1/bin/cometz" demo --epochs 1
 }
 
