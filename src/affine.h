@@ -87,7 +87,8 @@ class Gaps {
     const Real low = gate_.low / 2 + gate_.above_low / 2, high = gate_.high / 2 + gate_.below_high / 2;
     const Real centre = column[kCentres * job.axis.count];
     const bool falls = scale_ < 0, under = centre <= low, over = centre >= high;
-    const bool first = falls ? over : under, last = falls ? under : over;
+    // With a choice between bools here, GCC would not vectorize a loop over the entries.
+    const bool first = (falls & over) | (!falls & under), last = (falls & under) | (!falls & over);
     left_ = crossing(falls ? high : low, first);
     right_ = crossing(falls ? low : high, !last);
 
