@@ -106,7 +106,7 @@ def parameter_behind(node: Node, index: int) -> Tensor | None:
 
 def tensor_in(saved: object) -> Tensor | None:
     """What one of a node's slots holds, if that is a handle of plain memory."""
-    if not isinstance(saved, Handle):
+    if type(saved) is not Handle and not isinstance(saved, Handle):  # the first test costs no call
         return None
     tensor = saved.unpack() if saved.tensor is None else saved.tensor
     is_plain = (

@@ -259,8 +259,10 @@ def _ask_for_gaps(
     assert tensor is not None and lines is not None
     shape, strides = tensor.shape, tensor.stride()
     layout = gap_layout(shape, strides, tensor.dtype, lines.shape, gate)
-    is_reshaped = strides == contiguous_strides(shape) and theirs[1] == contiguous_strides(theirs[0])
-    if layout is None or tensor.dtype is not theirs[2] or not ((shape, strides) == theirs[:2] or is_reshaped):
+    is_in_order = (shape, strides) == theirs[:2] or (
+        strides == contiguous_strides(shape) and theirs[1] == contiguous_strides(theirs[0])
+    )
+    if layout is None or tensor.dtype is not theirs[2] or not is_in_order:
         return False
     if x.gate is not None and (provenance.formula.clamp or x.gate[0] != layout):
         return x.gate[0] == layout

@@ -68,6 +68,7 @@ _CLONE, _EXPAND = (internals.node_types([name]) for name in ("CloneBackward0", "
 _RESHAPES = internals.node_types(["ViewBackward0", "UnsafeViewBackward0"])
 _COPYING, _CAST = _CLONE | _RESHAPES, internals.node_types(["ToCopyBackward0"])
 _REPEAT = internals.node_types(["RepeatBackward0"])
+_RELU: dict[str, Any] = {"min_val": 0, "max_val": torch.inf, "negative_slope": 0.0}
 _PRIVATE = "result1", "result2"  # a norm's statistics and dropout's mask, which only the node has
 
 _Edge = tuple[int, int]
@@ -129,7 +130,8 @@ def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
             tensors += (saved.tensor if type(saved := read(node).data) in (Handle, Activation) else None,)
         statistics, means, weight = tensors
         bias = _bias_behind(edge := node.next_functions[-1][0])
-        is_known = edge is None if weight is None else bias is not None and internals.is_plain(weight)
+        is_plain = weight is None or type(weight) is nn.Parameter or internals.is_plain(weight)
+        is_known = edge is None if weight is None else bias is not None and is_plain
         if statistics is None or means is None or not is_known:
             raise _NotDerivable
         spread = deviation.known, statistics, epsilon(node) if epsilon else 0.0
@@ -206,8 +208,8 @@ class FormulaReader:
         clamp: tuple[float, ...] = ()
         leak = 0.0
         if DERIVABLE[ops[0]].kind == "clamp":
-            clamp = term[2].get("min_val", 0), term[2].get("max_val", torch.inf)
-            leak = term[2].get("negative_slope", 0.0)
+            given = _RELU | term[2]
+            clamp, leak = (given["min_val"], given["max_val"]), given["negative_slope"]
         fields = (*ops,), internals.version(base), clamp, leak, self._has_offers
         is_checked, nbytes = fields == checked, 0
         for copy in copies:
