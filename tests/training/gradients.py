@@ -26,6 +26,10 @@ class Apply(nn.Module):
         return self.function(*(value * 1 for value in self.values))
 
 
+class Wrapped(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
 class AtCap(Policy):
     """The widest bound that any policy may choose."""
 

@@ -16,7 +16,7 @@ from comet.policies import GradientNoise
 from comet.rules.requirements import Values
 from tests.integrations.common import has_probed
 from tests.training import models
-from tests.training.gradients import Apply, flat_gradient, forms, gradient, live_bytes, noise_between
+from tests.training.gradients import Apply, Wrapped, flat_gradient, forms, gradient, live_bytes, noise_between
 from tests.training.setups import Twins
 
 
@@ -149,10 +149,6 @@ def freed(x):
     y = x.sin()
     x.untyped_storage().resize_(0)
     return y
-
-
-class Wrapped(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from comet.policies.base import Policy
 from comet.runtime import plan_cache
 from comet.runtime.plan_cache import PlanCache
 from tests.training import models
-from tests.training.gradients import Apply, forms, gradient, live_bytes, noise_between
+from tests.training.gradients import Apply, Wrapped, forms, gradient, live_bytes, noise_between
 
 
 class Twins:
@@ -110,10 +110,6 @@ def either(function):
     return partial(function, other=False), partial(function, other=True)
 
 
-class Marked(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-
 PAIRS = {
     "gelu, log": (by_name("gelu"), by_name("log")),
     "relu, sqrt": (by_name("relu"), by_name("sqrt")),
@@ -128,7 +124,7 @@ PAIRS = {
     "a second consumer": (F.silu, lambda x: F.silu(x) + x.sin()),
     "a much later consumer": either(lambda x, other: (x.abs(), x.atan if other else int)),
     "one storage or two": either(lambda x, other: x.abs() + (x + 1 if other else x).clamp_min(0)),
-    "a subclass": (F.silu, lambda x: F.silu(x.as_subclass(Marked))),
+    "a subclass": (F.silu, lambda x: F.silu(x.as_subclass(Wrapped))),
     "an edit under no_grad": (F.gelu, edited),
     "an edit through data": (F.gelu, edited_through_data),
     "dtype": (lambda x: F.silu(x.float()).float(), lambda x: F.silu(x.double()).float()),
