@@ -23,6 +23,9 @@ class Policy:
     derives = Scope.ALL
     """Which tensors may be derived. Those have no bound of their own, so `choose` is not asked about them."""
 
+    watches = False
+    """Whether `observe` is given the cancellation in every step's gradient."""
+
     revision = 0
     """It changes whenever `choose` may give another answer. Until then the executor keeps the answers."""
 

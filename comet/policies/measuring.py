@@ -43,6 +43,8 @@ def _true(noise: float) -> float:
 class MeasuringPolicy(Policy):
     """A subclass gives `_level`, `_allocate` and `_next_interval`, and may extend `_take`."""
 
+    watches = True
+
     _level: float
     """The noise that the policy aims at, or that is usual with it."""
 

@@ -101,7 +101,9 @@ class Steps:
         with self._lock:
             self._drop_failed_backward()
             self.watch.abandon()
-            if self.policy.is_due() and (model := self._model()) is not None:
+            # A resumed run may be far from a measurement. Its first step shows which layers are active.
+            is_starting = self.policy.watches and self._steps_here < 2
+            if (is_starting or self.policy.is_due()) and (model := self._model()) is not None:
                 self.watch.choose_layers(model, self.sites)
         return self.watch
 

@@ -65,6 +65,21 @@ def test_the_bounds_follow_a_change_between_measurements_both_ways(request, is_l
     assert run.compressor.report().ratio > 0.8 * ratio
 
 
+@pytest.mark.parametrize("into_policy", [False, True])
+def test_a_resumed_run_is_watched_before_its_first_measurement(into_policy):
+    first = Twins(Scorer("plain"))
+    first.noises(partial(ranking, calls=1, apart=3), 10)
+    state, policy = first.compressor.state_dict(), GradientNoise()
+    state["schedule"]["due"] += 100
+    run = Twins(copy.deepcopy(first.twin), policy=policy)
+    (policy if into_policy else run.compressor).load_state_dict(state)
+    with comet_warnings() as messages:
+        noises = run.noises(partial(ranking, calls=1), 4)
+    assert noises[0] > 10
+    assert noises[-1] < 0.5
+    assert any("gradient noise was" in message for message in messages)
+
+
 def test_one_hard_batch_shows_in_the_report():
     run = Twins(Scorer("plain"))
     run.noises(partial(ranking, apart=3), 10)

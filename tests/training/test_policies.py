@@ -267,6 +267,7 @@ def test_a_resumed_run_starts_settled(measured_steps, policy):
     measured_steps.clear()
     assert torch.equal(second.train(1), first.train(1))
     assert measured_steps == []
+    assert second.compressor.state_dict() == first.compressor.state_dict()
 
 
 def test_a_wrong_state_is_refused_and_changes_nothing():
