@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 import workloads
 from command import some_of
-from memory import keep_freed_memory, largest, peak_of
+from memory import largest, peak_of
 from methods import METHODS, Method, device_name, measure, prepared, run_step
 
 from comet.cli.bench import choose_device
@@ -59,7 +59,6 @@ def host_waits(workload: workloads.Workload, device: torch.device, warmup: int) 
 
 def largest_batch(workload: workloads.Workload, method: Method, device: torch.device, cap: float) -> int:
     """Of a settled step whose peak stays under the cap."""
-    keep_freed_memory(False)
     model, compressor = prepared(workload, method, device)
     if compressor is not None:
         compressor.calibrate(partial(model, *workload.batch_on(device, 0)))

@@ -76,9 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     args = parser.parse_args(argv)
     device = choose_device(args.device)
-    keep_freed_memory(False)
     batches = {method: largest(Trainer(args, method, device).first_peak, args.cap) for method in args.methods}
-    keep_freed_memory(True)
+    keep_freed_memory()
     print("| method | largest batch | images a second |\n|---|---|---|")
     for method, batch in batches.items():
         rate = f"{Trainer(args, method, device).images_a_second(batch):.1f}" if batch else ""

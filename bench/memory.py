@@ -2,23 +2,29 @@
 
 import ctypes
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 MAPPED, IN_ARENAS = 4, 7  # among the ten fields of mallinfo2
+LARGE = 64 << 10  # bytes, from which a block gets a mapping of its own while a peak is read
 
 
 class Heap(ctypes.Structure):
     _fields_ = (("fields", ctypes.c_size_t * 10),)
 
 
+def heap() -> list[int]:
+    return list(ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))().fields)
+
+
 def allocated(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
-    fields = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))().fields
+    fields = heap()
     return fields[MAPPED] + fields[IN_ARENAS]
 
 
@@ -26,26 +32,46 @@ def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def peak_of(step: Callable[[], None], device: torch.device) -> float:
+def keep_freed_memory() -> None:
+    """A time is fair only if freed memory is kept, as it is on a GPU."""
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def freed_at_once() -> Iterator[None]:
+    """Resident memory shows a peak only if each large block is mapped, and unmapped when it is freed.
+
+    malloc prefers the holes that earlier steps have left in its heap, whose pages would then stay resident
+    after the block is gone. So those holes are filled first.
+    """
+    libc, fillers = ctypes.CDLL(None), []
+    libc.malloc.restype = ctypes.c_void_p
+    for option, value in (M_MMAP_MAX, 65536), (M_TRIM_THRESHOLD, 2 * LARGE), (M_MMAP_THRESHOLD, LARGE):
+        libc.mallopt(option, value)
+    for size in 1024 * LARGE, 32 * LARGE, LARGE:
+        mapped = heap()[MAPPED]
+        while heap()[MAPPED] <= mapped:
+            fillers.append(libc.malloc(size))
+    libc.malloc_trim(0)
+    try:
+        yield
+    finally:
+        for filler in fillers:
+            libc.free(ctypes.c_void_p(filler))
+
+
+def peak_of(step: Callable[[], object], device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # restarts VmHWM
-    before = resident("VmRSS")
-    step()
-    return resident("VmHWM") - before
-
-
-def keep_freed_memory(keep: bool) -> None:
-    """A peak shows only if freed memory goes back at once. A time is fair only if it is kept, as on a GPU."""
-    settings = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
-    if not keep:
-        settings = {M_MMAP_MAX: 65536, M_TRIM_THRESHOLD: 128 << 10, M_MMAP_THRESHOLD: 64 << 10}
-    for option, value in settings.items():
-        ctypes.CDLL(None).mallopt(option, value)
+    with freed_at_once():
+        Path("/proc/self/clear_refs").write_text("5")  # restarts VmHWM
+        before = resident("VmRSS")
+        step()
+        return resident("VmHWM") - before
 
 
 def largest(peak: Callable[[int], float], cap: float) -> int:

@@ -90,7 +90,7 @@ def prepared(
 
 def measure(workload: Workload, method: Method, device: torch.device, warmup: int, steps: int) -> Figures:
     """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled alike."""
-    keep_freed_memory(True)
+    keep_freed_memory()
     twin, _ = prepared(workload, Method(compiles=method.compiles), device)
     model, compressor = prepared(workload, method, device)
     for step in range(warmup if method.compresses else 1):
@@ -108,7 +108,6 @@ def measure(workload: Workload, method: Method, device: torch.device, warmup: in
             error += (lossy.grad.float() - exact.grad.float()).square().sum().item()
             signal += exact.grad.float().square().sum().item()
 
-    keep_freed_memory(False)
     peak = statistics.median(peak_of(partial(run_step, model, batch), device) for _ in range(min(steps, 3)))
     if compressor is not None:
         compressor.detach()

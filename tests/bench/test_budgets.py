@@ -10,7 +10,7 @@ SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_h
 @pytest.mark.slow
 def test_the_sweep_measures_each_budget_and_draws_it(script, tmp_path, capsys, monkeypatch):
     budgets, workloads = script("budgets"), script("workloads")
-    monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda keep: None)  # it lasts for the process
+    monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda: None)  # it lasts for the process
     workload = workloads.random_llama(2, 256, **SIZES, num_attention_heads=4, num_key_value_heads=4)
     found = budgets.sweep(workload, [0.5], torch.device("cpu"), warmup=2, steps=1)
     assert found["checkpointing"].held < 0.3 * found["plain"].held

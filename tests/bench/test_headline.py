@@ -8,7 +8,7 @@ SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_h
 def test_it_prints_a_row_for_each_method(script, capsys, monkeypatch):
     headline, workloads = script("headline"), script("workloads")
     workload = workloads.random_llama(4, 128, **SIZES, num_attention_heads=4, num_key_value_heads=4)
-    monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda keep: None)  # it lasts for the process
+    monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda: None)  # it lasts for the process
     monkeypatch.setattr(workloads, "pretrained_llama", lambda text: workload)
     monkeypatch.setattr(headline, "HOST_WARMUP", 1)
     monkeypatch.setattr(headline, "HOST_STEPS", 1)
