@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._inductor.compile_fx import compile_fx
+from torch.utils.checkpoint import checkpoint
 
 import comet
 from comet.policies import ACGC
@@ -73,13 +74,42 @@ def test_a_difference_of_two_slices(after):
     assert first_noise(function, torch.randn(8, 1, 64) + 0.01 * torch.randn(8, 32, 64)) < 0.01
 
 
-def test_a_difference_of_two_saved_tensors_is_not_derived_from_them():
+@pytest.mark.parametrize(("sign", "combine"), [(1, torch.sub), (-1, torch.add)])
+def test_a_small_difference_of_two_saved_tensors_is_not_derived_from_them(sign, combine):
     def function(model, x):
-        h = model.a(x)
-        near = h + 1e-3 * h.roll(1, 0)
-        return model.b(h - near) + F.gelu(h) + F.gelu(near)
+        h, near = (F.linear(each, model.a.weight) for each in (x, sign * (x + 1e-3 * x.roll(1, 0))))
+        return model.b(combine(h, near)) + F.gelu(h) + F.gelu(near)
 
     assert first_noise(function, torch.randn(256, 64), worst_of="b") < 0.1
+
+
+def stored_forms(function):
+    compressor = comet.attach(model := Model(function))
+    torch.compile(model, backend=interpreted)(torch.randn(256, 64)).sum().backward()
+    return [site["form"] for site in compressor.report().sites]
+
+
+@pytest.mark.parametrize(("length", "derived"), [(4, 1), (40, 0)])
+def test_only_a_short_chain_is_derived(length, derived):
+    def function(model, x):
+        y = h = model.a(x)
+        for _ in range(length):
+            y = 1.01 * y
+        return model.b(y) + F.gelu(h)
+
+    assert stored_forms(function).count("computed again") == derived
+
+
+@pytest.mark.parametrize(("is_checkpointed", "masks"), [(False, 1), (True, 0)])
+def test_no_gate_is_saved_from_behind_a_checkpointed_product(is_checkpointed, masks):
+    def function(model, x):
+        def block(h):
+            return F.hardtanh(model.b(h))
+
+        h = model.a(x)
+        return checkpoint(block, h, use_reentrant=False) if is_checkpointed else block(h)
+
+    assert stored_forms(function).count("lossless") == masks
 
 
 @torch.library.custom_op("comet_tests::counted", mutates_args=())

@@ -297,7 +297,8 @@ def test_autocast_stores_nothing_for_weights():
     assert 0 < noise(found, exact) < 0.1
     weights = [site["form"] for site in compressor.report().sites if site["shape"] == [64, 64]]
     assert weights == ["cast again"] * 3
-    saved = under_autocast(call, X).grad_fn.saved_tensors
+    result = under_autocast(call, X)  # in torch 2.11, the node's saves die with it
+    saved = result.grad_fn.saved_tensors
     assert not any(x.dtype is torch.bfloat16 and x.shape == (64, 64) for x in saved)
 
 
@@ -305,7 +306,8 @@ def test_convolutions_keep_no_copy_of_a_weight_or_an_image_and_are_watched():
     model, twin = twins(Chain(*(nn.Conv2d(72, 72, 3, padding=1, bias=False) for _ in range(3))))
     images, compressor = torch.randn(2, 72, 12, 12), comet.attach(call := torch.compile(model))
     assert all(0 < noise(gradient(model, images, call), gradient(twin, images)) < 0.1 for _ in range(3))
-    saved = {x.data_ptr() for x in call(images).grad_fn.saved_tensors if x.dtype is not torch.uint8}
+    result = call(images)
+    saved = {x.data_ptr() for x in result.grad_fn.saved_tensors if x.dtype is not torch.uint8}
     assert saved == {x.data_ptr() for x in (images, *model.parameters())}
     assert "is not watched" not in str(compressor.report())
 
