@@ -4,6 +4,8 @@
 
 Here x is the input at one token or position, and dW is summed over all calls of the layer. κ is about 1 if
 the tokens' gradients are unrelated, and large if they cancel. At fixed bounds, noise is proportional to it.
+Gradients can also cancel in `.grad`, between backward passes. What `.grad` already holds then adds its own
+squared length, times its κ, to the numerator, and the denominator is that of the sum.
 
 Only a module's hook sees the layers within a checkpointed region. Those hooks are in place only while the
 model runs, so that copies and pickles of it stay plain.
@@ -15,6 +17,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -31,6 +34,7 @@ from comet.runtime.devices import Devices
 from comet.runtime.tied import tied_weights
 
 _LAYERS = 6
+_STANDS_OUT = 2.0  # times a backward pass's own κ, from which that of the accumulated gradient counts
 _NO_LAYERS = (
     nn.Embedding,
     nn.EmbeddingBag,
@@ -94,6 +98,7 @@ class _Layer:
         self.is_compiled = is_compiled  # so an op of its graph shows it, and a hook would recompile that
         self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
         self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
+        self.accumulation: tuple[Tensor, Tensor] | None = None  # the length of `.grad`, before and after
         self.replays = 0  # calls that a reentrant checkpoint will make again in backward
         self._owner, self._name = weight
         self._hook: RemovableHandle | None = None
@@ -137,20 +142,22 @@ class _Layer:
     def see(self, weight: Tensor, factor: float, size: Tensor, dy: Tensor) -> None:
         self.terms.append((factor, size, length(dy)))
         if self._hook is None:
-            self._hook = internals.register_first_hook(weight, self._see_weight_gradient)
+            self._hook = internals.register_first_hook(weight, partial(self._see_weight_gradient, weight))
 
-    def _see_weight_gradient(self, gradient: Tensor) -> None:
+    def _see_weight_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         if torch.compiler.is_compiling() or not _is_real(gradient):
             return
         if self.replays < 2:
             self.gradient = length(gradient)
+            if weight.is_leaf and (earlier := weight.grad) is not None and _is_real(earlier):
+                self.accumulation = length(earlier), length(earlier + gradient)
         else:  # each reentrant region delivers its own part
             self.gradient = gradient.detach().clone() if self.gradient is None else self.gradient + gradient
 
     def clear(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-        self.terms, self.gradient, self._hook = [], None, None
+        self.terms, self.gradient, self.accumulation, self._hook = [], None, None, None
 
 
 def _is_real(gradient: Tensor | None) -> bool:
@@ -164,15 +171,32 @@ class KappaReading:
     sites: list[Site]
     kappa: float | None = None  # None if the gradient overflowed or vanished
     tilt: float | None = None  # the first layer's term of κ's numerator, over the last one's
+    accumulated: float | None = None  # κ of `.grad` if that stands out, and else the pass's own
     has_arrived: bool = False
+    _sums: tuple[float, float, float] = (0, 0, 0)  # κ's numerator, and `.grad` squared, before and after
 
     def take(self, factors: list[list[float]], lengths: Tensor) -> None:
-        """`lengths` are ‖x‖ and ‖dy‖ for each of each layer's factors, and then each layer's ‖dW‖."""
+        """`lengths` are ‖x‖ and ‖dy‖ for each of each layer's factors, then each layer's ‖dW‖, and then
+        the lengths of `.grad` before and after, if all layers had one.
+        """
         squares = (size * size for size in lengths.tolist())
         terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors]
-        if 0 < (total := sum(squares)) < math.inf and 0 < sum(terms) < math.inf:
+        total, rest = sum(islice(squares, len(factors))), list(squares)
+        if 0 < total < math.inf and 0 < sum(terms) < math.inf:
             self.kappa, self.tilt = sum(terms) / total, terms[0] / terms[-1] if terms[-1] else None
+            self._sums = sum(terms), sum(rest[::2]), sum(rest[1::2])
         self.has_arrived = True
+
+    def accumulate(self, earlier: float) -> float:
+        """From the κ of `.grad` before the pass to that after it. Zeroing, clipping or averaging it over
+        ranks in between changes its length, and is taken to leave its κ.
+        """
+        if self.kappa is None:
+            return 0.0
+        own, before, after = self._sums
+        kappa = (earlier * before + own) / after if before > 0 and 0 < after < math.inf else self.kappa
+        self.accumulated = kappa if kappa > _STANDS_OUT * self.kappa else self.kappa
+        return kappa
 
 
 class Watch:
@@ -181,17 +205,39 @@ class Watch:
         self._devices = devices
         self._layers: dict[nn.Module, _Layer] = {}
         self._readings: deque[KappaReading] = deque()
+        self._kappa = 0.0  # of what `.grad` holds
+        self._phases: set[int] = set()  # the hashes of the sets of trained parameters that have been seen
         self._users, self._in_backward, self._lock = 0, False, threading.RLock()
 
-    def choose_layers(self, model: nn.Module, sites: list[Site]) -> None:
-        """κ depends on the layers, so they stay for as long as any of them is seen."""
+    @property
+    def is_frozen(self) -> bool:
+        """Whether there are watched layers, and none of them is trained now."""
+        for layer in self._layers.values():
+            if (weight := layer.weight) is None or weight.requires_grad:
+                return False
+        return bool(self._layers)
+
+    def choose_layers(self, model: nn.Module, sites: list[Site], is_due: bool) -> None:
+        """κ depends on the layers, so they stay for as long as any of them is seen, or until other parameters
+        are trained. Frozen layers stay as well, since networks may be trained in turns.
+        """
         with self._lock:
-            if not self.is_blind or self._users:
+            if self._users:
                 return
-            chosen = _chosen_layers(model, {site.module.rpartition(CALLS)[2] for site in sites} - {""})
-            if chosen.keys() != self._layers.keys():
-                compiled = dict(_modules(model))
-                self._layers = {module: _Layer(weight, compiled[module]) for module, weight in chosen.items()}
+            phase = hash(tuple([parameter.requires_grad for parameter in model.parameters()]))
+            if phase not in self._phases:
+                self._phases.add(phase)
+                chosen = _chosen_layers(model, ())
+            elif self.is_frozen or (self.is_blind and is_due):
+                chosen = _chosen_layers(model, {site.module.rpartition(CALLS)[2] for site in sites} - {""})
+            else:
+                return
+            earlier, self._layers = self._layers, {}
+            for module, is_compiled in _modules(model):
+                if module in earlier and (module in chosen or not _trained_matrices(module)):
+                    self._layers[module] = earlier[module]
+                elif module in chosen:
+                    self._layers[module] = _Layer(chosen[module], is_compiled)
 
     def compiled_layers(self, weights: Sequence[Tensor]) -> dict[int, _Layer]:
         """Those among a compiled graph's weights that are watched, by their index."""
@@ -237,6 +283,8 @@ class Watch:
         by_layer = [layer.terms for layer in seen]
         lengths = [size for terms in by_layer for term in terms for size in term[1:]]
         lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
+        if None not in (pairs := [layer.accumulation for layer in seen]):
+            lengths += [size for pair in pairs for size in pair or ()]
         self.abandon()
         for layer in self._layers.values():
             layer.replays = 0
@@ -250,4 +298,6 @@ class Watch:
         due = [self._readings.popleft() for _ in range(len(self._readings) - late)]
         if due and not due[-1].has_arrived:
             self._devices.window.advance(until=lambda: due[-1].has_arrived)
+        for reading in due:
+            self._kappa = reading.accumulate(self._kappa)
         return due

@@ -20,6 +20,7 @@ SETTLING = 8
 
 _CURVES_EVERY = 6  # measurements
 _RISE, _FALL = 1.6, 0.4  # of the cancellation, at which the bounds follow it without waiting for their turn
+_MOST_SITES = 0.75  # of the known ones. A step with fewer may be one of several networks' turns
 _ALARM = 10  # times the level
 _ASSUMED = 2.0  # the noise over κ of sites that have not been measured, for a mean square error of 1
 
@@ -194,6 +195,10 @@ class MeasuringPolicy(Policy):
         schedule.measured, schedule.failures = schedule.measured + 1, 0
         is_settled = schedule.measured >= SETTLING and not cancellation.suspected
         schedule.interval = self._next_interval(movement) if is_settled else 1
+        if len(tuned) < _MOST_SITES * len(
+            self._estimates
+        ):  # an even interval would always meet the same turn
+            schedule.interval |= 1
         schedule.due = schedule.step + schedule.interval - 1
 
     def _take_closed_forms(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
@@ -253,7 +258,7 @@ class MeasuringPolicy(Policy):
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: estimate.to_state() for name, estimate in self._estimates.items()}
         own = {"schedule": asdict(self._schedule), "cancellation": asdict(self._cancellation)}
-        return super().state_dict() | own | {"sites": estimates}
+        return super().state_dict() | own | {"settings": repr(self), "sites": estimates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -265,6 +270,8 @@ class MeasuringPolicy(Policy):
             self._load_own(state)
         except (KeyError, TypeError, IndexError, AttributeError) as error:
             raise ValueError(f"the policy's state is incomplete: {error!r}") from None
+        if state.get("settings", repr(self)) != repr(self):  # the bounds were chosen for another level
+            schedule.due, schedule.interval = schedule.step, 1
         self._estimates, self._schedule, self._cancellation = estimates, schedule, cancellation
         self.revision += 1
 

@@ -19,6 +19,7 @@ from comet.training.recompute import Recomputer
 from comet.training.sizes import readable_bytes
 
 _BACKWARD_COPIES = 4  # of the largest saved tensor, or recomputed block, that backward may hold at once
+_LITTLE = 5  # times its input, up to which what a block saves may compress to less than that input does
 _LEEWAY = 1.03  # on the least budget, since sizes vary from step to step
 _CACHE = (
     "Checkpointed blocks fill a cache, which the budget does not count, and which adds to the peak: train "
@@ -52,6 +53,7 @@ class Budget:
         self._forecast, self._size = Forecast(), 0
         self._expected: tuple[Demand, Demand] | None = None
         self._is_over, self._steps, self._knows_rate = True, 0, False
+        self._is_calibrated = False
         self._warned: set[bool] = set()
 
     def recomputing(self, pack: object) -> AbstractContextManager[None]:
@@ -118,12 +120,13 @@ class Budget:
             found = [*found, *account.sites, *[site for site, _ in account.spared.values()]]
         return found
 
-    def end_step(self) -> None:
+    def end_step(self, is_calibrating: bool) -> None:
         if self._is_over:  # a second backward pass through the same graph
             return
         ledger, accounts = self.ledger, self.accounts
         ledger.land()
-        self._is_over, self._steps = True, self._steps + 1
+        self._is_over, self._steps = True, self._steps + (not is_calibrating)
+        self._is_calibrated |= is_calibrating
         coded = [site for account in accounts for site in account.coded]
         if raw := sum([site.raw_bytes for site in coded]):
             ledger.rate = min(1, sum([site.stored_bytes for site in coded]) / raw)
@@ -170,12 +173,19 @@ class Budget:
             f"the budget of {limit} cannot be met at the policy's noise level, which holds. The least budget "
             f'that would do is "{readable_bytes(_LEEWAY * self.most_held)}".'
         )
-        if self._steps <= 1:
+        if self._steps <= 1 and not self._is_calibrated:
             text += " The first steps usually need the most, unless you call compressor.calibrate() first."
         return f"{text} {self._advice()}"
 
     def _advice(self) -> str:
         if self._recomputer is not None and self._recomputer.sites:
+            saved = sum([site.raw_bytes for site in self._recomputer.sites])
+            inputs = sum([site.raw_bytes for site in self.sites() if site.is_region_input])
+            if 0 < saved <= _LITTLE * inputs:
+                return (
+                    f"The checkpointed blocks save only {saved / inputs:.1f} times their inputs, which need "
+                    "tight bounds, so the run may hold less without `recompute`."
+                )
             return "Every block in `recompute` that it helps to checkpoint is checkpointed already."
         if self._recomputer is not None:
             return (

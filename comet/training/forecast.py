@@ -26,8 +26,9 @@ class Forecast:
         self._demands: dict[int, Demand] = {}  # the latest is last
 
     def record(self, size: int, demand: Demand) -> None:
-        if (earlier := self._demands.pop(size, None)) is not None:
-            demand = demand._replace(raw=max(demand.raw, _FADING * earlier.raw))
+        """Steps of one size may differ, as in their number of calls. The heaviest stands for them all."""
+        if (earlier := self._demands.pop(size, None)) is not None and _FADING * earlier.raw > demand.raw:
+            demand = earlier.times(_FADING)._replace(largest=max(earlier.largest, demand.largest))
         self._demands[size] = demand
         if len(self._demands) > _MOST_SIZES:
             del self._demands[next(iter(self._demands))]

@@ -102,9 +102,9 @@ class Steps:
             self._drop_failed_backward()
             self.watch.abandon()
             # A resumed run may be far from a measurement. Its first step shows which layers are active.
-            is_starting = self.policy.watches and self._steps_here < 2
-            if (is_starting or self.policy.is_due()) and (model := self._model()) is not None:
-                self.watch.choose_layers(model, self.sites)
+            is_due = self.policy.is_due() or (self.policy.watches and self._steps_here < 2)
+            if (is_due or self.watch.is_frozen) and (model := self._model()) is not None:
+                self.watch.choose_layers(model, self.sites, is_due)
         return self.watch
 
     def begin_forward(self, first_node: int) -> ForwardPass | IdlePass:
@@ -191,8 +191,8 @@ class Steps:
             self.count, self._steps_here = self.count + 1, self._steps_here + 1
             kappa = findings = None
             for reading in self.watch.end_backward(self.sites, wait=measured is not None):
-                if reading.kappa is not None:
-                    self.policy.observe(reading.kappa, reading.tilt, reading.sites)
+                if reading.accumulated is not None:
+                    self.policy.observe(reading.accumulated, reading.tilt, reading.sites)
                 kappa = reading.kappa if reading.sites is self.sites else None
             if measured is not None:
                 model = self._model()
@@ -203,7 +203,7 @@ class Steps:
                 self.policy.put_off()
             self.policy.learn(self.sites, findings)
             if self.budget is not None:
-                self.budget.end_step()
+                self.budget.end_step(self.is_calibrating)
             alarm, self.policy.alarm = self.policy.alarm, ""
         if alarm and not (self.is_calibrating or self._has_alarmed):
             self._has_alarmed = True

@@ -289,6 +289,26 @@ def test_auto_leaves_room_for_the_optimizer_and_for_backward():
     assert room_on(card, held=0, to_come=60_000, backward=4000) == 0
 
 
+def test_calibration_does_not_count_as_steps_of_the_optimizer(monkeypatch):
+    asked = []
+    monkeypatch.setattr("comet.training.budget.room_for", lambda *given: asked.append(given[2]) or 10**6)
+    compressor = comet.attach(model := Tower(1), budget=1)
+    compressor._steps.budget._is_auto = True
+    compressor.calibrate(model)
+    for _ in range(3):
+        model().backward()
+    assert asked[-3:] == [False, False, True]
+
+
+def test_the_heaviest_step_of_a_size_is_what_is_expected():
+    forecast = Forecast()
+    forecast.record(10, Demand(1000, 600, 100, 20))
+    forecast.record(10, Demand(100, 60, 10, 30))
+    assert forecast.range_for(10)[1] == pytest.approx((990, 594, 99, 30))
+    forecast.record(10, Demand(1000, 500, 80, 20))
+    assert forecast.range_for(10)[1] == (1000, 500, 80, 20)
+
+
 def test_the_forecast_allows_for_a_lengths_square():
     forecast = Forecast()
     assert forecast.range_for(100) is None

@@ -16,8 +16,8 @@ import comet
 from comet.policies import ACGC, COMET, GACT, GradientNoise
 from tests.integrations.common import comet_warnings
 from tests.training import models
-from tests.training.gradients import flat_gradient
-from tests.training.setups import SETUPS, Gate, Scorer, Twins, likelihood, ranking
+from tests.training.gradients import flat_gradient, noise_between
+from tests.training.setups import SETUPS, Gate, Scorer, Twins, batch, likelihood, ranking
 
 pytestmark = pytest.mark.filterwarnings("ignore:comet")
 
@@ -71,7 +71,7 @@ def test_a_resumed_run_is_watched_before_its_first_measurement(into_policy):
     first.noises(partial(ranking, calls=1, apart=3), 10)
     state, policy = first.compressor.state_dict(), GradientNoise()
     state["schedule"]["due"] += 100
-    run = Twins(copy.deepcopy(first.twin), policy=policy)
+    run = Twins(copy.deepcopy(first.twin), policy)
     (policy if into_policy else run.compressor).load_state_dict(state)
     with comet_warnings() as messages:
         noises = run.noises(partial(ranking, calls=1), 4)
@@ -133,6 +133,80 @@ def test_the_watch_finds_the_layers_that_run_however_they_are_called(wrap):
     run = Twins(Towers(towers))
     run.noises(partial(pairs, apart=1), 30)
     assert 0 < sum(noise > 0.5 for noise in run.noises(partial(pairs, apart=0.01), 10)) <= 3
+
+
+class Turns(nn.ModuleList):
+    def forward(self, x, labels):
+        return next(network for network in self if network.head.weight.requires_grad)(x, labels)
+
+
+def take_turn(run, index, apart):
+    """As a GAN's loop does, it trains one network and freezes the other."""
+    run.step += 1
+    for model in (run.model, run.twin):
+        model.zero_grad()
+        model.requires_grad_(False)[index].requires_grad_(True)
+        ranking(model, run.step, apart, calls=1).backward()
+    return noise_between(flat_gradient(run.model[index]), flat_gradient(run.twin[index]))
+
+
+def test_networks_that_are_trained_in_turns_are_both_watched_and_measured():
+    run = Twins(Turns([Scorer("plain"), Scorer("plain")]))
+    for step in range(20):
+        take_turn(run, step % 2, 3)
+    assert run.compressor.state_dict()["schedule"]["interval"] % 2
+    run.compressor._steps.policy._schedule.due += 100
+    with comet_warnings() as messages:
+        noises = [(take_turn(run, 0, 3), take_turn(run, 1, 0.01))[1] for _ in range(3)]
+    assert noises[0] > 10
+    assert noises[-1] < 0.2
+    assert any("gradient noise was" in message for message in messages)
+
+
+def test_layers_that_are_unfrozen_are_watched():
+    run = Twins(Scorer("plain"))
+    for model in (run.model, run.twin):
+        model.requires_grad_(False).head.requires_grad_(True)
+    likelihood(run.model, 0).backward()
+    for model in (run.model, run.twin):
+        model.requires_grad_(True)
+    run.noises(likelihood, 2)
+    assert len(run.compressor._steps.watch._layers) == 6
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_that_cancel_between_backward_passes_are_tightened(set_to_none):
+    run, noises = Twins(Scorer("plain")), []
+    with comet_warnings() as messages:
+        for step in range(8):
+            x, other, labels = batch(step)
+            for model in (run.model, run.twin):
+                model.zero_grad(set_to_none)
+                model(x, labels).mean().backward()
+                (-model(x + 0.05 * other, labels)).mean().backward()
+            noises.append(noise_between(flat_gradient(run.model), flat_gradient(run.twin)))
+    assert noises[0] > 1
+    assert max(noises[3:]) < 0.15
+    assert len(messages) == 1
+
+
+def test_ordinary_gradient_accumulation_changes_no_bound():
+    first = Twins(Scorer("plain"))
+    second = Twins(copy.deepcopy(first.twin))
+    first.noises(likelihood, 6)
+    for step in range(1, 7):
+        likelihood(second.model, step).backward()
+    assert second.compressor.state_dict() == first.compressor.state_dict()
+
+
+def test_a_run_that_resumes_at_a_lower_level_follows_it():
+    first = Twins(Scorer("plain"))
+    first.noises(likelihood, 10)
+    state = first.compressor.state_dict()
+    state["schedule"]["due"] += 100
+    run = Twins(copy.deepcopy(first.twin), GradientNoise(level=0.001))
+    run.compressor.load_state_dict(state)
+    assert max(run.noises(likelihood, 3)[1:]) < 0.0015
 
 
 def test_a_hook_that_enlarges_a_gradient_does_not_hide_its_noise():

@@ -60,7 +60,7 @@ def test_a_probe_keeps_no_second_set_of_gradients(monkeypatch):
     held, add = [], Sketcher.add
     comet.attach(model)
     model(torch.randn(16, 512)).sum().backward()
-    aliases = [parameter.detach() for parameter in model.parameters()]  # so that the count has the weights
+    aliases = [x.detach() for p in model.parameters() for x in (p, p.grad)]  # so that the count has them
     start = live_bytes()
     assert start >= sum(alias.nbytes for alias in aliases)
     monkeypatch.setattr(Sketcher, "add", lambda *arguments: held.append(live_bytes()) or add(*arguments))

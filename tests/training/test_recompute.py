@@ -206,6 +206,25 @@ def test_a_block_that_cannot_be_compressed_is_not_released_into_too_little_room(
     assert max(held_by_step(model) for _ in range(6)) <= (0.25 + SLACK) * raw
 
 
+def test_the_warning_says_if_the_blocks_may_hold_less_without_checkpoints():
+    def notes(recomputes):
+        layers = [nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)) for _ in range(8)]
+        compressor = comet.ActivationCompressor(
+            nn.ModuleList(layers), budget=750_000, recompute=layers * recomputes, seed=0
+        )
+        for _ in range(6):
+            with compressor:
+                x = torch.randn(768, 128)
+                for layer in layers:
+                    x = x + layer(x)
+            x.square().mean().backward()
+        return " ".join(compressor.report().to_dict()["notes"])
+
+    with comet_warnings():
+        assert "save only 4.0 times their inputs" in notes(True)
+        assert "budget" not in notes(False)
+
+
 def test_a_longer_sequence_takes_more_blocks():
     model = Tower(8)
     gradient(model)
