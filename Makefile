@@ -40,7 +40,8 @@ gradient-sweep: $(DEV_READY) build
 COMPILE_TORCHES ?= 2.11 2.13 2.14
 compile-check: $(COMPILE_TORCHES:%=build/torch-%/ready) build
 	for version in $(COMPILE_TORCHES); do \
-		OMP_NUM_THREADS=1 build/torch-$$version/bin/python -m pytest -q -n 2 -m 'slow or not slow' \
+		OMP_NUM_THREADS=1 TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/torch-$$version/inductor \
+			build/torch-$$version/bin/python -m pytest -q -n 2 -m 'slow or not slow' \
 			-k 'compile or whole_model or cuda_graphs' tests/integrations tests/training || exit; \
 	done
 
