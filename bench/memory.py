@@ -17,14 +17,10 @@ class Heap(ctypes.Structure):
     _fields_ = (("fields", ctypes.c_size_t * 10),)
 
 
-def heap() -> list[int]:
-    return list(ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))().fields)
-
-
 def allocated(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
-    fields = heap()
+    fields = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))().fields
     return fields[MAPPED] + fields[IN_ARENAS]
 
 
@@ -50,15 +46,15 @@ def freed_at_once() -> Iterator[None]:
     for option, value in (M_MMAP_MAX, 65536), (M_TRIM_THRESHOLD, 2 * LARGE), (M_MMAP_THRESHOLD, LARGE):
         libc.mallopt(option, value)
     for size in 1024 * LARGE, 32 * LARGE, LARGE:
-        mapped = heap()[MAPPED]
-        while heap()[MAPPED] <= mapped:
-            fillers.append(libc.malloc(size))
+        fillers.append(ctypes.c_void_p(libc.malloc(size)))
+        while 0 < libc.malloc_usable_size(fillers[-1]) < size + 1024:  # a mapping is rounded up by a page
+            fillers.append(ctypes.c_void_p(libc.malloc(size)))
     libc.malloc_trim(0)
     try:
         yield
     finally:
         for filler in fillers:
-            libc.free(ctypes.c_void_p(filler))
+            libc.free(filler)
 
 
 def peak_of(step: Callable[[], object], device: torch.device) -> float:
