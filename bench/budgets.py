@@ -47,7 +47,9 @@ def draw(sweeps: Mapping[str, Sweep], setting: str, path: Path) -> None:
         for name, style in zip(REFERENCES, ("ks", "r^"), strict=True):
             axes.plot(*points[name], style, label=name)
         axes.set(xscale="log", xlabel="activations held (MiB)", ylabel="step time, over plain training's")
+        axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5))
         axes.xaxis.set_major_formatter("{x:.0f}")
+        axes.xaxis.set_minor_formatter("")
         axes.set_title(f"{title} {setting}", fontsize=10)
         axes.margins(0.1)
         axes.grid(color="0.92", which="both")
