@@ -4,35 +4,39 @@ With --large it only encodes and decodes one large bfloat16 tensor, as a settled
 """
 
 import argparse
+from dataclasses import replace
 
 import torch
-from kernel_rates import cuda_device, settled_recipe
+from kernel_rates import ROW, cuda_device, kinds_of, settled
+from torch import Tensor
 
 from comet.codec import selfcheck
 from comet.codec.engine import CpuEngine, CudaEngine
+from comet.codec.recipe import Recipe
 
 
-def round_trip(engine: CudaEngine, values: int, huffman: bool) -> None:
-    x = torch.randn(values, device=engine.device).bfloat16()
-    recipe, decoded = settled_recipe(x, huffman), torch.empty_like(x)
-    engine.decode(engine.encode(x, recipe), decoded)
-    CpuEngine().round_trip(expected := x.cpu().clone(), recipe, expected)
+def round_trip(engine: CudaEngine, x: Tensor, recipe: Recipe) -> None:
+    decoded, mapping = torch.empty_like(x), recipe.mapping
+    engine.decode(engine.encode(x, settled(engine, x, recipe)), decoded, mapping=mapping)
+    on_cpu = replace(recipe, bounds=None if recipe.bounds is None else recipe.bounds.cpu())
+    CpuEngine().round_trip(expected := x.cpu().clone(), on_cpu, expected, mapping)
     if not torch.equal(decoded.cpu(), expected):
-        raise SystemExit(f"{values} values did not come back as they do on the CPU")
+        raise SystemExit(f"{x.numel()} values did not come back as they do on the CPU")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", type=int, metavar="VALUES")
-    parser.add_argument("--values", type=int, default=10_000_000, help="of a tensor that fills the card")
+    parser.add_argument("--values", type=int, default=20_000_000, help="of a tensor that fills the card")
     args = parser.parse_args()
     engine = CudaEngine(cuda_device())
+    x = torch.randn(-(-(args.large or args.values) // ROW), ROW, device=engine.device).bfloat16()
     if args.large:
-        round_trip(engine, args.large, huffman=True)
+        round_trip(engine, *kinds_of(x)["normal"])
         return
     selfcheck.check(engine)
-    for huffman in (True, False):
-        round_trip(engine, args.values + 5, huffman)
+    for values, recipe in kinds_of(x).values():
+        round_trip(engine, values.flatten()[:-5], recipe)
     print("every kernel agreed with the CPU")
 
 

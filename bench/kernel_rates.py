@@ -8,8 +8,9 @@ import argparse
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ from comet import _native
 from comet.cli.options import list_of, parse_size
 from comet.codec import lines
 from comet.codec import statistics as scales
-from comet.codec.engine import CpuEngine, CudaEngine
-from comet.codec.recipe import Mode, Predictors, Recipe, Scale
+from comet.codec.engine import CudaEngine
+from comet.codec.mapping import Map, float_mapping
+from comet.codec.recipe import Mode, Predictors, Recipe
 
 ROW = 1024
 
@@ -32,42 +34,58 @@ def cuda_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def settled_recipe(x: Tensor, huffman: bool) -> Recipe:
-    """Of a layer's input in a settled step: dither with zeros kept, and a cached table."""
-    recipe = Recipe(Mode.DITHER_ZEROS, 0.3, Scale.MAGNITUDE, predictors=Predictors.NONE, huffman=huffman)
-    earlier = CpuEngine().encode(x.flatten()[: 1 << 18].cpu(), recipe)
+def settled(engine: CudaEngine, x: Tensor, recipe: Recipe) -> Recipe:
+    """With the table of an earlier stream, as in a settled step."""
+    earlier = engine.encode(x, recipe).cpu()
     return replace(recipe, cached_table=_native.CachedTable(earlier.data_ptr()))
 
 
-def work_on(x: Tensor, engine: CudaEngine) -> dict[str, Callable[[], object]]:
+def kinds_of(x: Tensor) -> dict[str, tuple[Tensor, Recipe]]:
+    """What training encodes, by bench/streams.py, each made from the normal values `x`."""
+    plain = Recipe(Mode.DITHER_ZEROS, 0.25, predictors=Predictors.NONE)
+    channels = 0.5 + torch.rand(ROW, device=x.device)
+    by_channel = replace(plain, mode=Mode.DITHER, bounds=channels, bound_axis=(1, ROW), channels=(1, ROW))
+    rows = x.view(-1, ROW).float()
+    # As for cross-entropy, whose log-probabilities are stored as probabilities.
+    logits = Recipe(Mode.STOCHASTIC_SIGN, 0.1, predictors=Predictors.NONE)
+    logits.mapping = float_mapping(Map.EXPONENTIAL, x.dtype, 0)
+    kinds = {
+        "normal": (x, plain),
+        "heavy tails": (x * torch.randn_like(x).exp(), plain),
+        "tight bound": (x, replace(plain, unit=0.07)),
+        "ReLU": (x.relu(), plain),
+        "bitpack": (x, replace(plain, huffman=False)),
+        "channels_last": ((rows + 4) * channels, replace(by_channel, predictors=Predictors.CHANNEL)),
+        "14×14 planes": (x, replace(by_channel, bound_axis=(196, min(ROW, x.numel() // 196)))),
+        "left": (rows.cumsum(1) / 4, replace(plain, predictors=Predictors.LEFT)),
+        "left and up": (rows.cumsum(1) / 4, replace(plain, predictors=Predictors.LEFT_UP, lag=64)),
+        "log-probabilities": ((2 * rows).log_softmax(1), logits),
+    }
+    return {name: (values.to(x.dtype), recipe) for name, (values, recipe) in kinds.items()}
+
+
+def work_on(x: Tensor, engine: CudaEngine) -> Iterator[tuple[str, Callable[[], object]]]:
     """`x` has the shape of a batch of images, and of attention's operands."""
     out, channels = torch.empty_like(x), torch.ones(x.shape[1], device=x.device)
+    yield "copy", lambda: out.copy_(x)
+
+    def there_and_back(values: Tensor, recipe: Recipe) -> None:
+        engine.decode(engine.enqueue(values, recipe), out, mapping=recipe.mapping)
+
+    kinds = kinds_of(x)
+    for name, (values, recipe) in kinds.items():
+        yield name, partial(there_and_back, values, settled(engine, values, recipe))
+    yield "first step", lambda: engine.enqueue(x, replace(kinds["normal"][1], predictors=Predictors.ALL))
+    yield "in flight", lambda: engine.round_trip(*kinds["normal"], out)
+    yield "scales", lambda: (scales.deviations(engine, x, [3]), scales.attention_units(engine, [x] * 3, -2, 0.1))
+
     spread = scales.Known.INVERSE, channels, 0.0
     table = lines.norm_lines(engine, x, False, spread, channels, None, None)
     assert table is not None
     layout = lines.gap_layout(x.shape, x.stride(), x.dtype, table.shape, (0.0, torch.inf))
     assert layout is not None
     gaps = lines.Gaps(layout, table, channels, 0.25)
-    huffman, bitpack = settled_recipe(x, True), settled_recipe(x, False)
-
-    def there_and_back(recipe: Recipe) -> None:
-        engine.decode(engine.enqueue(x, recipe), out)
-
-    return {
-        "copy": lambda: out.copy_(x),
-        "Huffman": lambda: there_and_back(huffman),
-        "bitpack": lambda: there_and_back(bitpack),
-        "first step": lambda: engine.enqueue(x, replace(huffman, cached_table=None)),
-        "in flight": lambda: engine.round_trip(x, huffman, out),
-        "scales": lambda: (
-            scales.deviations(engine, x, [3]),
-            scales.attention_units(engine, [x] * 3, -2, 0.1),
-        ),
-        "gate": lambda: (
-            lines.norm_lines(engine, x, False, spread, channels, None, None),
-            gaps.apply(engine, lines.GapMap.OPEN, x, x, out),
-        ),
-    }
+    yield "gate", lambda: gaps.apply(engine, lines.GapMap.OPEN, x, x, out)
 
 
 def microseconds_by_kernel(events: list[tuple[str, float]]) -> dict[str, float]:
@@ -92,9 +110,9 @@ def profiled(work: Callable[[], object], repeats: int) -> dict[str, float]:
     return microseconds_by_kernel([(event.name, event.device_time) for event in launches])
 
 
-def rows(case: str, values: int, times: dict[str, float]) -> list[str]:
-    cells = [f"{name} | {each:.1f} | {values / max(each, 0.1) / 1e3:.0f}" for name, each in times.items()]
-    return [f"| {case} | {cell} |" for cell in cells or ["not timed | |"]]
+def row(case: str, values: int, times: dict[str, float]) -> str:
+    cells = [f"{name} {each:.1f} ({values / max(each, 0.1) / 1e3:.0f})" for name, each in times.items()]
+    return f"| {case} | {', '.join(cells) or 'not timed'} |"
 
 
 def main() -> None:
@@ -108,13 +126,13 @@ def main() -> None:
     args = parser.parse_args()
     engine = CudaEngine(cuda_device())
     print("the emulator" if _native.EMULATED else torch.cuda.get_device_name())
-    print("\n| dtype | values | work | kernel | µs | G values/s |\n|---|---|---|---|---|---|")
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    print("\n| dtype | values | work | each kernel's µs (G values/s) |\n|---|---|---|---|")
+    for dtype in (torch.bfloat16, torch.float32):
         for size in args.sizes:
             x = torch.randn(max(size // (16 * ROW), 1), 16, ROW // 64, 64, device=engine.device).to(dtype)
-            for name, work in work_on(x, engine).items():
+            for name, work in work_on(x, engine):
                 case = f"{str(dtype).removeprefix('torch.')} | {x.numel():,} | {name}"
-                print(*rows(case, x.numel(), profiled(work, args.repeats)), sep="\n", flush=True)
+                print(row(case, x.numel(), profiled(work, args.repeats)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 // The kernels that find a norm's lines, and that open and close the gaps at its activation's thresholds.
-#include "chunk.cuh"
+#include "axis.cuh"
 #include "runtime.cuh"
 
 namespace comet::cuda {

@@ -14,18 +14,8 @@ namespace comet::cuda {
 constexpr int kThreads = 256;  // in a block of every kernel
 constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kGroup = 8;                     // adjacent values that a thread loads or stores at once
-constexpr int kSpan = kThreads * kGroup;      // values that a block covers with one group a thread
-constexpr int kShare = kChunk / kThreads;     // values of a chunk for each thread
 constexpr size_t kMaxSharedBytes = 48 << 10;  // what every card grants without being asked
-
-// Blocks on a multiprocessor. Four leave 64 registers a thread. Before sm_80, shared memory holds only one.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr int kResidentBlocks = 1;
-#else
-constexpr int kResidentBlocks = 4;
-#endif
-static_assert(kBlocks == kWarp && kBlocks * kLanes == kThreads && kSymbols == kThreads && kShare == 32);
+static_assert(kBlocks == kWarp && kBlock == kWarp * kGroup && kSymbols == kThreads);
 
 // The remainder changes nothing, and tells the compiler the range.
 COMET_DEVICE int thread_index() { return int(threadIdx.x % kThreads); }
@@ -85,8 +75,9 @@ struct PackedGroup {
 
   Array<Word, kWords> words;
 
+  template <class Piece = Widest<sizeof(words)>>
   COMET_DEVICE static PackedGroup load(const T* from) {
-    return {load_wide<kWords>(reinterpret_cast<const Word*>(from))};
+    return {load_wide<kWords, Word, Piece>(reinterpret_cast<const Word*>(from))};
   }
   COMET_DEVICE void store(T* to) const { store_wide(reinterpret_cast<Word*>(to), words); }
 
@@ -123,9 +114,30 @@ COMET_DEVICE uint64_t repeated(uint64_t bits, int size) {
   return bits;
 }
 
-// A compiler that saw a power of two would make two instructions of each multiply-add with it.
-COMET_DEVICE uint32_t opaque_power_of_two(int exponent) {
-  return __brev(__funnelshift_r(1u << 31, 0, exponent));
+// The compiler must keep the result in a register. It would otherwise take it apart, or compute it again at
+// every use, and the loops here are bound by their instructions.
+COMET_DEVICE uint32_t opaque(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+r"(value));
+#endif
+  return value;
+}
+
+// A place in shared memory as the card counts it, in bytes. Arithmetic on it compiles as it is written.
+using SharedAddress = uint32_t;
+
+COMET_DEVICE SharedAddress address_of(const void* pointer) {
+  return SharedAddress(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+COMET_DEVICE T* shared_at(SharedAddress address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+COMET_DEVICE T* opaque_shared(T* pointer) {
+  return shared_at<T>(opaque(address_of(pointer)));
 }
 
 // Removes the lowest set bit of a mask that has one, and returns its place.

@@ -1,23 +1,18 @@
-// The encoder's third kernel: a block for each chunk.
+// The encoder's third kernel.
 #include "encoder.cuh"
 
 namespace comet::cuda {
 namespace {
 
-// `placed` is the one part of the workspace that the kernel writes.
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    encode_kernel(const EncodeJob job, const Workspace* __restrict__ workspace, uint32_t* placed) {
-  ChunkEncoder<false>(job, *workspace, blockIdx.x, shared_storage<Storage>()).run();
-  if (job.receipt && thread_index() == 0) {
-    send_receipt(job, workspace->header, placed);
-  }
+__global__ void __launch_bounds__(kThreads, 2)
+    encode_kernel(const EncodeJob job, const Workspace* __restrict__ workspace, Placed* placed, int shared_bytes) {
+  encode_chunks<false>(job, *workspace, placed, shared_bytes);
 }
 
 }  // namespace
 
 void launch_encode(const EncodeJob& job, Workspace* workspace, Target target) {
-  launch<Storage>("launch the encode kernel", encode_kernel, job.header.chunks(), target, job,
-                  static_cast<const Workspace*>(workspace), &workspace->placed);
+  launch_encoder(encode_kernel, job, workspace, target);
 }
 
 }  // namespace comet::cuda

@@ -1,7 +1,7 @@
-// How a block quantizes, predicts, codes and places one chunk.
+// How a warp quantizes, predicts, codes and places one chunk.
 #pragma once
 
-#include "huffman.cuh"
+#include "chunk_writer.cuh"
 #include "predict.cuh"
 #include "quantize.cuh"
 #include "runtime.cuh"
@@ -9,190 +9,212 @@
 namespace comet::cuda {
 namespace {
 
-// Reading these from shared memory where they are needed leaves the registers to the residuals.
-struct Extent {
-  uint64_t values_at;  // in the input, or in the stages
-  uint64_t entry_at;   // in the stream's directory
-  int count;
-  int blocks;
-  int value_size;
-  int raw_bytes;
-
-  COMET_DEVICE static Extent of(const Header& header, uint64_t chunk) {
-    const int count = header.values_in(chunk), size = value_bytes(header.dtype);
-    return {uint64_t(blockIdx.x) * kChunk * size,
-            header.directory_at() + chunk * sizeof(ChunkEntry),
-            count,
-            divide_up(count, kBlock),
-            size,
-            round_up(count * size, 8)};
-  }
-};
-
 struct Storage {
-  Tile tile;
-  HuffmanEncoderStorage huffman;
-  BitpackStorage bitpack;
-  OutlierMap outliers;
-  ScanStorage scan;
-  ChunkView view;
-  Extent extent;
-  const void* grids;
-  uint64_t offset;  // of the chunk in the stream
+  CodeTables tables;
+  alignas(16) Header header;
 };
 
-// A block's values are the `blockIdx.x`th chunk of the job's. If `kMapped`, those are the stages.
 template <bool kMapped>
 class ChunkEncoder {
  public:
-  COMET_DEVICE ChunkEncoder(const EncodeJob& job, const Workspace& workspace, uint32_t chunk,
-                            Storage& storage)
+  COMET_DEVICE ChunkEncoder(const EncodeJob& job, const Workspace& workspace, Placed* placed, uint32_t chunk,
+                            const Arena& arena)
       : job_(job),
-        workspace_(workspace),
-        header_(workspace.header),
-        storage_(storage),
-        extent_(storage.extent) {
-    storage.view.prepare(header_, chunk);
-    if (thread_index() == 3 * kWarp) {
-      storage.extent = Extent::of(header_, chunk);
-      storage.grids = workspace.grids();
-    }
-    storage.outliers.clear();
-    if (header_.width) {
-      storage.huffman.prepare(workspace.codes);
-    }
-    __syncthreads();
-  }
+        header_(shared_storage<Storage>().header),
+        placed_(placed),
+        chunk_(chunk),
+        size_(value_bytes(job.header.dtype)),
+        arena_(arena),
+        source_(job, workspace, chunk, arena.axes->bounds),
+        writer_(header_, shared_storage<Storage>().tables, arena, source_.count()) {}
 
   COMET_DEVICE void run() {
-    bool constant = false;
-    visit([&](auto quantizer) {
-      quantize(quantizer, source(), storage_.tile, storage_.outliers);
-      constant = is_constant<typename decltype(quantizer)::Stored>(source());
-    });
-    if (constant) {
+    arena_.axes->set(header_, chunk_);
+    if (source_.is_constant()) {
+      const uint64_t bits = source_.bits_at(0);
       uint8_t* chunk = place(8, ChunkKind::kConstant);
-      if (chunk && thread_index() == 0) {
-        *reinterpret_cast<uint64_t*>(chunk) = load_bits(values(), 0, extent_.value_size);
-      }
+      if (chunk && lane_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bits;
     } else if (!write_residuals()) {
-      uint8_t* chunk = place(extent_.raw_bytes, ChunkKind::kRaw);
-      if (chunk) {
-        visit([&](auto quantizer) { write_decoded(quantizer, source(), chunk, 8); });
-      }
+      write_raw();
     }
+    if (stream_size_) close_stream();
   }
 
  private:
-  // No map gives narrow values, so no code is compiled for those.
-  template <class Visitor>
-  COMET_DEVICE void visit(Visitor visitor) const {
-    visit_quantizer(job_.header, [&](auto quantizer) {
-      if constexpr (!kMapped || sizeof(typename decltype(quantizer)::Stored) >= 4) visitor(quantizer);
-    });
+  COMET_DEVICE int raw_bytes() const { return round_up(source_.count() * size_, 8); }
+
+  COMET_DEVICE uint32_t* body_of(uint8_t* chunk, ChunkHeader head) const {
+    return reinterpret_cast<uint32_t*>(chunk + head.body_at(size_));
   }
 
-  COMET_DEVICE const void* values() const {
-    return static_cast<const uint8_t*>(job_.values) + extent_.values_at;
-  }
-  COMET_DEVICE Source source() const {
-    return {storage_.grids, job_.header.step_axis.count > 1, storage_.view, values(), extent_.count};
-  }
-
-  // Takes room at the stream's end, so that no block waits for another. Returns null to the whole block if
-  // that room lies past the buffer's end. Holds a barrier.
-  COMET_DEVICE uint8_t* place(int size, ChunkKind kind) const {
-    if (thread_index() == 0) {
-      static_assert(offsetof(Header, size) == 0);
-      const uint64_t offset =
-          atomicAdd(reinterpret_cast<unsigned long long*>(job_.stream), (unsigned long long)size);
-      *reinterpret_cast<ChunkEntry*>(job_.stream + extent_.entry_at) = ChunkEntry::of(offset, size, kind);
-      storage_.offset = offset;
+  // Takes room at the stream's end, so that no warp waits for another. Returns null if that room lies past
+  // the buffer's end.
+  COMET_DEVICE uint8_t* place(int size, ChunkKind kind) {
+    Placed before = {};
+    if (lane_index() == 0) before.bits = atomicAdd(&placed_->bits, Placed::one_chunk(size).bits);
+    before.bits = wide_from_lane(before.bits, 0);
+    const uint64_t offset = header_.size + before.bytes();
+    if (lane_index() == 0) {
+      auto* directory = reinterpret_cast<ChunkEntry*>(job_.stream + header_.size) - job_.header.chunks();
+      directory[chunk_] = ChunkEntry::of(offset, size, kind);
     }
-    __syncthreads();
-    return storage_.offset + size <= job_.capacity ? job_.stream + storage_.offset : nullptr;
+    if (before.chunks() + 1 == job_.header.chunks()) stream_size_ = offset + size;
+    return offset + size <= job_.capacity ? job_.stream + offset : nullptr;
   }
 
-  // Returns false, with nothing written, if the chunk would be no smaller than its values.
-  COMET_DEVICE bool write_residuals() const {
-    Tile& tile = storage_.tile;
-    predict(header_, job_.stream, storage_.view, tile);
-    if (extent_.count % kBlock) {
-      const int position = extent_.count + thread_index();
-      if (position < extent_.blocks * kBlock) tile[position] = uint32_t(header_.origin);
-      __syncthreads();
+  // The warp that placed the last chunk knows the stream's size. All else that a receipt holds was written by
+  // earlier kernels, so no other warp needs a fence.
+  COMET_DEVICE void close_stream() const {
+    static_assert(offsetof(Header, size) == 0 && sizeof(Receipt) / 8 <= kWarp);
+    constexpr int kHeaderWords = sizeof(Header) / 8;
+    if (lane_index() == 0) *reinterpret_cast<uint64_t*>(job_.stream) = stream_size_;
+    if (!job_.receipt) return;
+    const auto* fields = reinterpret_cast<const uint64_t*>(&header_);
+    const auto* lengths = reinterpret_cast<const uint64_t*>(job_.stream + header_.lengths_at());
+    volatile uint64_t* to = reinterpret_cast<uint64_t*>(job_.receipt);
+    const int word = lane_index();
+    if (word > 0 && word < (header_.width ? int(sizeof(Receipt) / 8) : kHeaderWords)) {
+      to[word] = word < kHeaderWords ? fields[word] : lengths[word - kHeaderWords];
     }
-
-    bool packs = true, written = false;
-    if (header_.width) {
-      const HuffmanEncoder huffman(header_.window(), header_.patience, tile, extent_.blocks,
-                                   storage_.huffman);
-      packs = !huffman.suits();
-      written = !packs && write_coded(huffman);
-    }
-    if (packs) {
-      written = write_coded(BitpackEncoder(tile, extent_.blocks, storage_.bitpack));
-    }
-    return written;
+    __syncwarp();
+    __threadfence_system();
+    if (word == 0) to[0] = stream_size_;
   }
 
-  template <class Coder>
-  COMET_DEVICE bool write_coded(const Coder& coder) const {
-    ChunkHeader head = coder.header();
-    head.outliers = uint16_t(storage_.outliers.count);
-    const int body_at = head.body_at(extent_.value_size), size = (body_at + coder.body_bytes() + 7) & ~7;
-    if (size >= extent_.raw_bytes) return false;
-    coder.stage();
-    uint8_t* chunk = place(size, Coder::kKind);
-    if (!chunk) return true;
-    if (thread_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bit_cast<uint64_t>(head);
-    coder.write(reinterpret_cast<uint32_t*>(chunk + body_at), (size - body_at) / 4);
-    if (storage_.outliers.count > 0) {
-      write_outliers();
+  // Returns the outliers of this lane's values.
+  COMET_DEVICE int code_tiles() {
+    Prediction prediction(header_, job_.stream, arena_);
+    int outliers = 0;
+    source_.fetch(0);
+#pragma unroll 1
+    for (int first = 0; first < source_.count(); first += kTile) {
+      Tile tile;
+      const uint32_t refused = source_.quantize(tile, first);
+      source_.fetch(first + kTile);
+      if (refused) {
+        outliers += __popc(refused);
+        writer_.mark(refused, first);
+        replace(tile, refused, 0);
+      }
+      prediction.subtract(tile, first);
+      if (source_.count() - first < kTile) replace(tile, past_end(first), uint32_t(header_.origin));
+      writer_.add(tile, first);
     }
+    return outliers;
+  }
+
+  // `chosen` has a byte for each block.
+  COMET_DEVICE static void replace(Tile& tile, uint32_t chosen, uint32_t code) {
+#pragma unroll
+    for (int k = 0; k < kTileBlocks * kGroup; ++k) {
+      if (chosen >> k & 1) tile.at[k / kGroup].at[k % kGroup] = code;
+    }
+  }
+
+  COMET_DEVICE uint32_t past_end(int first) const {
+    uint32_t chosen = 0;
+#pragma unroll
+    for (int block = 0; block < kTileBlocks; ++block) {
+      const int present = clamp(source_.count() - group_start(first, block), 0, kGroup);
+      chosen |= (0xffu << present & 0xffu) << block * kGroup;
+    }
+    return chosen;
+  }
+
+  // Returns false, with nothing written, if the chunk would be no smaller than its values. Nearly every chunk
+  // takes one pass. One that does not suit the Huffman table takes another, and so does one that overflows.
+  COMET_DEVICE bool write_residuals() {
+    bool is_huffman = header_.width > 0;
+    uint8_t* chunk = nullptr;
+    ChunkHeader head = {};
+    int size;
+#pragma unroll 1
+    for (;;) {
+      writer_.start(is_huffman, chunk ? body_of(chunk, head) : nullptr);
+      const int outliers = int(warp_sum(code_tiles()));
+      if (outliers * (size_ + 2) >= raw_bytes()) return false;
+      if (!writer_.finish()) {
+        is_huffman = false;
+        head = {};
+        continue;
+      }
+      head = writer_.header();
+      head.outliers = uint16_t(outliers);
+      size = round_up(head.body_at(size_) + 4 * writer_.body_words(), 8);
+      if (size >= raw_bytes()) return false;
+      if (!chunk) chunk = place(size, writer_.kind());
+      if (!chunk) return true;
+      if (!writer_.has_overflowed()) break;
+    }
+    if (lane_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bit_cast<uint64_t>(head);
+    writer_.write(body_of(chunk, head), (size - head.body_at(size_)) / 4);
+    if (head.outliers) write_outliers(chunk, head);
     return true;
   }
 
-  // Every uint8 has a code, so values here have an even size, and positions are aligned. Holds a barrier.
-  COMET_DEVICE void write_outliers() const {
-    uint8_t* chunk = job_.stream + storage_.offset;
-    const ChunkHeader head = {uint16_t(storage_.outliers.count), 0, 0, 0, 0};
-    const uint32_t marked = storage_.outliers.words[thread_index()];
-    int index = int(block_sums(__popc(marked), storage_.scan).before);
-    uint16_t* positions = reinterpret_cast<uint16_t*>(chunk + head.positions_at(extent_.value_size));
+  // A lane lists the positions in its block, and then the lanes share the values. Every uint8 has a code, so
+  // values here have an even size, and positions are aligned.
+  COMET_DEVICE void write_outliers(uint8_t* chunk, ChunkHeader head) const {
+    constexpr int kWords = kBlock / 32;
+    const uint32_t* marks = writer_.own_outliers();
+    uint16_t* positions = reinterpret_cast<uint16_t*>(chunk + head.positions_at(size_));
+    uint32_t own = 0;
+#pragma unroll
+    for (uint32_t word : load_wide<kWords>(marks).at) own += __popc(word);
+    uint16_t* next = positions + inclusive_sum(own) - own;
 #pragma unroll 1
-    for (uint32_t rest = marked; rest; ++index) {
-      const int position = thread_index() * kShare + take_lowest(rest);
-      store_bits(chunk + sizeof head, index, extent_.value_size,
-                 load_bits(values(), position, extent_.value_size));
-      positions[index] = uint16_t(position);
+    for (int word = 0; word < kWords; ++word) {
+#pragma unroll 1
+      for (uint32_t rest = marks[word]; rest;) {
+        *next++ = uint16_t(lane_index() * kBlock + word * 32 + take_lowest(rest));
+      }
     }
-    if (thread_index() == 0 && !is_aligned(positions + head.outliers, 4)) positions[head.outliers] = 0;
+    if (lane_index() == 0 && !is_aligned(positions + head.outliers, 4)) positions[head.outliers] = 0;
+    __syncwarp();
+#pragma unroll 1
+    for (int index = lane_index(); index < head.outliers; index += kWarp) {
+      store_bits(chunk + sizeof head, index, size_, source_.bits_at(positions[index]));
+    }
+  }
+
+  COMET_DEVICE void write_raw() {
+    uint8_t* chunk = place(raw_bytes(), ChunkKind::kRaw);
+    if (!chunk) return;
+#pragma unroll 1
+    for (int position = lane_index(); position * size_ < raw_bytes(); position += kWarp) {
+      store_bits(chunk, position, size_, position < source_.count() ? source_.decoded_bits(position) : 0);
+    }
   }
 
   const EncodeJob& job_;
-  const Workspace& workspace_;
-  const Header& header_;
-  Storage& storage_;
-  const Extent& extent_;
+  const Header& header_;  // whose size is that of the stream without its chunks
+  Placed* placed_;
+  const uint32_t chunk_;
+  const int size_;  // of a value
+  const Arena& arena_;
+  Source<kMapped> source_;
+  ChunkWriter writer_;
+  uint64_t stream_size_ = 0;  // once this warp has placed the last chunk
 };
 
-// The thread that placed a block's chunks calls this. The last of them knows the stream's size.
-COMET_DEVICE void send_receipt(const EncodeJob& job, const Header& header, uint32_t* placed) {
-  __threadfence();
-  if (atomicAdd(placed, 1u) + 1 < gridDim.x) return;
-  __threadfence();
-  constexpr int kHeaderWords = sizeof(Header) / 8;
-  const auto* fields = reinterpret_cast<const uint64_t*>(&header);
-  const auto* lengths = reinterpret_cast<const uint64_t*>(job.stream + header.lengths_at());
-  volatile uint64_t* to = reinterpret_cast<uint64_t*>(job.receipt);
+// `placed` is the one part of the workspace that the kernel writes.
+template <bool kMapped>
+COMET_DEVICE void encode_chunks(const EncodeJob& job, const Workspace& workspace, Placed* placed,
+                                int shared_bytes) {
+  if (workspace.header.width) shared_storage<Storage>().tables.set(workspace.header, workspace.codes);
+  copy_header(workspace.header, shared_storage<Storage>().header);
+  const Arena arena = Arena::of<Storage>(workspace.header, shared_bytes, ChunkWriter::kLeastWords);
 #pragma unroll 1
-  for (int word = 1; word < (header.width ? int(sizeof(Receipt) / 8) : kHeaderWords); ++word) {
-    to[word] = word < kHeaderWords ? fields[word] : lengths[word - kHeaderWords];
+  for (uint32_t chunk = arena.first_task(); chunk < job.header.chunks(); chunk += arena.all_workers()) {
+    ChunkEncoder<kMapped>(job, workspace, placed, chunk, arena).run();
   }
-  const uint64_t size = atomicAdd(reinterpret_cast<unsigned long long*>(job.stream), 0ull);
-  __threadfence_system();
-  to[0] = size;
+}
+
+template <class Kernel>
+void launch_encoder(Kernel kernel, const EncodeJob& job, Workspace* workspace, Target target) {
+  const Residency card(target);
+  launch_with_arenas("launch the encode kernel", kernel, lesser(job.header.chunks(), card.blocks), card, target,
+                     job, static_cast<const Workspace*>(workspace), &workspace->placed);
 }
 
 }  // namespace

@@ -27,26 +27,14 @@ class DeviceGuard {
 };
 
 uint64_t grids_end(const Header& header) {
-  return sizeof(Workspace) + header.step_axis.count * 4 * step_bytes(header.dtype);
-}
-
-// A round trip has no stream, so the header and the steps that the survey writes follow the grids.
-uint64_t stages_at(const Header& header) {
-  return grids_end(header) + round_up<uint64_t>(header.centres_at(), 16);
-}
-
-void* stages_in(void* workspace, const Header& header) {
-  return static_cast<uint8_t*>(workspace) + stages_at(header);
+  return sizeof(Workspace) + 3 * Grids<float>::stride_for(header) * step_bytes(header.dtype);
 }
 
 }  // namespace
 
+// A round trip has no stream, so the header and the steps that the survey writes follow the grids.
 uint64_t workspace_bytes(const EncodeJob& job) {
-  return stages_at(job.header) + (job.mapping.maps() ? workspace_bytes(job.mapping, job.header.count) : 0);
-}
-
-uint64_t workspace_bytes(const Mapping& mapping, uint64_t count) {
-  return stages_bytes(count, mapping.maps() ? mapping.coded() : mapping.dtype);
+  return grids_end(job.header) + round_up<uint64_t>(job.header.centres_at(), 16);
 }
 
 void encode(const EncodeJob& job, void* workspace, Target target) {
@@ -54,11 +42,7 @@ void encode(const EncodeJob& job, void* workspace, Target target) {
   launch_survey(job, static_cast<Workspace*>(workspace), target);
   if (!job.planned) launch_plan(job, static_cast<Workspace*>(workspace), target);
   if (job.header.count == 0) return;
-  if (job.mapping.maps()) {
-    launch_encode_mapped(job, static_cast<Workspace*>(workspace), stages_in(workspace, job.header), target);
-  } else {
-    launch_encode(job, static_cast<Workspace*>(workspace), target);
-  }
+  (job.mapping.maps() ? launch_encode_mapped : launch_encode)(job, static_cast<Workspace*>(workspace), target);
 }
 
 void round_trip(const EncodeJob& job, void* workspace, const Output& output, Target target) {
@@ -67,8 +51,8 @@ void round_trip(const EncodeJob& job, void* workspace, const Output& output, Tar
   EncodeJob bare = without_coding(job);
   bare.stream = static_cast<uint8_t*>(workspace) + grids_end(job.header);
   launch_survey(bare, static_cast<Workspace*>(workspace), target);
-  launch_round_trip(bare, static_cast<Workspace*>(workspace), stages_in(workspace, job.header), output,
-                    target);
+  launch_round_trip(bare, static_cast<Workspace*>(workspace), output, target);
+  if (output.mapping.row) launch_renormalise(output, job.header.count, target);
 }
 
 // Watching the receipt needs no event. Asking the stream meanwhile notices a kernel that has failed.
@@ -85,14 +69,11 @@ void wait_for(const Receipt* receipt, Target target) {
   }
 }
 
-void decode(const DecodeJob& job, void* workspace, Target target) {
+void decode(const DecodeJob& job, Target target) {
   if (job.count == 0) return;
   const DeviceGuard guard(target.device);
-  if (job.output.mapping.maps() || job.output.mapping.row) {
-    launch_decode_mapped(job, workspace, target);
-  } else {
-    launch_decode(job, target);
-  }
+  (job.output.mapping.maps() ? launch_decode_mapped : launch_decode)(job, target);
+  if (job.output.mapping.row) launch_renormalise(job.output, job.count, target);
 }
 
 template <class Job>

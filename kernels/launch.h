@@ -19,9 +19,6 @@ struct Target {
 // Of the scratch that encode() and round_trip() need; a multiple of 16.
 uint64_t workspace_bytes(const EncodeJob& job);
 
-// Of the scratch that decode() needs with a mapping. It needs none without.
-uint64_t workspace_bytes(const Mapping& mapping, uint64_t count);
-
 // `workspace` is 16-byte aligned. The stream's size is its header's first field once the kernels have run.
 void encode(const EncodeJob& job, void* workspace, Target target);
 
@@ -32,7 +29,7 @@ void round_trip(const EncodeJob& job, void* workspace, const Output& output, Tar
 // Returns once the receipt has arrived. Its size was 0 when its job was enqueued on the target.
 void wait_for(const Receipt* receipt, Target target);
 
-void decode(const DecodeJob& job, void* workspace, Target target);
+void decode(const DecodeJob& job, Target target);
 
 // A DeviationJob, an AttentionJob, a ConfidenceJob, a LinesJob or a GapJob.
 template <class Job>

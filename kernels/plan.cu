@@ -1,13 +1,14 @@
 // The encoder's second kernel, a single block. From the survey's sample it chooses the predictor and the
 // window, builds the Huffman code, and writes the header. A planned job does without it.
 
+#include "axis.cuh"
 #include "runtime.cuh"
 #include "symbols.cuh"
 
 namespace comet::cuda {
 namespace {
 
-constexpr int kCounted = 8;          // of a run: enough to tell predictors apart, and where residuals lie
+constexpr int kCounted = kThreads / kBlocks;  // groups of a block: enough to tell predictors apart
 constexpr float kBitUnits = 64;      // bits are summed as integers, so that their order does not matter
 constexpr uint32_t kSeenWeight = 4;  // of a symbol in the sample, against 1 for each symbol that may yet come
 static_assert(kResidualBins == kThreads);
@@ -24,24 +25,23 @@ struct Storage {
   CanonicalStorage canonical;
 };
 
-// The first kCount residuals of this thread's run of the sample. Threads past its end repeat its last block.
-template <int kCount>
-COMET_DEVICE Array<uint32_t, kCount> sampled_residuals(const EncodeJob& job, const Workspace& workspace,
-                                                       Predictor predictor) {
+// The residuals of a group of the sample.
+COMET_DEVICE Group<uint32_t> sampled_residuals(const EncodeJob& job, const Workspace& workspace,
+                                               Predictor predictor, int block, int group) {
   const Sample sample(job);
-  const int block = lesser(own_block(), sample.blocks - 1), first = block * kBlock + own_lane() * kShare;
-  const int left = first - (own_lane() > 0);  // a block's first code is taken to equal the one before
-  auto run = load_wide<kCount>(&workspace.sample[0][first]);
+  const int first = block * kBlock + group * kGroup;
+  const int left = first - (group > 0);  // a block's first code is taken to equal the one before
+  auto run = load_wide<kGroup>(&workspace.sample[0][first]);
   uint32_t before = workspace.sample[0][left];
   if (uses_up(predictor)) {
-    const auto above = load_wide<kCount>(&workspace.sample[1][first]);
+    const auto above = load_wide<kGroup>(&workspace.sample[1][first]);
     before -= workspace.sample[1][left];
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) run.at[k] -= above.at[k];
+    for (int k = 0; k < kGroup; ++k) run.at[k] -= above.at[k];
   }
   if (uses_left(predictor)) {
 #pragma unroll
-    for (int k = kCount - 1; k > 0; --k) run.at[k] -= run.at[k - 1];
+    for (int k = kGroup - 1; k > 0; --k) run.at[k] -= run.at[k - 1];
     run.at[0] -= before;
   }
   if (predictor == Predictor::kChannel) {
@@ -49,7 +49,7 @@ COMET_DEVICE Array<uint32_t, kCount> sampled_residuals(const EncodeJob& job, con
     const uint64_t start = sample.start(block) + first % kBlock;
     const AxisView view = AxisView::of(job.header.centre_axis, start / kChunk);
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) run.at[k] -= uint32_t(centres[view.entry(int(start % kChunk) + k)]);
+    for (int k = 0; k < kGroup; ++k) run.at[k] -= uint32_t(centres[view.entry(int(start % kChunk) + k)]);
   }
   return run;
 }
@@ -62,7 +62,7 @@ COMET_DEVICE void add_up(uint32_t number, uint32_t& total) {
 
 // In bits a value, once the predictor has been tried.
 COMET_DEVICE float entropy(const EncodeJob& job, const Storage& storage, int predictor) {
-  return float(storage.bits[predictor]) / (kBitUnits * float(Sample(job).blocks * kLanes * kCounted));
+  return float(storage.bits[predictor]) / (kBitUnits * float(Sample(job).blocks * kCounted * kGroup));
 }
 
 COMET_DEVICE Predictor choose_predictor(const EncodeJob& job, const Workspace& workspace, Storage& storage) {
@@ -74,13 +74,14 @@ COMET_DEVICE Predictor choose_predictor(const EncodeJob& job, const Workspace& w
     for (uint32_t rest = job.predictors; rest;) {
       const int p = take_lowest(rest);
       uint32_t* histogram = storage.histograms[p];
-      if (own_block() < blocks) {
-        const auto residuals = sampled_residuals<kCounted>(job, workspace, Predictor(p));
+      if (const int block = thread_index() / kCounted; block < blocks) {
+        const int group = thread_index() % kCounted * (kWarp / kCounted);
+        const auto residuals = sampled_residuals(job, workspace, Predictor(p), block, group);
 #pragma unroll
         for (uint32_t residual : residuals.at) atomicAdd(&histogram[residual_bin(int32_t(residual))], 1u);
       }
       __syncthreads();
-      const float bits = bin_bits(thread_index(), histogram[thread_index()], blocks * kLanes * kCounted);
+      const float bits = bin_bits(thread_index(), histogram[thread_index()], blocks * kCounted * kGroup);
       add_up(uint32_t(kBitUnits * bits), storage.bits[p]);
       __syncthreads();
       const float cost = entropy(job, storage, p) + predictor_cost(Predictor(p), job.header);
@@ -91,18 +92,32 @@ COMET_DEVICE Predictor choose_predictor(const EncodeJob& job, const Workspace& w
   return best;
 }
 
+// A warp takes every eighth block of the sample.
+using Share = Array<Group<uint32_t>, kBlocks / kWarps>;
+
 // Counts the sample's symbols in one window. Ends with a barrier.
-COMET_DEVICE Trial try_window(const Share& run, int blocks, Window window, int patience, Storage& storage) {
+COMET_DEVICE Trial try_window(const Share& share, int blocks, Window window, int patience, Storage& storage) {
   const int slot = bit_width(window.width) - 1;
-  const Fit fit = fit_window(run, Extremes(run), window, patience);
+  const ShiftChoice choice = ShiftChoice::of(window, patience);
   uint32_t* counts = storage.symbols[slot];
   uint32_t uncoded = 0;
-  if (own_block() < blocks) {
+#pragma unroll
+  for (int k = 0; k < kBlocks / kWarps; ++k) {
+    if (k * kWarps + warp_index() >= blocks) break;
+    Group<uint32_t> group = share.at[k];
+#pragma unroll
+    for (uint32_t& residual : group.at) residual -= window.origin;
+    const int shift = choice.best(Extremes::of(group));
+#pragma unroll
+    for (uint32_t& residual : group.at) {
+      const uint32_t field = uint32_t(int32_t(residual) >> shift) + window.bias;
+      uncoded += shift + (field >> window.width ? 8 * sizeof(Escape) : 0);
+      residual = field & low_mask(window.width);
+    }
     visit_field_width(window.width, [&](auto width) {
-      for_each_symbol<decltype(width)::value>(run, window.low(fit.shift), fit.shift,
-                                              [&](int, uint32_t symbol) { atomicAdd(&counts[symbol], 1u); });
+#pragma unroll
+      for (uint32_t* count : entries_of<decltype(width)::value>(group, 0, counts).at) atomicAdd(count, 1u);
     });
-    uncoded = kShare * fit.shift + 8 * sizeof(Escape) * __popc(fit.escaped);
   }
   add_up(uncoded, storage.uncoded[slot]);
   __syncthreads();
@@ -121,11 +136,17 @@ COMET_DEVICE uint32_t choose_window(const EncodeJob& job, Predictor predictor, c
   if (thread_index() == 0) storage.below[kResidualBins] = sums.total;
   __syncthreads();
   const Spread spread(storage.below);
-  const Share run = sampled_residuals<kShare>(job, workspace, predictor);
+  const int blocks = Sample(job).blocks;
+  Share share;
+#pragma unroll
+  for (int k = 0; k < kBlocks / kWarps; ++k) {
+    const int block = lesser(k * kWarps + warp_index(), blocks - 1);
+    share.at[k] = sampled_residuals(job, workspace, predictor, block, lane_index());
+  }
   Trial best = {0, infinity<float>(), 0};
 #pragma unroll 1
   for (int width = narrowest_width(entropy(job, storage, int(predictor))); width > 0;) {
-    const Trial trial = try_window(run, Sample(job).blocks, spread.window(width), spread.patience(), storage);
+    const Trial trial = try_window(share, blocks, spread.window(width), spread.patience(), storage);
     if (trial.cost() < best.cost()) best = trial;
     width = trial.is_last() ? 0 : 2 * width;
   }

@@ -1,135 +1,123 @@
-// Codes to residuals and back, in place. The tile must be settled on entry, and is settled on return.
+// Codes to residuals and back, for the tiles of one chunk in order.
 #pragma once
 
-#include "chunk.cuh"
-#include "collective.cuh"
+#include "tile.cuh"
 
 namespace comet::cuda {
 
-// Adds kSign times centre(k) to the kth code of one of this thread's groups.
-template <int kSign, class Centre>
-COMET_DEVICE void add_to_group(uint32_t* group, Centre centre) {
-  Group<uint32_t> codes = load_wide<kGroup>(group);
-#pragma unroll
-  for (int k = 0; k < kGroup; ++k) codes.at[k] += uint32_t(kSign * centre(k));
-  store_wide(group, codes);
-}
-
-template <int kSign>
-COMET_DEVICE void add_centres(Tile& tile, const uint8_t* stream, const ChunkView& chunk) {
-  const auto* centres = reinterpret_cast<const int16_t*>(stream + chunk.centres_at);
-  const AxisView view = chunk.centres;
-  if (view.grouping() == Grouping::kShared) {
-#pragma unroll
-    for (int index = 0; index < kChunk / kSpan; ++index) {
-      const int centre = *view.in(centres, Tile::group_start(index));
-      add_to_group<kSign>(tile.group(index), [&](int) { return centre; });
-    }
-  } else if (view.grouping() == Grouping::kAdjacent) {
-#pragma unroll
-    for (int index = 0; index < kChunk / kSpan; ++index) {
-      // The section is aligned to 8 bytes only.
-      const auto* words = reinterpret_cast<const uint32_t*>(view.in(centres, Tile::group_start(index)));
-      const PackedGroup<int16_t> row = {load_wide<kGroup / 2, uint32_t, uint2>(words)};
-      add_to_group<kSign>(tile.group(index), [&](int k) { return row.get(k); });
-    }
-  } else {
+class Prediction {
+ public:
+  COMET_DEVICE Prediction(const Header& header, const uint8_t* stream, const Arena& arena)
+      : predictor_(header.predictor),
+        centres_{reinterpret_cast<const int16_t*>(stream + header.centres_at())},
+        channels_(arena.axes->channels),
+        history_(arena.history),
+        lag_(int(header.lag)),
+        ring_(history_words(header)) {
 #pragma unroll 1
-    for (int index = 0; index < kChunk / kSpan; ++index) {
-      add_to_group<kSign>(tile.group(index),
-                          [&](int k) { return centres[view.entry(Tile::group_start(index) + k)]; });
+    for (int word = lane_index(); word < ring_; word += kWarp) history_[word] = 0;
+    __syncwarp();
+  }
+
+  COMET_DEVICE void subtract(Tile& tile, int first) {
+    if (predictor_ == Predictor::kNone) return;
+    if (predictor_ == Predictor::kChannel) return add_centres<-1>(tile, first);
+#pragma unroll
+    for (auto& group : tile.at) {
+      if (uses_left(predictor_)) subtract_left(group);
+      if (uses_up(predictor_)) subtract_up(group);
     }
   }
-  __syncthreads();
-}
 
-COMET_DEVICE void subtract_left(Tile& tile) {
-  Share run = load_wide<kShare>(tile.run());
-  const uint32_t before = thread_index() > 0 ? tile[thread_index() * kShare - 1] : 0;
-  __syncthreads();
+  COMET_DEVICE void add(Tile& tile, int first) {
+    if (predictor_ == Predictor::kNone) return;
+    if (predictor_ == Predictor::kChannel) return add_centres<1>(tile, first);
+    if (uses_up(predictor_)) {
 #pragma unroll
-  for (int k = kShare - 1; k > 0; --k) run.at[k] -= run.at[k - 1];
-  run.at[0] -= before;
-  store_wide(tile.run(), run);
-  __syncthreads();
-}
-
-COMET_DEVICE void add_left(Tile& tile, ScanStorage& scan) {
-  Share run = load_wide<kShare>(tile.run());
-  uint32_t sum = 0;
+      for (auto& group : tile.at) add_up(group);
+    }
+    if (uses_left(predictor_)) {
 #pragma unroll
-  for (uint32_t residual : run.at) sum += residual;
-  run.at[0] += block_sums(sum, scan).before;
-#pragma unroll
-  for (int k = 1; k < kShare; ++k) run.at[k] += run.at[k - 1];
-  store_wide(tile.run(), run);
-  __syncthreads();
-}
-
-// A thread takes the same place in every block, so that all its addresses differ by constants.
-COMET_DEVICE void subtract_up(Tile& tile, int lag) {
-  const int own = Tile::slot(thread_index()), above = Tile::slot(thread_index() - lag);
-  Share residuals;
-#pragma unroll
-  for (int k = 0; k < kBlocks; ++k) {
-    const bool inside = k * kBlock >= kMaxLag || k * kBlock + thread_index() >= lag;
-    residuals.at[k] = tile.words[own + k * Tile::kBlockWords];
-    if (inside) residuals.at[k] -= tile.words[above + k * Tile::kBlockWords];
+      for (auto& group : tile.at) add_left(group);
+    }
   }
-  __syncthreads();
-#pragma unroll
-  for (int k = 0; k < kBlocks; ++k) tile.words[own + k * Tile::kBlockWords] = residuals.at[k];
-  __syncthreads();
-}
 
-// A thread sums a column. It loads several rows before it stores any, so that their latencies overlap.
-COMET_DEVICE void add_up(Tile& tile, int lag) {
-  constexpr int kRows = 4;
-#pragma unroll 1
-  for (int column = thread_index(); column < lag; column += kThreads) {
+ private:
+  template <int kSign>
+  COMET_DEVICE void add_centres(Tile& tile, int first) const {
+#pragma unroll
+    for (int block = 0; block < kTileBlocks; ++block) {
+      const Group<int32_t> centres = channels_.gather(centres_, group_start(first, block));
+#pragma unroll
+      for (int k = 0; k < kGroup; ++k) tile.at[block].at[k] += uint32_t(kSign * centres.at[k]);
+    }
+  }
+
+  // The first lane keeps the last code of the block before.
+  COMET_DEVICE void subtract_left(Group<uint32_t>& group) {
+    const uint32_t neighbour = from_lane(group.at[kGroup - 1], (lane_index() + kWarp - 1) % kWarp);
+#pragma unroll
+    for (int k = kGroup - 1; k > 0; --k) group.at[k] -= group.at[k - 1];
+    group.at[0] -= lane_index() ? neighbour : left_;
+    left_ = neighbour;
+  }
+
+  COMET_DEVICE void add_left(Group<uint32_t>& group) {
     uint32_t sum = 0;
-    int position = column;
-#pragma unroll 1
-    for (; position + (kRows - 1) * lag < kChunk; position += kRows * lag) {
-      Array<uint32_t, kRows> rows;
 #pragma unroll
-      for (int k = 0; k < kRows; ++k) rows.at[k] = tile[position + k * lag];
+    for (uint32_t residual : group.at) sum += residual;
+    const uint32_t last = inclusive_sum(sum) + left_;
+    group.at[0] += last - sum;
 #pragma unroll
-      for (int k = 0; k < kRows; ++k) tile[position + k * lag] = sum += rows.at[k];
-    }
+    for (int k = 1; k < kGroup; ++k) group.at[k] += group.at[k - 1];
+    left_ = from_lane(last, kWarp - 1);
+  }
+
+  // The code that lies a row before a place in the current block.
+  COMET_DEVICE uint32_t above(int place) const {
+    const int word = block_at_ + place - lag_;
+    return history_[word < 0 ? word + ring_ : word];
+  }
+
+  COMET_DEVICE uint32_t* own_group() const { return history_ + block_at_ + lane_index() * kGroup; }
+
+  COMET_DEVICE void next_block() {
+    block_at_ = block_at_ + kBlock < ring_ ? block_at_ + kBlock : 0;
+    __syncwarp();
+  }
+
+  COMET_DEVICE void subtract_up(Group<uint32_t>& group) {
+    store_wide(own_group(), group);
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) group.at[k] -= above(lane_index() * kGroup + k);
+    next_block();
+  }
+
+  // A lane sums down a column.
+  COMET_DEVICE void add_up(Group<uint32_t>& group) {
+    store_wide(own_group(), group);
+    __syncwarp();
 #pragma unroll 1
-    for (; position < kChunk; position += lag) {
-      tile[position] = sum += tile[position];
+    for (int column = lane_index(); column < lesser(lag_, kBlock); column += kWarp) {
+      uint32_t sum = above(column);
+#pragma unroll 1
+      for (int place = column; place < kBlock; place += lag_) {
+        history_[block_at_ + place] = sum += history_[block_at_ + place];
+      }
     }
+    __syncwarp();
+    group = load_wide<kGroup>(own_group());
+    next_block();
   }
-  __syncthreads();
-}
 
-COMET_DEVICE void predict(const Header& header, const uint8_t* stream, const ChunkView& view, Tile& tile) {
-  const Predictor predictor = header.predictor;
-  if (predictor == Predictor::kChannel) {
-    add_centres<-1>(tile, stream, view);
-  }
-  if (uses_left(predictor)) {
-    subtract_left(tile);
-  }
-  if (uses_up(predictor)) {
-    subtract_up(tile, int(header.lag));
-  }
-}
-
-COMET_DEVICE void unpredict(const Header& header, const uint8_t* stream, const ChunkView& view, Tile& tile,
-                            ScanStorage& scan) {
-  const Predictor predictor = header.predictor;
-  if (uses_up(predictor)) {
-    add_up(tile, int(header.lag));
-  }
-  if (uses_left(predictor)) {
-    add_left(tile, scan);
-  }
-  if (predictor == Predictor::kChannel) {
-    add_centres<1>(tile, stream, view);
-  }
-}
+  Predictor predictor_;
+  StreamTable<int16_t, int32_t> centres_;
+  const AxisView& channels_;
+  uint32_t* history_;
+  int lag_, ring_;
+  int block_at_ = 0;  // in the ring
+  uint32_t left_ = 0;
+};
 
 }  // namespace comet::cuda

@@ -32,8 +32,8 @@ COMET_DEVICE int code_length(uint32_t weight, LengthStorage& storage) {
   __syncthreads();
   int rank = 0;
 #pragma unroll 1
-  for (int first = 0; first < kSymbols; first += kShare) {
-    const auto others = load_wide<kShare>(&storage.keys[first]);
+  for (int first = 0; first < kSymbols; first += kWarp) {
+    const auto others = load_wide<kWarp>(&storage.keys[first]);
 #pragma unroll
     for (uint32_t other : others.at) rank += other < key;
   }
@@ -98,8 +98,12 @@ COMET_DEVICE Canonical canonical_place(int length, CanonicalStorage& storage) {
 // The bit section is read from the lowest bit, and a code's highest bit comes first.
 COMET_DEVICE uint32_t in_stream_order(uint32_t start) { return __brev(start) >> (32 - kMaxCodeBits); }
 
-// An entry of either table has a length in its low byte, and a code or a symbol above it.
-COMET_DEVICE uint32_t table_entry(uint32_t payload, int length) { return payload << 8 | uint32_t(length); }
+// An entry of either table has a length in its low byte. The encoder's has the code in its top bits, so that
+// one funnel shift puts the code before others. The decoder's has the symbol in its second byte.
+COMET_DEVICE uint32_t code_entry(uint32_t start, int length) {
+  return in_stream_order(start) << (32 - length) | uint32_t(length);
+}
+COMET_DEVICE uint16_t symbol_entry(int symbol, int length) { return uint16_t(symbol << 8 | length); }
 
 struct DecodeTable {
   uint16_t entries[kTableEntries];  // by the next kMaxCodeBits of the stream
@@ -107,29 +111,34 @@ struct DecodeTable {
 
 struct DecodeTableStorage {
   CanonicalStorage canonical;
-  uint32_t starts[kSymbols + 1];  // by rank
+  uint32_t starts[kSymbols];  // by rank
   uint16_t entries[kSymbols];
 };
 
-// `lengths` is the stream's section, and describes a complete code. Ends with a barrier.
-COMET_DEVICE void build_decode_table(const uint8_t* lengths, DecodeTable& table,
-                                     DecodeTableStorage& storage) {
-  const int symbol = thread_index();
-  const int length = lengths[symbol / 2] >> symbol % 2 * 4 & 15;
+// This thread's symbol's, from the stream's section.
+COMET_DEVICE int own_code_length(const uint8_t* lengths) {
+  return lengths[thread_index() / 2] >> thread_index() % 2 * 4 & 15;
+}
+
+// The threads' lengths describe a complete code. Ends with a barrier.
+COMET_DEVICE void build_decode_table(int length, DecodeTable& table, DecodeTableStorage& storage) {
+  constexpr int kShort = 8;  // bits
+  static_assert(1 << kShort == kThreads);
   const Canonical place = canonical_place(length, storage.canonical);
+  const uint16_t own = symbol_entry(thread_index(), length);
   storage.starts[place.rank] = place.start;
-  storage.entries[place.rank] = uint16_t(table_entry(symbol, length));
-  if (symbol == 0) storage.starts[kSymbols] = kTableEntries;
+  storage.entries[place.rank] = own;
   __syncthreads();
 
-  // Each thread walks an equal stretch of the code space, however long the codes in it are. The stretches
-  // are dealt so that a warp writes adjacent entries.
-  const uint32_t first = in_stream_order(thread_index());
-  int rank = count_under(storage.starts + 1, first + 1);
+  // A long code has few entries, which its symbol's thread writes. The others are dealt by their first bits.
+  const uint16_t dealt = storage.entries[count_under(storage.starts + 1, in_stream_order(thread_index()) + 1)];
+  if ((dealt & 0xff) <= kShort) {
 #pragma unroll
-  for (int k = 0; k < kTableEntries / kThreads; ++k) {
-    rank += storage.starts[rank + 1] <= first + k;
-    table.entries[thread_index() + in_stream_order(k)] = storage.entries[rank];
+    for (int first = 0; first < kTableEntries; first += kThreads) table.entries[first + thread_index()] = dealt;
+  }
+  if (length > kShort) {
+#pragma unroll 1
+    for (uint32_t at = in_stream_order(place.start); at < kTableEntries; at += 1 << length) table.entries[at] = own;
   }
   __syncthreads();
 }

@@ -21,7 +21,7 @@ gpu-check: $(DEV_READY)
 	$(PYTHON) bench/gpu_check.py
 
 emulator: $(RUN_READY)
-	$(PYTHON) tests/emulator/build.py module kernels
+	$(PYTHON) tests/emulator/build.py module
 
 gpu-rehearsal: $(DEV_READY) build
 	OMP_NUM_THREADS=1 $(PYTHON) bench/gpu_check.py --rehearse $(PARTS)

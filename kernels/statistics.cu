@@ -60,17 +60,27 @@ COMET_DEVICE Real sampled_deviation(const Matrices& x, uint64_t matrix, const St
   return deviation(sum, over_warp(squares), stretches);
 }
 
-// A warp takes a matrix.
+// The matrices that a warp takes. A known deviation is work for one lane, and a sampled one for all.
+COMET_SHARED int matrices_a_warp(const DeviationJob& job) {
+  return job.spread.known == Known::kNothing ? 1 : kWarp;
+}
+
 __global__ void __launch_bounds__(kThreads, 2)
     deviations_kernel(const DeviationJob job, const Stretches stretches) {
-  const uint64_t matrix = uint64_t(blockIdx.x) * kWarps + warp_index();
-  if (matrix >= job.x.count()) return;
+  const uint64_t first = (uint64_t(blockIdx.x) * kWarps + warp_index()) * matrices_a_warp(job);
+  const uint64_t matrix = first + lane_index();
+  const bool is_own = lane_index() < matrices_a_warp(job) && matrix < job.x.count();
   visit_float(job.dtype, [&](auto element) {
     using E = decltype(element);
     using Real = typename E::Real;
-    Real unit = job.spread.deviation<Real>(matrix);
-    if (unit < 0) unit = sampled_deviation<E>(job.x, matrix, stretches);
-    if (lane_index() == 0) static_cast<Real*>(job.results)[matrix] = usable_unit(unit);
+    Real unit = is_own ? job.spread.deviation<Real>(matrix) : 0;
+#pragma unroll 1
+    for (uint32_t unknown = lanes_where(unit < 0); unknown;) {
+      const int lane = take_lowest(unknown);
+      const Real sampled = sampled_deviation<E>(job.x, first + lane, stretches);
+      if (lane_index() == lane) unit = sampled;
+    }
+    if (is_own) static_cast<Real*>(job.results)[matrix] = usable_unit(unit);
   });
 }
 
@@ -152,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const AttentionJ
 
 void launch_measure(const DeviationJob& job, Target target) {
   launch<Storage>("launch the deviations kernel", deviations_kernel,
-                  divide_up<uint64_t>(job.x.count(), kWarps), target, job, Stretches(job.x));
+                  divide_up<uint64_t>(job.x.count(), kWarps * matrices_a_warp(job)), target, job, Stretches(job.x));
 }
 
 void launch_measure(const AttentionJob& job, Target target) {

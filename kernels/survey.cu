@@ -2,14 +2,14 @@
 //
 // Codes depend on the spacing and blocks cannot wait for each other, so every block finds it for itself.
 // The first blocks then fill the sample, and the others the tables.
-#include "collective.cuh"
 #include "runtime.cuh"
+#include "values.cuh"
 
 namespace comet::cuda {
 namespace {
 
 constexpr int kCodesPerThread = 4;  // of the sample; they are adjacent, and so cost one trip to memory
-constexpr int kGridsPerThread = 8;
+constexpr int kGridsPerThread = 4;
 constexpr int kMostTableBlocks = 256;
 constexpr int kMostCentreSamples = 32;
 static_assert(kSurveyGroups == kThreads && kExponentBins == kThreads);
@@ -31,15 +31,25 @@ COMET_DEVICE Real bound_entry(const EncodeJob& job, uint64_t entry) {
   return job.bounds ? static_cast<const Real*>(job.bounds)[entry] : Real(1);
 }
 
-// The bits of a value as the stream takes it.
-COMET_DEVICE uint64_t mapped_bits(const EncodeJob& job, uint64_t index) {
-  uint64_t bits = 0;
-  visit_map(job.mapping, index, [&](auto map) {
-    using Map = decltype(map);
-    const auto coded = map.forward(static_cast<const typename Map::Stored*>(job.values)[index], 0);
-    bits = bit_cast<BitsOf<typename Map::Coded>>(coded);
-  });
-  return bits;
+// Of the group of values from `start`. All its loads are in flight at once.
+template <class Real>
+COMET_DEVICE Array<Real, kSurveyGroup> bound_entries(const EncodeJob& job, uint64_t start) {
+  const Axis axis = job.header.step_axis;
+  uint64_t entry = 0, within = 0;
+  if (axis.count > 1) {
+    entry = axis.entry(start);
+    within = start % axis.inner;
+  }
+  Array<Real, kSurveyGroup> entries;
+#pragma unroll
+  for (Real& each : entries.at) {
+    each = bound_entry<Real>(job, entry);
+    if (++within == axis.inner) {
+      within = 0;
+      entry = entry + 1 < axis.count ? entry + 1 : 0;
+    }
+  }
+  return entries;
 }
 
 // A thread takes a group. Holds barriers.
@@ -52,34 +62,22 @@ COMET_DEVICE void fill_histogram(const EncodeJob& job, Storage& storage) {
   if (std::is_same_v<typename E::Stored, Real> && job.mapping.maps()) {
     void* mapped = storage.mapped[thread_index()];
 #pragma unroll 1
-    for (int k = 0; k < length; ++k) store_bits(mapped, k, sizeof(Real), mapped_bits(job, start + k));
+    for (int k = 0; k < length; ++k) store_bits(mapped, k, sizeof(Real), coded_bits<true>(job, start, k));
     values = static_cast<const typename E::Stored*>(mapped);
   }
   Array<Real, kSurveyGroup> group;  // a zero is not counted
 #pragma unroll
   for (int k = 0; k < kSurveyGroup; ++k) group.at[k] = E::load(k < length ? values[k] : 0);
+  const auto bounds = bound_entries<Real>(job, start);
   storage.histogram[thread_index()] = 0;
   storage.pivots[thread_index()] = group.at[0];
   __syncthreads();
 
   const Real pivot = Real(storage.pivots[survey_pivot(thread_index(), greater(survey_groups(count), 1u))]);
-  const auto add = [&](Real x, Real entry) {
-    if (const int bin = exponent_bin(x, pivot, entry, job); bin >= 0) atomicAdd(&storage.histogram[bin], 1u);
-  };
-  const Axis axis = job.header.step_axis;
-  if (axis.count == 1 || axis.inner % kSurveyGroup == 0) {
-    uint64_t entry = 0;
-    if (axis.count > 1) {
-      entry = axis.entry(start);
-    }
-    const Real bound = bound_entry<Real>(job, entry);
 #pragma unroll
-    for (Real x : group.at) add(x, bound);
-  } else {
-#pragma unroll 1
-    for (int k = 0; k < length; ++k) {
-      add(E::load(values[k]), bound_entry<Real>(job, axis.entry(start + k)));
-    }
+  for (int k = 0; k < kSurveyGroup; ++k) {
+    const int bin = exponent_bin(group.at[k], pivot, bounds.at[k], job);
+    if (bin >= 0) atomicAdd(&storage.histogram[bin], 1u);
   }
   __syncthreads();
 }
@@ -128,7 +126,7 @@ COMET_DEVICE void write_grids(const EncodeJob& job, Spacing spacing, int block, 
       using Real = typename Q::Real;
       const auto grid = Q::grid(bound_entry<Real>(job, entry), spacing);
       Real* steps = reinterpret_cast<Real*>(job.stream + job.header.steps_at());
-      workspace.set_grid(entry, grid);
+      workspace.grids<Real>(job.header).set(entry, grid);
       steps[entry] = grid.step;
       if (entry + 1 == entries && !is_aligned(steps + entries, 8)) steps[entries] = 0;
     });
@@ -136,19 +134,13 @@ COMET_DEVICE void write_grids(const EncodeJob& job, Spacing spacing, int block, 
 }
 
 COMET_DEVICE int32_t code_at(const EncodeJob& job, Spacing spacing, uint64_t index) {
-  const float u = Dither::of(job.header.seed, index / kChunk).at(uint32_t(index % kChunk));
+  const int32_t dither = Dither(job.header.seed).at(index);
   const uint64_t entry = job.header.step_axis.entry(index);
-  uint64_t bits;
-  if (job.mapping.maps()) {
-    bits = mapped_bits(job, index);
-  } else {
-    const int size = value_bytes(job.header.dtype);
-    bits = load_bits(static_cast<const uint8_t*>(job.values) + index * size, 0, size);
-  }
+  const uint64_t bits = job.mapping.maps() ? coded_bits<true>(job, index, 0) : coded_bits<false>(job, index, 0);
   return visit_quantizer(job.header, [&](auto quantizer) {
     using Q = decltype(quantizer);
     const auto grid = Q::grid(bound_entry<typename Q::Real>(job, entry), spacing);
-    return quantizer.encode(bit_cast<typename Q::Stored>(BitsOf<typename Q::Stored>(bits)), grid, u);
+    return code_of(quantizer, from_bits<typename Q::Stored>(bits), grid, dither);
   });
 }
 
@@ -213,8 +205,7 @@ COMET_DEVICE void write_plan(const EncodeJob& job, Workspace& workspace, Storage
     workspace.set_header(job.header, job.stream);
   }
   if (job.header.width) {
-    const int length = job.lengths[thread_index() / 2] >> thread_index() % 2 * 4 & 15;
-    workspace.set_code(length, job.stream + job.header.lengths_at(), storage.canonical);
+    workspace.set_code(own_code_length(job.lengths), job.stream + job.header.lengths_at(), storage.canonical);
   }
 }
 

@@ -1,99 +1,111 @@
-// From a thread's run of 32 residuals to the bytes that Huffman's code takes.
+// From a block's residuals to the bytes that Huffman's code takes, and back. A lane has a group of the block.
 #pragma once
 
-#include "../src/plan.h"
-#include "chunk.cuh"
+#include "../src/element.h"
 #include "collective.cuh"
 
 namespace comet::cuda {
 
-// The largest bit section, a word of padding, and the three words that a reader holds at its end.
-constexpr int kSectionWords = kMaxHuffmanBytes / 4 + 4;
 constexpr int kShiftWords = sizeof(Shifts) / 4;
 
-// The least and the greatest residual of a run.
+// The least and the greatest residual of a group.
 struct Extremes {
-  int32_t least = INT32_MAX, most = INT32_MIN;
+  int32_t least, most;
 
-  COMET_DEVICE explicit Extremes(const Share& run) {
+  COMET_DEVICE static Extremes of(const Group<uint32_t>& group) {
+    Extremes extremes = {int32_t(group.at[0]), int32_t(group.at[0])};
 #pragma unroll
-    for (uint32_t residual : run.at) {
-      least = lesser(least, int32_t(residual));
-      most = greater(most, int32_t(residual));
+    for (int k = 1; k < kGroup; ++k) {
+      extremes.least = lesser(extremes.least, int32_t(group.at[k]));
+      extremes.most = greater(extremes.most, int32_t(group.at[k]));
     }
+    return extremes;
   }
 
-  // Whether the run is sure to lie among the 2^bits residuals from `low`.
-  COMET_DEVICE bool lie_within(uint32_t low, int bits) const {
-    return (most - low) >> bits == 0 && least - low <= most - low;
+  // Whether a window about 0 holds the group.
+  COMET_DEVICE bool fit(int32_t bias, int width, int shift) const {
+    return (least >> shift >= -bias) & (most >> shift < (1 << width) - bias);
   }
 };
 
-// A bit for each residual of the run that lies outside the 2^bits from `low`.
-COMET_DEVICE uint32_t escapes_of(const Share& run, uint32_t low, int bits) {
-  const uint32_t to_top = opaque_power_of_two(31 - bits);
-  uint32_t escaped = 0;
+// Chooses a block's shift for the least of escapes + patience × shift. Each lane finds the shift that its own
+// group needs, and then prices one candidate from how many groups need more. This is one lane's part.
+class alignas(16) ShiftChoice {
+ public:
+  static constexpr int kBits = 4, kCandidates = 1 << kBits;
+  static_assert(kCandidates == kMaxShift + 1);
+
+  COMET_DEVICE static ShiftChoice of(Window window, int patience) {
+    const int candidate = lane_index() % kCandidates;
+    ShiftChoice choice = {};
+    choice.up_ = 2 / float((1u << window.width) - window.bias);
+    choice.down_ = window.bias ? -2 / float(window.bias) : 0;
+    choice.price_ = uint32_t(patience * candidate * kCandidates + kMaxShift - candidate);
 #pragma unroll
-  for (int k = kShare - 1; k >= 0; --k) {
-    escaped = __funnelshift_l(lesser(run.at[k] - low, 1u << bits) * to_top, escaped, 1);
+    for (int bit = 0; bit < kBits; ++bit) choice.lacks_.at[bit] = candidate >> bit & 1 ? 0 : kAllLanes;
+    return choice;
   }
-  return escaped;
-}
 
-struct Fit {
-  int shift;         // of this thread's block
-  uint32_t escaped;  // of its run, at that shift
+  // The extremes are measured from the window's origin.
+  COMET_DEVICE int best(Extremes extremes) const {
+    // The least shift at which the window reaches both ends is the exponent of this.
+    const float reach = fmaxf((float(extremes.most) + 0.5f) * up_, (float(extremes.least) + 0.5f) * down_);
+    const uint32_t needed = bit_cast<uint32_t>(clamp(reach, 1.0f, float(1 << kMaxShift))) - 0x3f800000u;
+    uint32_t beyond = 0;  // the lanes that need more than the candidate, compared a bit at a time
+#pragma unroll
+    for (int bit = 0; bit < kBits; ++bit) {
+      const uint32_t set = lanes_where(opaque(needed & 1u << (Ieee<float>::kMantissa + bit)));
+      beyond = (set & beyond) | ((set | beyond) & lacks_.at[bit]);
+    }
+    // Where many groups have an escape they have several, and all 32 must cost more than any shift.
+    const uint32_t groups = __popc(beyond), escapes = groups + groups * groups * groups / 256;
+    return kMaxShift - int(warp_min(escapes * kCandidates + price_) % kCandidates);
+  }
+
+ private:
+  Array<uint32_t, kBits> lacks_;  // all ones for each bit that the candidate lacks
+  float up_, down_;               // twice the inverse of the window's reach on each side
+  uint32_t price_;                // of the candidate without escapes, above bits that give a tie to the higher
+  uint32_t padding_;              // named, so that a copy reads nothing unwritten
 };
 
-// The whole warp takes part, and waits for its slowest block.
-COMET_DEVICE Fit fit_window(const Share& run, Extremes extremes, Window window, int patience) {
-  const int own =
-      covering_shift(window, int32_t(extremes.least - window.origin), int32_t(extremes.most - window.origin));
-  ShiftSearch search(reduce<kLanes>(own, [](uint32_t a, uint32_t b) { return greater(a, b); }), patience);
-  uint32_t escaped = 0;
-  if (!extremes.lie_within(window.low(search.best), window.width + search.best)) {
-    escaped = escapes_of(run, window.low(search.best), window.width + search.best);
-  }
-#pragma unroll 1
-  while (warp_max(search.goes_on())) {
-    const int shift = greater(search.next, 0);
-    const uint32_t tried = escapes_of(run, window.low(shift), window.width + shift);
-    const uint32_t misses = reduce<kLanes>(__popc(tried), [](uint32_t a, uint32_t b) { return a + b; });
-    if (search.goes_on()) search.take(int(misses));
-    if (search.best == shift) escaped = tried;
-  }
-  return {search.best, escaped};
-}
-
-// Calls take(index, symbol) for each symbol of the run. One multiply-add brings a field to the top of a word,
-// without the bits above it, and one funnel shift moves it into its symbol.
-template <int kWidth, class Take>
-COMET_DEVICE void for_each_symbol(const Share& run, uint32_t low, int shift, Take take) {
+// The entries for a group's kWidth symbols in a table. Each number in the group is a field less `bias`.
+template <int kWidth, class T>
+COMET_DEVICE Array<T*, kWidth> entries_of(const Group<uint32_t>& group, uint32_t bias, T* table) {
   constexpr int kFields = 8 / kWidth;
-  const int up = 32 - kWidth - shift;
-  const uint32_t factor = opaque_power_of_two(up), offset = (0 - low) << up;
+  const SharedAddress start = opaque(address_of(table) + bias * (0xff / low_mask(kWidth) * uint32_t(sizeof(T))));
+  Array<T*, kWidth> entries;
 #pragma unroll
-  for (int index = 0; index < kShare / kFields; ++index) {
-    uint32_t symbol = 0;
+  for (int symbol = 0; symbol < kWidth; ++symbol) {
+    SharedAddress address = start;
 #pragma unroll
-    for (int field = kFields - 1; field >= 0; --field) {
-      symbol = __funnelshift_l(run.at[index * kFields + field] * factor + offset, symbol, kWidth);
+    for (int k = 0; k < kFields; ++k) {
+      address += group.at[symbol * kFields + k] * (uint32_t(sizeof(T)) << k * kWidth);
     }
-    take(index, symbol);
+    entries.at[symbol] = shared_at<T>(address);
   }
+  return entries;
 }
 
-// Where the blocks' low bits lie. Lane b of every warp brings the shift of block b.
-struct LowBitsLayout {
-  int own_shift;  // of this thread's block
-  int own_at;     // in words, from the first block's
-  int words;
-
-  COMET_DEVICE static LowBitsLayout of(uint32_t lane_shift) {
-    const uint32_t end = inclusive_sum(lane_shift);
-    return {int(from_lane(lane_shift, own_block())), int(from_lane(end - lane_shift, own_block())) * kLanes,
-            int(from_lane(end, kWarp - 1)) * kLanes};
+// The fields in a group's kWidth symbols, each plus `addend`. A dot product takes a field out of its byte and
+// adds at once.
+template <int kWidth>
+COMET_DEVICE Group<uint32_t> fields_of(const uint8_t* symbols, uint32_t addend) {
+  constexpr int kFields = 8 / kWidth;
+  Array<uint32_t, 2> words = {};
+  if constexpr (kWidth == 8) {
+    words = load_wide<2>(reinterpret_cast<const uint32_t*>(symbols));
+  } else {
+    words.at[0] = uint32_t(load_bits(symbols, 0, kWidth));
   }
-};
+  Group<uint32_t> fields;
+#pragma unroll
+  for (int k = 0; k < kGroup; ++k) {
+    const int byte = k / kFields;
+    const uint32_t bytes = words.at[byte / 4] >> k % kFields * kWidth & 0x01010101u * low_mask(kWidth);
+    fields.at[k] = __dp4a(bytes, 1u << byte % 4 * 8, addend);
+  }
+  return fields;
+}
 
 }  // namespace comet::cuda

@@ -9,16 +9,54 @@
 
 namespace comet::cuda {
 
-// A grid for each bound follows it, padded to four Reals.
+// The grid of each bound, as three arrays that are aligned for wide loads.
+template <class Real>
+struct Grids {
+  Real* steps;
+  uint64_t stride;
+
+  COMET_SHARED static uint64_t stride_for(const Header& header) {
+    return round_up<uint64_t>(header.step_axis.count, 4);
+  }
+
+  COMET_DEVICE void set(uint64_t entry, Grid<Real> grid) const {
+    steps[entry] = grid.step, steps[stride + entry] = grid.inverse, steps[2 * stride + entry] = grid.limit;
+  }
+  COMET_DEVICE Grid<Real> one(uint64_t entry) const {
+    return {steps[entry], steps[stride + entry], steps[2 * stride + entry]};
+  }
+  COMET_DEVICE Group<Grid<Real>> eight(uint32_t entry) const {
+    const auto row = [&](int number) { return load_wide<kGroup>(steps + number * stride + entry); };
+    const Group<Real> step = row(0), inverse = row(1), limit = row(2);
+    Group<Grid<Real>> grids;
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) grids.at[k] = {step.at[k], inverse.at[k], limit.at[k]};
+    return grids;
+  }
+};
+
+// The chunks that have taken their room in a stream, and their bytes. One atomic addition changes both. The
+// bytes have room for 2^40, which is more than any card's tensor has.
+struct Placed {
+  static constexpr int kSizeBits = 37;
+  static_assert(kMaxValues / kChunk <= uint64_t{1} << (64 - kSizeBits));
+
+  unsigned long long bits;
+
+  COMET_DEVICE static Placed one_chunk(int bytes) { return {1ull << kSizeBits | unsigned(bytes) / 8}; }
+  COMET_DEVICE uint64_t chunks() const { return bits >> kSizeBits; }
+  COMET_DEVICE uint64_t bytes() const { return (bits & ((1ull << kSizeBits) - 1)) * 8; }
+};
+
+// The grids follow it.
 struct alignas(16) Workspace {
   // From the survey. The sample's second row holds the codes that lie `lag` before those of the first.
   uint32_t sample[2][kChunk];
 
-  // From the plan, or from the survey of a planned job. The stream's own header is not read while blocks add
-  // to its size.
+  // From the plan, or from the survey of a planned job. The header's size leaves the chunks out.
   Header header;
   uint32_t codes[kSymbols];
-  uint32_t placed;  // the blocks whose chunks have taken their room in the stream
+  Placed placed;
 
   // One thread calls it, with the choices made. It leaves the thresholds or the bound to set_spacing.
   COMET_DEVICE void set_header(Header chosen, uint8_t* stream) {
@@ -32,7 +70,7 @@ struct alignas(16) Workspace {
             words.at[word];
       }
     }
-    placed = 0;
+    placed = {};
   }
 
   COMET_DEVICE void set_spacing(const EncodeJob& job, Spacing spacing) {
@@ -43,24 +81,16 @@ struct alignas(16) Workspace {
   // Each thread brings its symbol's length, and `lengths` is the stream's section. Holds barriers.
   COMET_DEVICE void set_code(int length, uint8_t* lengths, CanonicalStorage& storage) {
     const int symbol = thread_index();
-    codes[symbol] = table_entry(in_stream_order(canonical_place(length, storage).start), length);
+    codes[symbol] = code_entry(canonical_place(length, storage).start, length);
     const uint32_t next = from_lane(length, lane_index() | 1);
     if (symbol % 2 == 0) lengths[symbol / 2] = uint8_t(length | next << 4);
   }
 
-  COMET_DEVICE const void* grids() const { return this + 1; }
   template <class Real>
-  COMET_DEVICE void set_grid(uint64_t entry, Grid<Real> grid) {
-    store_wide(reinterpret_cast<Real*>(this + 1) + 4 * entry,
-               Array<Real, 4>{{grid.step, grid.inverse, grid.limit, 0}});
+  COMET_DEVICE Grids<Real> grids(const Header& of_job) const {
+    return {reinterpret_cast<Real*>(const_cast<Workspace*>(this) + 1), Grids<Real>::stride_for(of_job)};
   }
 };
-
-template <class Real>
-COMET_DEVICE Grid<Real> load_grid(const Array<Real, 4>* from) {
-  const auto pair = load_wide<2>(from->at);  // loading the padding too would take a register
-  return {pair.at[0], pair.at[1], from->at[2]};
-}
 
 // The blocks of 256 values whose codes the plan is made from: as many as make one chunk.
 struct Sample {

@@ -14,6 +14,25 @@ namespace comet {
 COMET_SHARED float magnitude(float x) { return __builtin_fabsf(x); }
 COMET_SHARED double magnitude(double x) { return __builtin_fabs(x); }
 
+// Clamped to [0, 1].
+template <class Real>
+COMET_SHARED Real saturated(Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) return __saturatef(x);
+#endif
+  return clamp<Real>(x, 0, 1);
+}
+
+// a × b + c, where the product is exact. A fused multiply-add then gives the same bits as two operations.
+template <class Real>
+COMET_SHARED Real exact_multiply_add(Real a, Real b, Real c) {
+#ifdef __CUDA_ARCH__
+  return fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 template <class Real>
 struct Ieee;
 

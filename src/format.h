@@ -16,6 +16,7 @@ constexpr int kChunkLog2 = 13;
 constexpr int kChunk = 1 << kChunkLog2;  // values in a chunk
 constexpr int kBlock = 256;              // values in a bitpack block, and in a Huffman stream
 constexpr int kBlocks = kChunk / kBlock;
+constexpr int kGroup = 8;  // adjacent values that share a hash, and that a GPU's thread takes at once
 constexpr int kLanes = 8;  // a block's bits are packed in this many interleaved sequences of words
 constexpr int kSymbols = 256;
 constexpr int kMaxCodeBits = 12;
@@ -37,6 +38,17 @@ enum class Mode : uint8_t {
   kGate,     // which side of two thresholds a value lies on
   kInteger,  // the only mode of the integer types, and of no other
 };
+
+// Whether the decoder needs each value's dither. kStochasticSign needs it only to encode.
+COMET_SHARED constexpr bool subtracts_dither(Mode mode) {
+  return mode == Mode::kDither || mode == Mode::kDitherZeros;
+}
+COMET_SHARED constexpr bool is_dithered(Mode mode) {
+  return subtracts_dither(mode) || mode == Mode::kStochasticSign;
+}
+
+// See dither.h. A stream that subtracts no dither has the first.
+enum class DitherKind : uint8_t { kPairs, kGroups };
 
 // The Lorenzo predictors subtract the code before (kLeft), the one `lag` before (kUp), or do both in turn.
 // Codes before the chunk's start count as 0, and all arithmetic on codes wraps at 32 bits.
@@ -88,8 +100,9 @@ struct Header {
   uint8_t bias;
   uint8_t chunk_log2;
   uint8_t patience;  // the encoder's, which decoding does not need: see Spread in plan.h
-  uint8_t reserved;
+  DitherKind dither;
 
+  COMET_SHARED bool has_pair_dither() const { return subtracts_dither(mode) && dither == DitherKind::kPairs; }
   COMET_SHARED Window window() const { return {uint32_t(origin), width, bias}; }
   COMET_SHARED uint64_t chunks() const { return divide_up<uint64_t>(count, kChunk); }
   COMET_SHARED int values_in(uint64_t chunk) const {
@@ -158,14 +171,14 @@ static_assert(sizeof(ChunkHeader) == 8);
 #endif
 template <class Visitor>
 COMET_SHARED void visit_field_width(int width, Visitor visitor) {
-  if (width == 1) {
-    visitor(std::integral_constant<int, 1>());
-  } else if (width == 2) {
-    visitor(std::integral_constant<int, 2>());
-  } else if (width == 4) {
+  if (width & 4) {
     visitor(std::integral_constant<int, 4>());
-  } else {
+  } else if (width & 8) {
     visitor(std::integral_constant<int, 8>());
+  } else if (width & 2) {
+    visitor(std::integral_constant<int, 2>());
+  } else {
+    visitor(std::integral_constant<int, 1>());
   }
 }
 

@@ -57,6 +57,7 @@ EncodeJob make_job(uintptr_t values, uint64_t count, int dtype, int mode, uint64
   job.header.dtype = job.mapping.maps() ? job.mapping.coded() : Dtype(dtype);
   job.header.mode = Mode(mode);
   job.header.chunk_log2 = kChunkLog2;
+  if (subtracts_dither(job.header.mode)) job.header.dither = DitherKind::kGroups;
   job.values = at<void>(values);
   job.bounds = at<void>(bounds);
   set_bound(job, scale, unit, ceiling);
@@ -288,8 +289,6 @@ void bind_cuda(py::module_& module) {
   module.attr("HAS_CUDA") = true;
   module.def("cuda_workspace_bytes", [](const EncodeJob& job) { return cuda::workspace_bytes(job); });
   module.def("cuda_workspace_bytes",
-             [](const Mapping& mapping, uint64_t count) { return cuda::workspace_bytes(mapping, count); });
-  module.def("cuda_workspace_bytes",
              [](const PreparedJob& job) { return cuda::workspace_bytes(job.encode) + job.table_bytes(); });
   module.def("cuda_store", cuda_store);
   module.def(
@@ -319,9 +318,8 @@ void bind_cuda(py::module_& module) {
   module.def(
       "cuda_decode",
       [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, const Mapping* mapping,
-         uintptr_t workspace, int device, uintptr_t cuda_stream) {
-        cuda::decode({at<uint8_t>(stream), output_at(values, mapping), count, magnitudes},
-                     at<void>(workspace), {device, cuda_stream});
+         int device, uintptr_t cuda_stream) {
+        cuda::decode({at<uint8_t>(stream), output_at(values, mapping), count, magnitudes}, {device, cuda_stream});
       },
       unlocked);
 #else

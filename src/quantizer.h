@@ -4,50 +4,32 @@
 
 #include <type_traits>
 
+#include "dither.h"
 #include "element.h"
-#include "format.h"
 
 namespace comet {
 
-// What `encode` returns for a value that must be stored exactly. Its code in the stream is 0.
+// What code_of() returns for a value that must be stored exactly. Its code in the stream is 0.
 constexpr int32_t kOutlier = INT32_MIN;
 
-// A value's code, and whether it decodes to within the bound.
+// A value's code, and whether it decodes to within the bound. The verdict is a sign bit, which a GPU gets
+// from one subtraction and gathers with one shift.
 struct Attempt {
   int32_t code;
-  int32_t accepted;  // as a bool it would keep GCC from vectorising
-};
+  int32_t verdict;  // negative if the code is accepted
 
-// The random bits of one chunk.
-struct Dither {
-  uint32_t key;
+  COMET_SHARED static Attempt of(int32_t code, bool accepted) { return {code, accepted ? -1 : 0}; }
 
-  COMET_SHARED static Dither of(uint64_t seed, uint64_t chunk) {
-    return {uint32_t(mix(mix(seed) + (chunk + 1) * 0x9e3779b97f4a7c15u) >> 32)};
+  // Rounding is monotonic, so a rounded error below the limit is below it exactly too. NaN has no sign here.
+  template <class Real>
+  COMET_SHARED static Attempt within(int32_t code, Real error, Real limit) {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Real) == sizeof(int32_t)) return {code, bit_cast<int32_t>(magnitude(error) - limit)};
+#endif
+    return of(code, magnitude(error) < limit);
   }
 
-  // Each half serves one of the two values at positions 2 × pair and 2 × pair + 1.
-  COMET_SHARED uint32_t hash(uint32_t pair) const {
-    uint32_t h = key + pair * 0x9e3779b1u;
-    h = (h ^ h >> 16) * 0x21f0aaadu;
-    return (h ^ h >> 15) * 0x735a2d97u;
-  }
-
-  // Uniform in [-1/2, 1/2). The lowest bits are the same throughout the chunk.
-  COMET_SHARED float from_half(uint32_t half) const {
-    return bit_cast<float>((half << 8 & 0xffff00u) | (key & 0xffu) | 0x3f800000u) - 1.5f;
-  }
-
-  COMET_SHARED float at(uint32_t position) const {
-    return from_half(hash(position / 2) >> position % 2 * 16);
-  }
-
-  // SplitMix64's finalizer.
-  COMET_SHARED static uint64_t mix(uint64_t z) {
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
-    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
-    return z ^ z >> 31;
-  }
+  COMET_SHARED Attempt only_if(bool condition) const { return {code, condition ? verdict : 0}; }
 };
 
 template <class Real>
@@ -75,14 +57,29 @@ COMET_SHARED int32_t nearest_integer(double t) { return int32_t(bit_cast<uint64_
 COMET_SHARED int32_t wrapping_add(int32_t a, int32_t b) { return int32_t(uint32_t(a) + uint32_t(b)); }
 COMET_SHARED int32_t negated_if(bool negate, int32_t a) { return negate ? int32_t(0u - uint32_t(a)) : a; }
 
-// The modes with an error bound. `u` is the value's dither, which the nearest modes ignore.
+// A zero's candidate is 0 already, and the others make room for it. That wraps only at INT32_MAX, to kOutlier.
+template <class Real>
+COMET_SHARED int32_t with_room_for_zero(int32_t code, Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) {
+    // nvcc would make five instructions of these three.
+    asm("{.reg .pred p; setp.neu.f32 p, %1, 0f00000000; setp.ge.and.s32 p, %0, 0, p; @p add.s32 %0, %0, 1;}"
+        : "+r"(code)
+        : "f"(x));
+    return code;
+  }
+#endif
+  return wrapping_add(code, (x != 0) & (code >= 0));
+}
+
+// The modes with an error bound. The nearest modes ignore a value's dither.
 template <class E, Mode M>
 struct Quantizer {
   using Element = E;
   using Stored = typename E::Stored;
   using Real = typename E::Real;
   static constexpr bool kBounded = true;
-  static constexpr bool kDithered = M >= Mode::kDither;
+  static constexpr bool kDithered = is_dithered(M), kSubtractsDither = subtracts_dither(M);
   static constexpr bool kSigned = M == Mode::kNearestSign || M == Mode::kStochasticSign;
 
   COMET_SHARED explicit Quantizer(const Header&) {}
@@ -101,83 +98,60 @@ struct Quantizer {
     const Real under = lesser<Real>(bound, E::kMax / 8);
     const Real error = bit_cast<Real>((bit_cast<Bits>(under) - 1) & kept);
     const Real step = lattice ? bound : M == Mode::kStochasticSign ? error : error + error;
-    const bool usable = bound >= 4 * I::kMinNormal;
+    const bool usable = bound >= kLeastBound;
     const Real inverse = 1 / (usable ? step : Real(1));
-    return {usable ? step : 0, usable ? inverse : 0, lattice ? I::kTiny : bound};
+    const Real limit = lattice || !usable ? lesser(bound, I::kTiny) : bound;
+    return {usable ? step : 0, usable ? inverse : 0, limit};
   }
 
-  COMET_SHARED Attempt attempt(Stored stored, Grid<Real> grid, float u) const {
+  COMET_SHARED Attempt attempt(Stored stored, Grid<Real> grid, int32_t dither) const {
     const Real x = E::load(stored);
+    const float u = float(dither);
     const int32_t code = candidate(x, grid.inverse, u);
-    // Rounding is monotonic, so a rounded difference below the limit is below it exactly too.
     if constexpr (M == Mode::kDitherZeros) {
-      // `code` has yet to make room for zero's own. That wraps only at INT32_MAX, which gives kOutlier.
-      const Real dithered = E::round((Real(code) - u) * grid.step), y = x == 0 ? 0 : dithered;
-      const bool accepted = (magnitude(y - x) < grid.limit) & ((y == 0) == (x == 0));
-      return {x == 0 ? 0 : wrapping_add(code, code >= 0), accepted};
+      const Real y = E::round(plus_dither(Real(code), -u) * grid.step);
+      const Attempt attempt = Attempt::within(with_room_for_zero(code, x), y - x, grid.limit);
+      if constexpr (kHasWideRange) return attempt;
+      return x == 0 ? Attempt::of(0, grid.limit > 0) : attempt.only_if(y != 0);
     } else {
       const Real y = E::round(reconstruct(code, grid.step, u));
-      bool accepted = magnitude(y - x) < grid.limit;
-      if constexpr (kSigned) accepted &= (y == 0) == (x == 0);
-      return {code, accepted};
+      return Attempt::within(code, y - x, grid.limit).only_if(!kSigned || (y == 0) == (x == 0));
     }
   }
 
-  // Whatever this accepts, attempt() accepts with the same code. It is quicker, and refuses a little more.
-  // The caller vouches that is_never_zero() holds for the value's step and dither.
-  COMET_SHARED Attempt quick_attempt(Stored stored, Grid<Real> grid, float u) const {
-    if constexpr (M == Mode::kDitherZeros) {
-      const Real x = E::load(stored);
-      const int32_t code = candidate(x, grid.inverse, u);
-      const Real y = E::round((Real(code) - u) * grid.step);
-      const bool accepted = (magnitude(y - x) < grid.limit) & (kHasWideRange || y != 0);
-      return {x == 0 ? 0 : wrapping_add(code, int32_t(~uint32_t(code) >> 31)), accepted};
-    } else {
-      return attempt(stored, grid, u);
-    }
-  }
-
-  // Whether no dithered value can round to zero, as far as quick_attempt() relies on that. A key with a low
-  // bit keeps every dither at least 2^-23 from a whole number. Without one the least step is NaN, since a
-  // plain condition would make a compiler write the caller's loop twice.
-  COMET_SHARED static bool is_never_zero(Real step, Dither dither) {
-    const float least = bit_cast<float>(bit_cast<uint32_t>(0x1p-100f) | ((dither.key & 0xffu) - 1));
-    return M != Mode::kDitherZeros || !kHasWideRange || step >= least;
-  }
-
-  COMET_SHARED int32_t encode(Stored stored, Grid<Real> grid, float u) const {
-    const auto [code, accepted] = attempt(stored, grid, u);
-    return accepted ? code : kOutlier;
-  }
-
-  COMET_SHARED Stored decode(int32_t code, Real step, float u) const {
-    return E::store(reconstruct(code, step, u));
+  COMET_SHARED Stored decode(int32_t code, Real step, int32_t dither) const {
+    return E::store(reconstruct(code, step, float(dither)));
   }
 
  private:
   static constexpr bool kHasWideRange = E::kTiny <= 0x1p-126f;
 
-  COMET_SHARED static int32_t candidate(Real x, Real inverse, Real u) {
+  // Under it only zeros have a code. A dithered value is at least 2^-32 steps from zero, so above it a type
+  // with a wide range cannot round one to zero, and attempt() need not look.
+  static constexpr Real kLeastBound = M == Mode::kDitherZeros && kHasWideRange ? E::kTiny * 0x1p32f : 4 * Ieee<Real>::kMinNormal;
+
+  COMET_SHARED static int32_t candidate(Real x, Real inverse, float u) {
     if constexpr (M == Mode::kNearest) {
       return nearest_integer(x * inverse);
     } else if constexpr (M == Mode::kDither || M == Mode::kDitherZeros) {
-      return nearest_integer(x * inverse + u);
+      return nearest_integer(plus_dither(x * inverse, u));
     } else {
-      const Real offset = M == Mode::kNearestSign ? Real(-0.5) : u;
-      const int32_t level = clamp(nearest_integer(magnitude(x) * inverse + offset), 0, INT32_MAX - 1);
+      const Real steps = magnitude(x) * inverse;
+      const Real offset = M == Mode::kNearestSign ? steps - Real(0.5) : plus_dither(steps, u);
+      const int32_t level = clamp(nearest_integer(offset), 0, INT32_MAX - 1);
       return x == 0 ? 0 : negated_if(x < 0, level + 1);
     }
   }
 
-  COMET_SHARED static Real reconstruct(int32_t code, Real step, Real u) {
+  COMET_SHARED static Real reconstruct(int32_t code, Real step, float u) {
     if constexpr (M == Mode::kNearest) {
       return Real(code) * step;
     } else if constexpr (M == Mode::kDither) {
-      return (Real(code) - u) * step;
+      return plus_dither(Real(code), -u) * step;
     } else if constexpr (M == Mode::kDitherZeros) {
-      // It is `code - (code > 0)` wherever the code is not 0, in fewer instructions.
-      const Real y = (Real(int32_t(uint32_t(code) + (uint32_t(code) >> 31) - 1)) - u) * step;
-      return code == 0 ? 0 : y;
+      // Arithmetic takes the place of choices, since a GPU has twice as many units for it.
+      const Real level = Real(code), offset = plus_dither(level - saturated(level), -u);
+      return exact_multiply_add(offset, saturated(magnitude(level)), Real(0)) * step;
     } else {
       // The lowest level is far above the subnormals, which are slow in the arithmetic that follows.
       const Real lowest = greater<Real>(step * Real(0x1p-30), E::kTiny);
@@ -195,7 +169,7 @@ struct Quantizer<E, Mode::kGate> {
   using Element = E;
   using Stored = typename E::Stored;
   using Real = typename E::Real;
-  static constexpr bool kBounded = false, kDithered = false;
+  static constexpr bool kBounded = false, kDithered = false, kSubtractsDither = false;
 
   Real low, high;
 
@@ -203,13 +177,12 @@ struct Quantizer<E, Mode::kGate> {
 
   COMET_SHARED static Grid<Real> grid(Real, Spacing) { return {}; }
 
-  COMET_SHARED int32_t encode(Stored stored, Grid<Real>, float) const {
+  COMET_SHARED Attempt attempt(Stored stored, Grid<Real>, int32_t) const {
     const Real x = E::load(stored);
-    const int32_t code = (x == low) - (x < low) + 2 * ((x == high) - (x > high));
-    return x == x ? code : kOutlier;
+    return Attempt::of((x == low) - (x < low) + 2 * ((x == high) - (x > high)), x == x);
   }
 
-  COMET_SHARED Stored decode(int32_t code, Real, float) const {
+  COMET_SHARED Stored decode(int32_t code, Real, int32_t) const {
     const Real tie = code == 1 ? low : high;
     const Real outside = code == -1 ? -infinity<Real>() : infinity<Real>();
     const Real between = low / 2 + high / 2;
@@ -222,16 +195,24 @@ struct Quantizer<E, Mode::kInteger> {
   using Element = E;
   using Stored = typename E::Stored;
   using Real = typename E::Real;
-  static constexpr bool kBounded = false, kDithered = false;
+  static constexpr bool kBounded = false, kDithered = false, kSubtractsDither = false;
 
   COMET_SHARED explicit Quantizer(const Header&) {}
 
   COMET_SHARED static Grid<Real> grid(Real, Spacing) { return {}; }
-  COMET_SHARED int32_t encode(Stored x, Grid<Real>, float) const {
-    return Stored(int32_t(x)) == x ? int32_t(x) : kOutlier;
+  COMET_SHARED Attempt attempt(Stored x, Grid<Real>, int32_t) const {
+    return Attempt::of(int32_t(x), Stored(int32_t(x)) == x && int32_t(x) != kOutlier);
   }
-  COMET_SHARED Stored decode(int32_t code, Real, float) const { return Stored(code); }
+  COMET_SHARED Stored decode(int32_t code, Real, int32_t) const { return Stored(code); }
 };
+
+// A value's code, or kOutlier.
+template <class Q>
+COMET_SHARED int32_t code_of(const Q& quantizer, typename Q::Stored value, Grid<typename Q::Real> grid,
+                             int32_t dither) {
+  const auto [code, verdict] = quantizer.attempt(value, grid, dither);
+  return verdict < 0 ? code : kOutlier;
+}
 
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable

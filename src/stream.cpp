@@ -25,7 +25,9 @@ void validate_header(const Header& header, uint64_t size) {
               (header.dtype >= Dtype::kUint8) == (header.mode == Mode::kInteger),
           "the stream's dtype or mode is unknown");
   require(int(header.predictor) < kPredictors, "the stream's predictor is unknown");
-  require(header.chunk_log2 == kChunkLog2 && header.reserved == 0, "the stream's chunk size is unknown");
+  require(header.chunk_log2 == kChunkLog2, "the stream's chunk size is unknown");
+  require(header.dither <= (subtracts_dither(header.mode) ? DitherKind::kGroups : DitherKind::kPairs),
+          "the stream's dither is unknown");
   require(is_valid(header.step_axis, header.count), "the stream's bounds do not fit its values");
   require(header.predictor == Predictor::kChannel
               ? is_valid(header.centre_axis, header.count)

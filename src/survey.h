@@ -16,7 +16,7 @@ constexpr int kExponentBins = 256;
 COMET_SHARED uint64_t sample_place(uint32_t pick, uint32_t picks, uint64_t total) {
   const uint64_t first = pick * total / picks;
   const uint64_t share = (pick + 1) * total / picks - first;
-  return first + (share * (Dither::mix(pick + 1) >> 44) >> 20);
+  return first + (share * (mix(pick + 1) >> 44) >> 20);
 }
 
 // The survey reads the values that exist among kSurveyGroup from each survey_start().
@@ -86,7 +86,8 @@ struct Bulk {
 template <class E>
 COMET_SHARED Spacing settle_spacing(const EncodeJob& job, Bulk bulk) {
   using Real = typename E::Real;
-  constexpr int kMostStepBits = 12;  // leaves a margin for the rounding of the arithmetic itself
+  // Half a step is a number of E, and 12 bits leave a margin for the rounding of the arithmetic itself.
+  constexpr int kMostStepBits = lesser(E::kMantissa, 12);
   if (job.scale == Scale::kLattice) return {job.unit, kLattice};
   const bool scaled = job.scale == Scale::kMagnitude;
   if (bulk.count == 0) return {scaled ? 0 : job.unit, kMostStepBits};

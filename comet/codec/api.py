@@ -178,12 +178,17 @@ def compress(
     return packed
 
 
+def _encoded(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
+    is_dithered = recipe.mode in (Mode.DITHER, Mode.DITHER_ZEROS)
+    return Parts(engine.encode(values, recipe), layout, values.dtype, has_group_dither=is_dithered)
+
+
 def _without_loss(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
     if values.element_size() == 2:
         stream = engine.encode(lossless.to_integers(values), replace(recipe, mode=Mode.INTEGER, seed=0))
         if len(stream) < values.nbytes:
             return Parts(stream, layout, values.dtype, as_integers=True)
-    return Parts(engine.encode(values, recipe), layout, values.dtype)
+    return _encoded(engine, values, layout, recipe)
 
 
 def _within_bound(
@@ -203,7 +208,7 @@ def _within_bound(
     if share and len(present):
         recipe.unit = float(bounds.share_of_range(present, share))
     runs = tuple(missing.encode(engine, *each) for each in places.items())
-    return Parts(engine.encode(values, recipe), layout, values.dtype, missing=runs)
+    return _encoded(engine, values, layout, recipe)._replace(missing=runs)
 
 
 def _check_out(out: Tensor, packed: Compressed) -> None:
@@ -229,7 +234,7 @@ def decompress(packed: Compressed, *, out: Tensor | None = None) -> Tensor:
     if not isinstance(packed, Compressed):
         hint = "; read bytes with Compressed.from_bytes" if isinstance(packed, bytes | bytearray) else ""
         raise TypeError(f"decompress takes a Compressed, not {type(packed).__name__}{hint}")
-    stream, layout, _, as_integers, fills = packed._parts
+    stream, layout, _, as_integers, fills, _ = packed._parts
     engine = engine_for(stream.device)
     if out is None:
         out = torch.empty_strided(layout.shape, layout.strides, dtype=packed.dtype, device=stream.device)

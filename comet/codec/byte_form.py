@@ -18,11 +18,11 @@ from comet.codec.recipe import DTYPE_CODES, FLOATS, Mode
 from comet.errors import CorruptDataError
 
 MAGIC = b"\x89CMT"
-VERSION = 2
+VERSION = 3
 MAX_DIMENSIONS = 64
 
 _PREFIX = struct.Struct("<4sHH")  # magic, version, dimensions
-_EXTENSION = struct.Struct("<II")  # of version 2: the dtype, and the number of fills
+_EXTENSION = struct.Struct("<II")  # from version 2 on: the dtype, and the number of fills
 _CHECKSUM = struct.Struct("<I")
 _FILL_BYTES = 8
 _CPU = torch.device("cpu")
@@ -34,11 +34,12 @@ class Parts(NamedTuple):
     dtype: torch.dtype
     as_integers: bool = False  # the stream holds 16-bit floats as lossless.py turns them into integers
     missing: tuple[Missing, ...] = ()
+    has_group_dither: bool = False  # as the stream's header says, which may be on a GPU
 
     @property
     def version(self) -> int:
         """The earliest that can hold them, so that earlier releases read all that they can."""
-        return 2 if self.as_integers or self.missing else 1
+        return 3 if self.has_group_dither else 2 if self.as_integers or self.missing else 1
 
     @property
     def streams(self) -> list[Tensor]:
@@ -157,6 +158,6 @@ def read(view: memoryview) -> Parts:
         _require(0 < own.values <= header.values + 1, "a fill has no runs, or more than the values allow")
         fill = rest[_EXTENSION.size + number * _FILL_BYTES :][: dtype.itemsize]
         missing.append(Missing(int.from_bytes(fill, "little", signed=True), runs, own.values))
-    parts = Parts(stream, layout, dtype, as_integers, tuple(missing))
-    _require(parts.version == version, "the data claims format version 2, and uses nothing of it")
+    parts = Parts(stream, layout, dtype, as_integers, tuple(missing), bool(header.dither))
+    _require(parts.version == version, f"the data claims format version {version}, and is of {parts.version}")
     return parts

@@ -6,7 +6,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -62,20 +61,6 @@ def _prepared(values: Tensor, recipe: Recipe) -> tuple[_native.PreparedJob, "_na
 
 def empty_bytes(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
-
-
-def decode_on_gpu(
-    stream: Tensor,
-    values: Tensor,
-    count: int,
-    magnitudes: bool,
-    mapping: _native.Mapping | None,
-    *target: int,
-) -> None:
-    """`target` is the device's index and the CUDA stream."""
-    stages = empty_bytes(_native.cuda_workspace_bytes(mapping, count), values.device) if mapping else None
-    workspace = 0 if stages is None else stages.data_ptr()
-    _native.cuda_decode(stream.data_ptr(), values.data_ptr(), count, magnitudes, mapping, workspace, *target)
 
 
 @dataclass(frozen=True)
@@ -154,7 +139,8 @@ class CudaEngine:
     def decode(
         self, stream: Tensor, values: Tensor, magnitudes: bool = False, mapping: _native.Mapping | None = None
     ) -> None:
-        self._launch(partial(decode_on_gpu, stream, values, values.numel(), magnitudes, mapping))
+        addresses = stream.data_ptr(), values.data_ptr()
+        self._launch(_native.cuda_decode, *addresses, values.numel(), magnitudes, mapping)
 
     def round_trip(
         self, values: Tensor, recipe: Recipe, decoded: Tensor, mapping: _native.Mapping | None = None

@@ -29,7 +29,7 @@ class Header(NamedTuple):
     bias: int
     chunk_log2: int
     patience: int
-    reserved: int
+    dither: int
 
     @classmethod
     def read(cls, stream: Tensor) -> "Header":

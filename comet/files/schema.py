@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 MAGIC = b"\x89CMZ"
-VERSION = 2
+VERSION = 3
 HEADER = struct.Struct("<4sHHQ")  # magic, version, 0, the file's size
 CHECKSUM = struct.Struct("<I")
 COUNT = struct.Struct("<Q")

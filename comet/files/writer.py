@@ -37,7 +37,7 @@ class _Writer:
             self.checksum = zlib.crc32(part, self.checksum)
 
     def counted(self, tag: Tag, count: int) -> None:
-        self.version = 2 if tag > Tag.REPEAT else self.version
+        self.version = max(self.version, 2 if tag > Tag.REPEAT else 1)
         self.put(bytes([tag]) + COUNT.pack(count))
 
     def sized(self, tag: Tag, data: bytes) -> None:
@@ -128,7 +128,7 @@ class _Writer:
                 raise TypeError(
                     f"{describe(keys)} has a key of type {kind}: use strings, numbers or tuples of those"
                 )
-            self.version, self.other_keys = 2, self.other_keys + 1
+            self.version, self.other_keys = max(self.version, 2), self.other_keys + 1
             if self.other_keys > schema.MAX_OTHER_KEYS:
                 raise ValueError(
                     f"the data has more than {schema.MAX_OTHER_KEYS} keys besides strings and integers"

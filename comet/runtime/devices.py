@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comet import _native, internals
 from comet.codec.backend import engine_for, is_capturing
-from comet.codec.engine import CpuEngine, Engine, decode_on_gpu, empty_bytes
+from comet.codec.engine import CpuEngine, Engine, empty_bytes
 from comet.codec.statistics import is_freed, new_tally
 from comet.planning.sites import Site
 from comet.runtime.window import Flight, Window
@@ -243,9 +243,8 @@ class Gpu(Host):
         if self.window.flights:
             self.window.advance()
         if (launch := stream.launch) is None:
-            decode_on_gpu(
-                self.hand_over(stream.data), values, count, magnitudes, mapping, *self._current_target()
-            )
+            data, target = self.hand_over(stream.data), self._current_target()
+            _native.cuda_decode(data.data_ptr(), values.data_ptr(), count, magnitudes, mapping, *target)
             return
         internals.check_version(launch.values, launch.version)
         if not launch.is_intact():

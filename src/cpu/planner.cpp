@@ -62,7 +62,7 @@ void write_centres(const Q& quantizer, const Encoder& encoder, const Stages& sta
     for (uint64_t c = 0; c < axis.count; ++c) {
       if (own_bounds) grid = Q::grid(bound_entry<Real>(job, c * axis.inner), encoder.spacing);
       const Real mean = clamp<Real>(sums[c] / Real(picks * run), -E::kMax, E::kMax);
-      const int32_t code = quantizer.encode(E::store(mean), grid, 0);
+      const int32_t code = code_of(quantizer, E::store(mean), grid, 0);
       centres[c] = int16_t(code == kOutlier ? 0 : clamp<int32_t>(code, INT16_MIN, INT16_MAX));
     }
   }

@@ -28,27 +28,34 @@ COMET_SHARED void for_each_in_span(int length, Visit visit) {
 }
 
 // The dither of up to a tile's values. Hashing in a loop of its own is faster than beside the arithmetic.
-template <class Q>
+template <bool kWanted>
 class TileDither {
  public:
-  COMET_SHARED TileDither(uint64_t seed, uint64_t start, int count)
-      : dither_(Dither::of(seed, start / kChunk)), skipped_(start % 2) {
-    const uint32_t first = start % kChunk / 2;
-    const int pairs = Q::kDithered ? round_up((skipped_ + count + 1) / 2, 16) : 0;
-    for (int i = 0; i < pairs; ++i) store(halves_ + 2 * i, dither_.hash(first + i));
+  COMET_SHARED TileDither(const Header& header, uint64_t start, int count) : skipped_(start % kGroup) {
+    if (!kWanted) return;
+    if (header.has_pair_dither()) {
+      const PairDither dither(header.seed, start / kChunk);
+      for (int i = 0; i < count; ++i) dithers_[skipped_ + i] = dither.at(uint32_t(start % kChunk) + i);
+      return;
+    }
+    static_assert(kGroup == kLanes);
+    const Dither dither(header.seed);
+    const int groups = divide_up(skipped_ + count, kGroup);
+    uint32_t hashes[kTile / kGroup + 1];
+    Lanes factors = {};
+    for (int k = 0; k < kGroup; ++k) factors[k] = Dither::factor(k);
+    for (int i = 0; i < groups; ++i) hashes[i] = dither.hash(uint32_t(start / kGroup) + i);
+    for (int i = 0; i < groups; ++i) lanes_at(dithers_ + i * kGroup) = factors * hashes[i];
   }
 
   // A function from i to the dither of value `offset` + i.
   COMET_SHARED auto from(int offset) const {
-    return [dither = dither_, halves = halves_ + skipped_ + offset](int i) {
-      return Q::kDithered ? dither.from_half(halves[i]) : 0.0f;
-    };
+    return [dithers = dithers_ + skipped_ + offset](int i) { return kWanted ? dithers[i] : 0; };
   }
 
  private:
-  Dither dither_;
   int skipped_;
-  alignas(64) uint16_t halves_[kTile + 32];
+  alignas(64) int32_t dithers_[kTile + kGroup];
 };
 
 template <class Q>
@@ -56,7 +63,7 @@ __attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Enc
                                                     const void* values, uint64_t start, int count,
                                                     int32_t* codes) {
   const EncodeJob& job = encoder.job;
-  const TileDither<Q> dither(job.header.seed, start, count);
+  const TileDither<Q::kDithered> dither(job.header, start, count);
   for_each_grid_span<Q>(
       job.bounds, job.header.step_axis, start, count,
       [spacing = encoder.spacing](typename Q::Real entry) { return Q::grid(entry, spacing); },
@@ -64,7 +71,7 @@ __attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Enc
         const auto* __restrict from = static_cast<const typename Q::Stored*>(values) + offset;
         int32_t* __restrict to = codes + offset;
         for_each_in_span(length, [=, dither_at = dither.from(offset)](int i) {
-          to[i] = quantizer.encode(from[i], grid_at(i), dither_at(i));
+          to[i] = code_of(quantizer, from[i], grid_at(i), dither_at(i));
         });
       });
   int32_t least = 0;  // in a loop of its own: GCC does not vectorise the two together
@@ -108,7 +115,7 @@ template <class Q>
 __attribute__((flatten, noinline)) void dequantize_as(const Q quantizer, const Header& header,
                                                       const uint8_t* stream, uint64_t start, int count,
                                                       const int32_t* codes, bool magnitudes, void* values) {
-  const TileDither<Q> dither(header.seed, start, count);
+  const TileDither<Q::kSubtractsDither> dither(header, start, count);
   const auto kept = kept_bits<typename Q::Stored>(magnitudes);
   using Bits = std::remove_const_t<decltype(kept)>;
   for_each_grid_span<Q>(

@@ -171,13 +171,6 @@ std::string run_block(int threads, const std::function<void()>& thread, std::min
   return fault.empty() ? describe_deadlock() : fault;
 }
 
-bool is_running() { return block.body && block.current != kHost; }
-
-bool is_register(uintptr_t address) {
-  return address - uintptr_t(fibers[block.current].stack) < kStackBytes ||
-         address - uintptr_t(block.warps) < sizeof block.warps;
-}
-
 void fail(const std::string& what) {
   fault = "thread " + std::to_string(threadIdx.x) + ": " + what;
   switch_to(kHost);
@@ -192,6 +185,12 @@ int barrier(bool vote, Site site) {
   }
   run_another();
   return block.tally;
+}
+
+void warp_barrier(Site site) {
+  Warp& warp = block.warps[block.current / kWarp];
+  if (meet(warp.meeting, block.current - lane(), kWarp, site, "collective")) pass_warp_barrier();
+  run_another();
 }
 
 const uint32_t* exchange(unsigned mask, uint32_t value, Site site) {

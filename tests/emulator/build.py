@@ -1,7 +1,7 @@
 """Builds one of the emulator's products, and prints its path.
 
-    build.py module [KERNELS]   comet._native, from kernels/ or from a copy of it
-    build.py faults             the program of planted faults
+    build.py module   comet._native
+    build.py faults   the program of planted faults
 
 It imports neither torch nor comet, so it is quick when there is nothing to do.
 """
@@ -79,12 +79,10 @@ def build(name: str, sources: Sources, link_flags: list[str]) -> Path:
     return BUILD / name
 
 
-def build_module(kernels: Path = ROOT / "kernels") -> Path:
-    """A .cpp file beside the kernels is a tool, which is linked in and not checked."""
-    sources = with_flags(kernels.glob("*.cu"), KERNEL) | with_flags(kernels.glob("*.cpp"), MACHINE)
+def build_module() -> Path:
+    sources = with_flags(ROOT.glob("kernels/*.cu"), KERNEL)
     sources |= with_flags(ROOT.glob("src/**/*.cpp"), HOST) | {ROOT / "src/module.cpp": BINDINGS}
-    name = "_".join(kernels.relative_to(ROOT).parts) + sysconfig.get_config_var("EXT_SUFFIX")
-    return build(name, sources, ["-shared"])
+    return build("kernels" + sysconfig.get_config_var("EXT_SUFFIX"), sources, ["-shared"])
 
 
 def build_faults() -> Path:
@@ -93,4 +91,4 @@ def build_faults() -> Path:
 
 if __name__ == "__main__":
     product = {"module": build_module, "faults": build_faults}[sys.argv[1]]
-    print(product(*(Path(argument).resolve() for argument in sys.argv[2:])))
+    print(product())

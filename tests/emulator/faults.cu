@@ -15,6 +15,8 @@ enum Fault {
   kNone,
   kMissingBarrier,
   kMissingSecondBarrier,
+  kMissingWarpBarrier,
+  kWarpBarrierForBlock,
   kUnwrittenShared,
   kSharedOverrun,
   kMemberOverrun,
@@ -34,7 +36,7 @@ enum Fault {
 const std::vector<std::string> kNames = {"none",
                                          "missing-barrier",
                                          "missing-second-barrier",
-                                         "unwritten-shared",
+                                         "missing-warp-barrier", "warp-barrier-for-block", "unwritten-shared",
                                          "shared-overrun",
                                          "member-overrun",
                                          "global-overrun",
@@ -76,7 +78,10 @@ __global__ void reverse(const uint32_t* in, uint32_t* out, uint32_t* order, Faul
   // Without the first barrier a read would come before any write, which is a different error.
   __syncthreads();
   storage.values[t] += 1;
-  if (fault != kMissingBarrier) __syncthreads();
+  if (fault != kMissingWarpBarrier) __syncwarp();
+  out[index] = storage.values[t ^ 1];
+  if (fault == kWarpBarrierForBlock) __syncwarp();
+  if (fault != kMissingBarrier && fault != kWarpBarrierForBlock) __syncthreads();
   value = storage.values[kThreads - 1 - t] + (fault == kUnwrittenShared ? storage.spare : 0);
   if (fault != kMissingSecondBarrier) __syncthreads();
   storage.values[t] = value;

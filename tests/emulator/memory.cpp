@@ -21,13 +21,29 @@ namespace {
 
 using comet::cuda::shared_memory;
 
-constexpr uint16_t kNobody = 0, kSeveral = 0xffff;  // otherwise a thread's index, plus 1
+constexpr uint8_t kNobody = 0, kSeveral = 0xff;  // otherwise an index, plus 1
 constexpr uint16_t kUnwritten = 0;
 
-// Who has touched a byte since the last barrier.
+// The warp that has touched a byte since the block's last barrier, and its lane since the warp's own.
+struct Toucher {
+  uint8_t warp, lane;
+  uint32_t warp_interval;
+
+  bool may_race_with(Toucher now) const {
+    return warp != kNobody && (warp != now.warp || (warp_interval == now.warp_interval && lane != now.lane));
+  }
+  void add(Toucher now) {
+    if (!may_race_with(now)) {
+      *this = now;
+    } else {
+      (warp == now.warp ? lane : warp) = kSeveral;
+    }
+  }
+};
+
 struct Cell {
   uint16_t interval;
-  uint16_t by[3];  // for each kind of Access
+  Toucher by[3];  // for each kind of Access
 };
 
 struct Load {
@@ -39,6 +55,7 @@ std::vector<Load> loads;  // by the running thread, since it last waited
 Cell cells[kMaxSharedBytes];
 size_t shared_bytes;
 uint16_t interval;
+uint32_t warp_intervals[kMaxThreads / kWarp];
 
 [[noreturn]] void refuse(const char* fault, size_t offset) {
   fail(std::string(fault) + " at byte " + std::to_string(offset) + " of shared memory");
@@ -47,19 +64,18 @@ uint16_t interval;
 template <Access kAccess>
 void check_shared(size_t offset, size_t size) {
   if (offset + size > shared_bytes) refuse("overrun", offset);
-  const uint16_t self = uint16_t(threadIdx.x + 1);
+  const unsigned warp = threadIdx.x / kWarp;
+  const Toucher self = {uint8_t(warp + 1), uint8_t(lane() + 1), warp_intervals[warp]};
   for (size_t byte = offset; byte < offset + size; ++byte) {
     Cell& cell = cells[byte];
     if (cell.interval == kUnwritten && kAccess != Access::kStore) refuse("read before any write", byte);
     if (cell.interval != interval) cell = {interval, {}};
     // Loads may overlap each other, and so may atomics.
     for (Access other : {Access::kLoad, Access::kStore, Access::kAtomic}) {
-      const uint16_t thread = cell.by[int(other)];
       const bool conflicts = other != kAccess || other == Access::kStore;
-      if (conflicts && thread != kNobody && thread != self) refuse("race (a barrier is missing)", byte);
+      if (conflicts && cell.by[int(other)].may_race_with(self)) refuse("race (a barrier is missing)", byte);
     }
-    uint16_t& thread = cell.by[int(kAccess)];
-    thread = thread == kNobody || thread == self ? self : kSeveral;
+    cell.by[int(kAccess)].add(self);
   }
 }
 
@@ -79,7 +95,6 @@ bool check(uintptr_t address, size_t size) {
   const bool shared = offset < sizeof shared_memory;
   if (shared) check_shared<kAccess>(offset, size);
   if (shared && kAccess == Access::kLoad) remember_load(offset, size);
-  if (!shared && observe_access) observe_access(address, size, kAccess);
   return shared;
 }
 
@@ -89,6 +104,7 @@ void reset_shared_memory(size_t bytes) {
   shared_bytes = bytes;
   loads.clear();
   interval = kUnwritten + 1;
+  memset(warp_intervals, 0, sizeof warp_intervals);
   memset(shared_memory, 0xa5, bytes);
   std::fill_n(cells, bytes, Cell{kUnwritten, {}});
 }
@@ -109,6 +125,10 @@ void pass_barrier() {
   for (Cell& cell : cells) cell.interval = std::min<uint16_t>(cell.interval, kUnwritten + 1);
   interval = kUnwritten + 2;
 }
+
+void pass_warp_barrier() { ++warp_intervals[threadIdx.x / kWarp]; }
+
+char* shared_start() { return reinterpret_cast<char*>(shared_memory); }
 
 #define EMULATOR_WRAP(name, access, size)                      \
   extern "C" void __real_##name(uintptr_t address);            \

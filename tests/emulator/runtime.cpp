@@ -1,6 +1,7 @@
 // The runtime's calls: devices, launches and errors. A launch has finished when it returns.
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -21,7 +22,9 @@ struct Launches {
   uint64_t device, stream;  // of the latest
 };
 thread_local Launches launches;
+std::mutex mutex;  // for these two, and for the one block that runs
 std::set<uintptr_t> kernels;  // that have been launched
+std::map<uintptr_t, size_t> allowances;  // of shared memory, for the kernels that have asked
 
 int setting(const char* name, int otherwise) {
   const char* text = getenv(name);
@@ -30,20 +33,20 @@ int setting(const char* name, int otherwise) {
 
 bool is_device(int device) { return device >= 0 && device < kDevices; }
 
-bool is_allowed(const cudaLaunchConfig_t& config) {
+int most_shared_bytes() { return std::min<int>(setting("COMET_EMULATOR_SHARED_KIB", 227) << 10, kMaxSharedBytes); }
+
+bool is_allowed(const cudaLaunchConfig_t& config, uintptr_t kernel) {
   const dim3 grid = config.gridDim, block = config.blockDim;
   return grid.x >= 1 && grid.x <= INT32_MAX && grid.y == 1 && grid.z == 1 && block.x >= 1 &&
-         block.x <= kMaxThreads && block.y == 1 && block.z == 1 && config.dynamicSmemBytes <= kMaxSharedBytes;
+         block.x <= kMaxThreads && block.y == 1 && block.z == 1 && config.dynamicSmemBytes <= std::max(kDefaultSharedBytes, allowances[kernel]);
 }
 
 }  // namespace
 
 cudaError_t launch(const cudaLaunchConfig_t& config, uintptr_t kernel, const std::function<void()>& thread) {
-  if (!is_allowed(config)) return cudaErrorInvalidConfiguration;
-  launches = {launches.count + 1, uint64_t(current_device), reinterpret_cast<uintptr_t>(config.stream)};
-
-  static std::mutex mutex;
   const std::lock_guard lock(mutex);
+  if (!is_allowed(config, kernel)) return cudaErrorInvalidConfiguration;
+  launches = {launches.count + 1, uint64_t(current_device), reinterpret_cast<uintptr_t>(config.stream)};
   kernels.insert(kernel);
   static std::minstd_rand random(setting("COMET_EMULATOR_SEED", 1));
   std::vector<unsigned> order(gridDim.x = config.gridDim.x);
@@ -57,14 +60,15 @@ cudaError_t launch(const cudaLaunchConfig_t& config, uintptr_t kernel, const std
       last_fault = "the emulator stopped block " + std::to_string(block) + ": " + fault;
       return cudaErrorLaunchFailure;
     }
-    if (observe_block) observe_block();
   }
   return cudaSuccess;
 }
 
-// An H100's limits on threads and shared memory.
-int resident_blocks(int threads, size_t shared_bytes) {
-  return int(std::min<size_t>(2048 / threads, (228 << 10) / (shared_bytes + 1024)));
+cudaError_t allow_shared(uintptr_t kernel, int bytes) {
+  if (bytes > most_shared_bytes()) return cudaErrorInvalidConfiguration;
+  const std::lock_guard lock(mutex);
+  allowances[kernel] = bytes;
+  return cudaSuccess;
 }
 
 }  // namespace emulator
@@ -87,9 +91,10 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-// With one multiprocessor, even a small tensor has more chunks than the decoder has blocks.
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device) {
-  *value = setting("COMET_EMULATOR_MULTIPROCESSORS", 1);
+// With one multiprocessor, a tensor of a few chunks is decoded in parts, and one of 17 has more than its warps.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  const bool is_count = attribute == cudaDevAttrMultiProcessorCount;
+  *value = is_count ? setting("COMET_EMULATOR_MULTIPROCESSORS", 1) : most_shared_bytes();
   return is_device(device) ? cudaSuccess : cudaErrorInvalidDevice;
 }
 

@@ -52,6 +52,8 @@ def test_blocks_and_lanes_run_in_an_order_drawn_from_the_seed(run):
     [
         ("missing-barrier", "a barrier is missing"),
         ("missing-second-barrier", "a barrier is missing"),
+        ("missing-warp-barrier", "a barrier is missing"),
+        ("warp-barrier-for-block", "a barrier is missing"),
         ("unwritten-shared", "read before any write at byte 1024"),
         ("shared-overrun", "overrun at byte 1028"),
         ("member-overrun", "index 256 out of bounds"),

@@ -88,6 +88,9 @@ def cases():
     coarse = noise(2, 1000).sign() + 0.05 * noise(2, 1000)
     yield "lossless-bfloat16", coarse.bfloat16(), {"abs_error": 0}
     yield "lossless-float16", coarse[0].half(), {"abs_error": 0, "coder": "bitpack"}
+    x = noise(CHUNK + 700).float()
+    x[100:400] = math.nan
+    yield "dithered-with-missing", x, {"abs_error": 0.5, "rounding": "unbiased", "preserve": "zeros"}
 
 
 def plain_tree():
@@ -156,8 +159,9 @@ def add_golden_files():
     GOLDEN.mkdir(exist_ok=True)
     digests = json.loads(DIGESTS.read_text()) if DIGESTS.exists() else {}
     for name, x, options in cases():
+        packed = comet.compress(x, seed=2**64 - len(name), **options)
+        name = f"version-3-{name}" if packed.to_bytes()[4] == 3 else name
         if name not in digests:
-            packed = comet.compress(x, seed=2**64 - len(name), **options)
             (GOLDEN / f"{name}.cmt").write_bytes(packed.to_bytes())
             y = comet.decompress(packed)
             digests[name] = f"{name_of(y.dtype)} {list(y.shape)} {list(y.stride())} {digest(unsigned(y))}"
@@ -168,6 +172,9 @@ def add_golden_files():
     if not (GOLDEN / "version-2.cmz").exists():
         packed = comet.Compressed.from_bytes(golden("missing-float32"))
         comet.save({"later": later_tree(), "packed": packed}, GOLDEN / "version-2.cmz")
+    if not (GOLDEN / "version-3.cmz").exists():
+        packed = comet.Compressed.from_bytes(golden("version-3-channel-bounds"))
+        comet.save({"packed": packed, "later": {0.5: {1}}}, GOLDEN / "version-3.cmz")
 
 
 if __name__ == "__main__":

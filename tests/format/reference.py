@@ -14,7 +14,7 @@ CHUNK, BLOCK = 8192, 256
 Header = namedtuple(
     "Header",
     "size count seed step_inner step_count centre_inner centre_count low high origin lag "
-    "dtype mode predictor width bias chunk_log2 patience reserved",
+    "dtype mode predictor width bias chunk_log2 patience dither",
 )
 HEADER = struct.Struct("<7Q2diI8B")
 STORED = ["<u4", "<u2", "<u2", "<u8", None, "<u2", None, "<u8"]
@@ -87,12 +87,21 @@ def read_symbols(bits, code):
     return symbols
 
 
-def dither(seed, chunk, count):
-    def mix(z):
-        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-        return z ^ z >> 31
+def mix(z):
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
 
+
+def group_dither(seed, index):
+    high, low = divmod(mix((seed + 0x9E3779B97F4A7C15) % 2**64), 2**32)
+    h = (low + index.astype(np.uint64) // 8 % 2**32 * 0x9E3779B1) % 2**32
+    h = (h ^ h >> 16 ^ high) * 0x21F0AAAD % 2**32
+    powers = np.array([pow(0x93D765DD, k + 1, 2**32) for k in range(8)], np.uint64)
+    return ((h ^ h >> 15 | 1) * powers[index % 8]).astype("<u4").view("<i4").astype(np.float32) / 2**32
+
+
+def pair_dither(seed, chunk, count):
     key = mix((mix(seed) + (chunk + 1) * 0x9E3779B97F4A7C15) % 2**64) >> 32
     position = np.arange(count, dtype=np.uint64)
     h = (key + position // 2 * 0x9E3779B1) % 2**32
@@ -179,13 +188,14 @@ class Stream:
         if header.mode == 6:
             return code.astype(STORED[header.dtype])
         step = self.steps[index // header.step_inner % header.step_count]
-        u = dither(header.seed, chunk, len(code)).astype(real)
+        u = group_dither(header.seed, index) if header.dither else pair_dither(header.seed, chunk, len(code))
+        u = u.astype(real)
         if header.mode == 0:
             value = code.astype(real) * step
         elif header.mode == 2:
             value = (code.astype(real) - u) * step
         elif header.mode == 3:
-            value = np.where(code == 0, real(0), ((code - (code > 0)).astype(real) - u) * step)
+            value = np.where(code == 0, real(0), (code.astype(real) - (code > 0) - u) * step)
         else:
             level = abs(code.astype(real)) - real(0.5 if header.mode == 1 else 1)
             size = np.maximum(np.maximum(level * step, step * real(2**-30)), real(TINY[header.dtype]))
@@ -209,7 +219,7 @@ def split_byte_form(data):
     version, rank = cursor.number(2), cursor.number(2)
     shape, strides, order = (cursor.array(dtype, rank).tolist() for dtype in ("<u8", "<u8", "u1"))
     cursor.pad(8)
-    fills = cursor.array("<u8", cursor.array("<u4", 2).tolist()[1]) if version == 2 else []
+    fills = cursor.array("<u8", cursor.array("<u4", 2).tolist()[1]) if version > 1 else []
     stream, *runs = (cursor.take(Cursor(data, cursor.at).number(8)) for _ in range(1 + len(fills)))
     assert cursor.at == len(data) - 4
     return ByteForm(shape, strides, order, stream, fills, runs)
@@ -290,7 +300,7 @@ def read_item(cursor, tensors):
 
 def read_cmz(data):
     """The notes and the data, with compressed tensors decoded."""
-    assert data[:16] in [b"\x89CMZ" + struct.pack("<HHQ", version, 0, len(data)) for version in (1, 2)]
+    assert data[:16] in [b"\x89CMZ" + struct.pack("<HHQ", version, 0, len(data)) for version in (1, 2, 3)]
     assert data[-4:] == struct.pack("<I", zlib.crc32(data[16:-4]))
     cursor, tensors = Cursor(data, 16), []
     result = read_item(cursor, tensors), read_item(cursor, tensors)

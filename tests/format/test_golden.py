@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import comet
+from tests.codec.contract import MODES, mode_id
 from tests.files.compare import assert_same
 from tests.format import corpus, reference
 from tests.format.corpus import digest, golden, name_of, unsigned
@@ -28,6 +29,8 @@ def test_the_golden_streams_cover_the_format():
     streams = [reference.Stream(reference.split_byte_form(golden(name))[3]) for name in DIGESTS]
     headers = [stream.header for stream in streams]
     assert {(h.dtype, h.mode) for h in headers} == {*itertools.product(range(4), range(5)), (5, 6)}
+    dithered = {(h.dtype, h.mode, h.dither) for h in headers if h.mode in (2, 3)}
+    assert dithered == set(itertools.product(range(4), (2, 3), (0, 1)))
     assert {h.predictor for h in headers} == set(range(5))
     assert {h.width for h in headers} == {0, 1, 2, 4, 8}
     assert any(h.bias for h in headers) and any(h.step_count > 1 < h.step_inner for h in headers)
@@ -92,13 +95,29 @@ def test_version_2_is_written_only_where_it_is_needed(tmp_path):
         assert (tmp_path / "a.cmz").read_bytes()[4] == (1 if item == {1: 2} else 2)
 
 
+def test_the_golden_file_of_version_3_keeps_its_contents(tmp_path):
+    """Items of version 2 follow the one that needs version 3, and must not lower the file's."""
+    path, name = corpus.GOLDEN / "version-3.cmz", "version-3-channel-bounds"
+    loaded = comet.load(path)
+    assert_same(loaded, {"packed": comet.Compressed.from_bytes(golden(name)), "later": {0.5: {1}}})
+    comet.save(loaded, tmp_path / "again.cmz")
+    assert (tmp_path / "again.cmz").read_bytes() == path.read_bytes() and path.read_bytes()[4] == 3
+    assert digest(reference.read_cmz(path.read_bytes())[1]["packed"]) == DIGESTS[name].split()[-1]
+
+
+@pytest.mark.parametrize("mode", MODES, ids=mode_id)
+def test_version_3_is_written_only_where_a_dither_is_subtracted(mode):
+    data = comet.compress(torch.randn(100), abs_error=0.1, **mode).to_bytes()
+    assert data[4] == (3 if mode["rounding"] == "unbiased" and mode["preserve"] != "sign" else 1)
+
+
 def test_a_later_version_says_to_upgrade(tmp_path):
     data = bytearray(golden("scalar"))
-    data[4] = 3
-    with pytest.raises(comet.CorruptDataError, match=r"version 3.*upgrade"):
+    data[4] = 4
+    with pytest.raises(comet.CorruptDataError, match=r"version 4.*upgrade"):
         comet.Compressed.from_bytes(corpus.sealed(data))
     data = bytearray((corpus.GOLDEN / "every-tag.cmz").read_bytes())
-    data[4] = 3
+    data[4] = 4
     (tmp_path / "later.cmz").write_bytes(data)
-    with pytest.raises(comet.CorruptDataError, match=r"version 3.*upgrade"):
+    with pytest.raises(comet.CorruptDataError, match=r"version 4.*upgrade"):
         comet.load(tmp_path / "later.cmz")

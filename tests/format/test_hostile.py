@@ -63,7 +63,7 @@ class Forgery:
         (HUFFMAN, {"predictor": 5}, "predictor"),
         (HUFFMAN, {"predictor": 4}, "channels"),
         (HUFFMAN, {"chunk_log2": 14}, "chunk size"),
-        (HUFFMAN, {"reserved": 1}, "chunk size"),
+        (HUFFMAN, {"dither": 2}, "dither"),
         (HUFFMAN, {"step_inner": 0}, "bounds"),
         (HUFFMAN, {"step_count": 0}, "bounds"),
         (HUFFMAN, {"step_inner": 2**32, "step_count": 2**32}, "bounds"),

@@ -2,6 +2,7 @@
 // kernel cannot come to rely on something that the emulator does not check. docs/cuda.md has the rules.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -38,7 +39,8 @@ enum cudaError_t {
   cudaErrorLaunchFailure,
   cudaErrorNotReady
 };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaLaunchConfig_t {
@@ -66,6 +68,9 @@ int barrier(bool vote, Site site);
 // Waits for the warp, and returns what each lane brought.
 const uint32_t* exchange(unsigned mask, uint32_t value, Site site);
 
+// Waits for the warp, and orders its earlier accesses to shared memory before its later ones.
+void warp_barrier(Site site);
+
 // The lane that a shuffle of `width` reads: `wanted` if that is in the caller's own run, else the caller.
 int source_lane(int wanted, int width);
 
@@ -73,7 +78,8 @@ int source_lane(int wanted, int width);
 void note_atomic(const void* address, size_t size);
 
 cudaError_t launch(const cudaLaunchConfig_t& config, uintptr_t kernel, const std::function<void()>& thread);
-int resident_blocks(int threads, size_t shared_bytes);
+cudaError_t allow_shared(uintptr_t kernel, int bytes);
+char* shared_start();
 
 inline int lane() { return int(threadIdx.x % kWarp); }
 
@@ -105,10 +111,8 @@ inline cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t error);
 
 template <class Kernel>
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int threads,
-                                                          size_t shared_bytes) {
-  *blocks = emulator::resident_blocks(threads, shared_bytes);
-  return cudaSuccess;
+cudaError_t cudaFuncSetAttribute(Kernel kernel, cudaFuncAttribute, int bytes) {
+  return emulator::allow_shared(reinterpret_cast<uintptr_t>(kernel), bytes);
 }
 
 template <class... Parameters, class... Arguments>
@@ -124,6 +128,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 inline void __syncthreads(EMULATOR_SITE) { emulator::barrier(false, site); }
 inline int __syncthreads_count(int vote, EMULATOR_SITE) { return emulator::barrier(vote, site); }
 inline int __syncthreads_or(int vote, EMULATOR_SITE) { return emulator::barrier(vote, site) > 0; }
+inline void __syncwarp(EMULATOR_SITE) { emulator::warp_barrier(site); }
 
 inline uint32_t __shfl_sync(unsigned mask, uint32_t value, int lane, int width = 32, EMULATOR_SITE) {
   const int wanted = (emulator::lane() & -width) | (lane & (width - 1));
@@ -143,6 +148,13 @@ inline uint32_t __reduce_add_sync(unsigned mask, uint32_t value, EMULATOR_SITE) 
 inline uint32_t __reduce_max_sync(unsigned mask, uint32_t value, EMULATOR_SITE) {
   return emulator::reduce(mask, value, site, [](uint32_t a, uint32_t b, int) { return a > b ? a : b; });
 }
+inline uint32_t __reduce_min_sync(unsigned mask, uint32_t value, EMULATOR_SITE) {
+  return ~__reduce_max_sync(mask, ~value, site);
+}
+inline uint32_t __ballot_sync(unsigned mask, int vote, EMULATOR_SITE) {
+  return emulator::reduce(mask, vote != 0, site, [](uint32_t a, uint32_t b, int k) { return a | b << k; });
+}
+inline int __any_sync(unsigned mask, int vote, EMULATOR_SITE) { return __ballot_sync(mask, vote, site) != 0; }
 inline uint32_t __match_any_sync(unsigned mask, uint32_t value, EMULATOR_SITE) {
   return emulator::reduce(mask, value, site, [=](uint32_t peers, uint32_t other, int k) {
     return peers | uint32_t(other == value) << k;
@@ -169,11 +181,19 @@ inline unsigned atomicMax(unsigned* address, unsigned value) {
 inline void __threadfence() {}
 inline void __threadfence_system() {}
 
+inline size_t __cvta_generic_to_shared(const void* pointer) {
+  return static_cast<const char*>(pointer) - emulator::shared_start();
+}
+inline void* __cvta_shared_to_generic(size_t address) { return emulator::shared_start() + address; }
+
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return unsigned(uint64_t(a) * b >> 32); }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return unsigned((uint64_t(high) << 32 | low) << shift % 32 >> 32);
+}
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
+  return shift < 32 ? __funnelshift_l(low, high, shift) : low;
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return unsigned((uint64_t(high) << 32 | low) >> shift % 32);
