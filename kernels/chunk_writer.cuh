@@ -77,7 +77,7 @@ class ChunkWriter {
     width_ = is_huffman ? header_.width : 0;
     origin_ = is_huffman ? header_.origin : 0;
     escapes_ = low_words_ = bits_ = 0;
-    own_width_ = own_length_ = ored_ = 0;
+    own_width_ = own_length_ = ored_ = own_outliers_ = 0;
     store_wide(reinterpret_cast<uint32_t*>(lists_.outliers) + lane_index() * kGroup, Group<uint32_t>{});
 #pragma unroll 4
     for (int word = 4 * lane_index(); word < section; word += 4 * kWarp) {
@@ -88,6 +88,7 @@ class ChunkWriter {
 
   // `outliers` has a byte for each block.
   COMET_DEVICE void mark(uint32_t outliers, int first) {
+    own_outliers_ += __popc(outliers);
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
       lists_.outliers[group_start(first, block) / kGroup] = uint8_t(outliers >> block * kGroup);
@@ -118,6 +119,38 @@ class ChunkWriter {
     visit_field_width(width_, [&](auto width) { add_codes<decltype(width)::value>(tile, first); });
   }
 
+  // Leaves what absorb() needs in the arena. A barrier must follow.
+  COMET_DEVICE void hand_over() {
+    lists_.block.fill({{own_width_, own_length_, own_outliers_, ored_, uint32_t(escapes_), uint32_t(low_words_),
+                        uint32_t(bits_), 0}});
+  }
+
+  // Appends the tiles of the writer whose arena lies so many words further, as if they had been added here.
+  COMET_DEVICE void absorb(int distance) {
+    ChunkLists& other = *reinterpret_cast<ChunkLists*>(reinterpret_cast<uint32_t*>(&lists_) + distance);
+    const auto [width, length, outliers, ored, escapes, low_words, bits, unused] = other.block.own_group().at;
+    own_width_ |= width, own_length_ |= length, own_outliers_ += outliers, ored_ |= ored;
+    const auto append = [](Room from, int count, Room to, int& used) {
+      if (used + count <= to.size) copy_words(from.words, count, to.words + used);
+      used += count;
+    };
+    append(other.escape_room, int(from_lane(escapes, 0)), lists_.escape_room, escapes_);
+    append(other.low_room, int(from_lane(low_words, 0)), lists_.low_room, low_words_);
+    if (any_lane(outliers)) {
+      auto* marks = const_cast<uint32_t*>(own_marks());
+#pragma unroll
+      for (int word = 0; word < kBlock / 32; ++word) marks[word] |= marks[word + distance];
+    }
+    const int at = kCodesAt + bits_, count = int(from_lane(bits, 0));
+    bits_ += count;
+    if (!width_ || bits_ > most_code_bits(width_)) return;
+    const uint32_t* codes = section() + distance + kCodesAt / 32;
+#pragma unroll 2
+    for (int word = 2 * lane_index(); 32 * word < count; word += 2 * kWarp) {
+      put(at + 32 * word, {codes[word], codes[word + 1], 0});
+    }
+  }
+
   // Ends a pass. Returns false if a Huffman chunk breaks a limit, or would be all zeros, which bitpack for free.
   COMET_DEVICE bool finish() {
     __syncwarp();
@@ -131,8 +164,10 @@ class ChunkWriter {
     return any_lane(ored_) && is_whole && escapes_ <= kMaxEscapes && section_bits() <= 8 * kMaxHuffmanBytes;
   }
 
+  COMET_DEVICE int outliers() const { return int(warp_sum(own_outliers_)); }
+
   // Lane b gets a bit for each outlier of block b.
-  COMET_DEVICE const uint32_t* own_outliers() const {
+  COMET_DEVICE const uint32_t* own_marks() const {
     return reinterpret_cast<const uint32_t*>(lists_.outliers) + lane_index() * (kBlock / 32);
   }
 
@@ -314,6 +349,7 @@ class ChunkWriter {
   uint32_t origin_ = 0;
   int escapes_ = 0, low_words_ = 0, bits_ = 0;
   uint32_t own_width_ = 0, own_length_ = 0;  // lane b has the shift or the BlockWidth of block b, and its bits
+  uint32_t own_outliers_ = 0;
   uint32_t ored_ = 0;                        // not 0 if any residual is not
   int length_base_ = 0, length_bits_ = 0;
 };

@@ -9,6 +9,8 @@
 namespace comet::cuda {
 namespace {
 
+constexpr int kMostTeamLog2 = 2;
+
 struct Storage {
   alignas(16) Header header;
   DecodeTable table;
@@ -26,18 +28,19 @@ class Prefetch {
  public:
   COMET_DEVICE void start(const uint8_t* stream, ChunkEntry entry) {
     constexpr int kSector = 32;  // bytes
+    if (!entry.bits) return;
+    const auto* words = reinterpret_cast<const uint32_t*>(stream + entry.offset());
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
-      const int at = (k * kWarp + lane_index()) * kSector;
-      if (at < entry.size()) bytes_.at[k] = stream[entry.offset() + at];
+      words_.at[k] = words[lesser<uint32_t>((k * kWarp + lane_index()) * kSector, entry.size() - 4) / 4];
     }
   }
 
-  // A load whose result is never used would be left out.
+  // Loads whose results are never used would be left out, so they go to a word that nothing reads.
   COMET_DEVICE void finish(uint32_t* unread) const {
     uint32_t ored = 0;
 #pragma unroll
-    for (uint32_t byte : bytes_.at) ored |= byte;
+    for (uint32_t word : words_.at) ored |= word;
     __syncwarp();
     if (lane_index() == 0) *unread = ored;
   }
@@ -45,7 +48,7 @@ class Prefetch {
  private:
   static constexpr int kLoads = 5;  // for five bits a value
 
-  Array<uint32_t, kLoads> bytes_ = {};
+  Array<uint32_t, kLoads> words_ = {};
 };
 
 // Copies a raw chunk's values, or repeats a constant chunk's.
@@ -95,8 +98,8 @@ COMET_DEVICE void decode_part(const DecodeJob& job, const Header& header, Part p
 
   const auto head = bit_cast<ChunkHeader>(*reinterpret_cast<const uint64_t*>(chunk));
   const int body_at = head.body_at(size);
-  arena.axes->set(header, part.chunk);
-  Prediction prediction(header, job.stream, arena);
+  arena.axes->set(header, job.stream, part.chunk);
+  Prediction prediction(header, *arena.axes);
   Dequantizer<kMapped> dequantizer(header, job.stream, arena.axes->bounds, sink);
   ChunkReader reader(header, shared_storage<Storage>().table, arena, entry.kind(), head,
                      reinterpret_cast<const uint32_t*>(chunk + body_at), (entry.size() - body_at) / 4,
@@ -116,28 +119,19 @@ COMET_DEVICE void decode_part(const DecodeJob& job, const Header& header, Part p
   if (head.outliers) restore_outliers(chunk, head, part, sink);
 }
 
-// A tensor with fewer chunks than the card has warps is decoded in parts, unless each code depends on those
-// before it.
-COMET_DEVICE int parts_log2(const Header& header, const Arena& arena) {
-  constexpr int kMostLog2 = 3;
-  if (uses_left(header.predictor) || uses_up(header.predictor)) return 0;
-  const uint32_t warps_a_chunk = arena.all_workers() / uint32_t(header.chunks());
-  return clamp(bit_width(warps_a_chunk) - 1, 0, kMostLog2);
-}
-
 template <bool kMapped>
 COMET_DEVICE void decode_chunks(const DecodeJob& job, int shared_bytes) {
   Header& header = shared_storage<Storage>().header;
   copy_header(*reinterpret_cast<const Header*>(job.stream), header);
-  const int code_length = header.width ? own_code_length(job.stream + header.lengths_at()) : 0;
   const Arena arena = Arena::of<Storage>(header, shared_bytes, ChunkReader::kLeastWords);
-  const int split = parts_log2(header, arena), length = kChunk >> split;
-  const uint32_t tasks = uint32_t(header.chunks()) << split;
-  const auto entry_of = [&](uint32_t task) {
+  const Schedule schedule = Schedule::of(header, arena, kMostTeamLog2);
+  const uint32_t chunks = uint32_t(header.chunks());
+  const auto entry_of = [&](uint32_t chunk) {
     const auto* directory = reinterpret_cast<const ChunkEntry*>(job.stream + header.directory_at());
-    return task < tasks ? directory[task >> split] : ChunkEntry{};
+    return chunk < chunks ? directory[chunk] : ChunkEntry{};
   };
-  ChunkEntry next = entry_of(arena.first_task());
+  ChunkEntry next = entry_of(schedule.first_chunk);
+  const int code_length = header.width ? own_code_length(job.stream + header.lengths_at()) : 0;
   Prefetch prefetch;
   prefetch.start(job.stream, next);
   if (header.width) {
@@ -148,12 +142,9 @@ COMET_DEVICE void decode_chunks(const DecodeJob& job, int shared_bytes) {
     build_decode_table(code_length, building.storage.table, building.scratch);
   }
 #pragma unroll 1
-  for (uint32_t task = arena.first_task(); task < tasks; task += arena.all_workers()) {
-    const ChunkEntry entry = next;
-    next = entry_of(task + arena.all_workers());
-    const uint32_t chunk = task >> split;
-    const int first = int(task - (chunk << split)) * length;
-    const Part part = {chunk, entry, first, lesser(first + length, header.values_in(chunk))};
+  for (uint32_t chunk = schedule.first_chunk; chunk < chunks; chunk += schedule.stride) {
+    const Part part = {chunk, next, schedule.first(), lesser(schedule.end(), header.values_in(chunk))};
+    next = entry_of(chunk + schedule.stride);
     prefetch.finish(arena.words + arena.size - 1);
     if (part.first < part.end) {
       decode_part<kMapped>(job, header, part, arena, [&] { prefetch.start(job.stream, next); });

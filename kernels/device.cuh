@@ -140,6 +140,15 @@ COMET_DEVICE T* opaque_shared(T* pointer) {
   return shared_at<T>(opaque(address_of(pointer)));
 }
 
+// For a pointer that has come through shared memory, and that the compiler therefore knows nothing of.
+template <class T>
+COMET_DEVICE T* in_global_memory(T* pointer) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
+}
+
 // Removes the lowest set bit of a mask that has one, and returns its place.
 COMET_DEVICE int take_lowest(uint32_t& mask) {
   const int place = __ffs(int(mask)) - 1;

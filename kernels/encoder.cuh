@@ -12,7 +12,11 @@ namespace {
 struct Storage {
   CodeTables tables;
   alignas(16) Header header;
+  alignas(16) Grid<float> first_grid;
+  alignas(16) Schedule schedules[kWarps];  // here they take no registers
 };
+
+constexpr int kMostTeamLog2 = 2;
 
 template <bool kMapped>
 class ChunkEncoder {
@@ -25,49 +29,93 @@ class ChunkEncoder {
         chunk_(chunk),
         size_(value_bytes(job.header.dtype)),
         arena_(arena),
-        source_(job, workspace, chunk, arena.axes->bounds),
+        source_(job, workspace, chunk, arena.axes->bounds, shared_storage<Storage>().first_grid),
         writer_(header_, shared_storage<Storage>().tables, arena, source_.count()) {}
 
-  COMET_DEVICE void run() {
-    arena_.axes->set(header_, chunk_);
-    if (source_.is_constant()) {
-      const uint64_t bits = source_.bits_at(0);
-      uint8_t* chunk = place(8, ChunkKind::kConstant);
-      if (chunk && lane_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bits;
-    } else if (!write_residuals()) {
-      write_raw();
+  // Nearly every chunk takes one pass. One that does not suit the Huffman table takes another, and so does one
+  // that overflows the arena. A team shares the first pass, which then holds a barrier, and leaves the rest to
+  // its first member. A team that has no chunk only comes to the barrier.
+  COMET_DEVICE void run(const Schedule& schedule, bool has_chunk) {
+    arena_.axes->set(header_, job_.stream, chunk_);
+    int first = schedule.first(), end = has_chunk ? lesser(schedule.end(), source_.count()) : 0;
+    writer_.start(header_.width > 0, nullptr);
+#pragma unroll 1
+    for (Pass pass = Pass::kFirst; pass != Pass::kDone;) {
+      code_tiles(first, end);
+      if (pass == Pass::kFirst && schedule.team_log2) {
+        writer_.hand_over();
+        __syncthreads();
+        if (schedule.member || !has_chunk) return;
+#pragma unroll 1
+        for (int member = 1; member < 1 << schedule.team_log2; ++member) writer_.absorb(member * arena_.stride);
+      }
+      pass = conclude(pass);
+      first = 0, end = source_.count();
     }
-    if (stream_size_) close_stream();
   }
 
  private:
-  COMET_DEVICE int raw_bytes() const { return round_up(source_.count() * size_, 8); }
+  enum class Pass { kFirst, kBitpack, kInPlace, kDone };
 
-  COMET_DEVICE uint32_t* body_of(uint8_t* chunk, ChunkHeader head) const {
-    return reinterpret_cast<uint32_t*>(chunk + head.body_at(size_));
+  COMET_DEVICE int raw_bytes() const { return round_up(source_.count() * size_, 8); }
+  COMET_DEVICE ChunkEntry& entry() const {
+    return (reinterpret_cast<ChunkEntry*>(job_.stream + header_.size) - job_.header.chunks())[chunk_];
   }
 
-  // Takes room at the stream's end, so that no warp waits for another. Returns null if that room lies past
+  // Writes the chunk, or starts the writer on the pass that it returns.
+  COMET_DEVICE Pass conclude(Pass pass) {
+    const bool suits = writer_.finish();
+    const int outliers = writer_.outliers();
+    ChunkHeader head = writer_.header();
+    head.outliers = uint16_t(outliers);
+    const int body_at = head.body_at(size_);
+    ChunkKind kind = writer_.kind();
+    int size = round_up(body_at + 4 * writer_.body_words(), 8);
+    if (pass == Pass::kFirst && source_.is_constant()) {
+      kind = ChunkKind::kConstant, size = 8;
+    } else if (!suits && body_at < raw_bytes()) {
+      writer_.start(false, nullptr);
+      return Pass::kBitpack;
+    } else if (size >= raw_bytes()) {
+      kind = ChunkKind::kRaw, size = raw_bytes();
+    }
+
+    const uint64_t offset = pass == Pass::kInPlace ? wide_from_lane(entry().offset(), 0) : place(size, kind);
+    if (offset + size > job_.capacity) return Pass::kDone;
+    uint8_t* chunk = job_.stream + offset;
+    if (kind == ChunkKind::kConstant || kind == ChunkKind::kRaw) {
+      write_values(chunk, size, kind == ChunkKind::kConstant);
+      return Pass::kDone;
+    }
+    auto* body = reinterpret_cast<uint32_t*>(chunk + body_at);
+    if (writer_.has_overflowed()) {
+      writer_.start(kind == ChunkKind::kHuffman, body);
+      return Pass::kInPlace;
+    }
+    if (lane_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bit_cast<uint64_t>(head);
+    writer_.write(body, (size - body_at) / 4);
+    if (outliers) write_outliers(chunk, head);
+    return Pass::kDone;
+  }
+
+  // Takes room at the stream's end, so that no warp waits for another, and returns its offset. It may lie past
   // the buffer's end.
-  COMET_DEVICE uint8_t* place(int size, ChunkKind kind) {
+  COMET_DEVICE uint64_t place(int size, ChunkKind kind) const {
     Placed before = {};
     if (lane_index() == 0) before.bits = atomicAdd(&placed_->bits, Placed::one_chunk(size).bits);
     before.bits = wide_from_lane(before.bits, 0);
     const uint64_t offset = header_.size + before.bytes();
-    if (lane_index() == 0) {
-      auto* directory = reinterpret_cast<ChunkEntry*>(job_.stream + header_.size) - job_.header.chunks();
-      directory[chunk_] = ChunkEntry::of(offset, size, kind);
-    }
-    if (before.chunks() + 1 == job_.header.chunks()) stream_size_ = offset + size;
-    return offset + size <= job_.capacity ? job_.stream + offset : nullptr;
+    if (lane_index() == 0) entry() = ChunkEntry::of(offset, size, kind);
+    if (before.chunks() + 1 == job_.header.chunks()) close_stream(offset + size);
+    return offset;
   }
 
-  // The warp that placed the last chunk knows the stream's size. All else that a receipt holds was written by
+  // The warp that places the last chunk knows the stream's size. All else that a receipt holds was written by
   // earlier kernels, so no other warp needs a fence.
-  COMET_DEVICE void close_stream() const {
+  COMET_DEVICE void close_stream(uint64_t size) const {
     static_assert(offsetof(Header, size) == 0 && sizeof(Receipt) / 8 <= kWarp);
     constexpr int kHeaderWords = sizeof(Header) / 8;
-    if (lane_index() == 0) *reinterpret_cast<uint64_t*>(job_.stream) = stream_size_;
+    if (lane_index() == 0) *reinterpret_cast<uint64_t*>(job_.stream) = size;
     if (!job_.receipt) return;
     const auto* fields = reinterpret_cast<const uint64_t*>(&header_);
     const auto* lengths = reinterpret_cast<const uint64_t*>(job_.stream + header_.lengths_at());
@@ -78,29 +126,25 @@ class ChunkEncoder {
     }
     __syncwarp();
     __threadfence_system();
-    if (word == 0) to[0] = stream_size_;
+    if (word == 0) to[0] = size;
   }
 
-  // Returns the outliers of this lane's values.
-  COMET_DEVICE int code_tiles() {
-    Prediction prediction(header_, job_.stream, arena_);
-    int outliers = 0;
-    source_.fetch(0);
+  COMET_DEVICE void code_tiles(int first, int end) {
+    Prediction prediction(header_, *arena_.axes);
+    source_.fetch(first, end);
 #pragma unroll 1
-    for (int first = 0; first < source_.count(); first += kTile) {
+    for (; first < end; first += kTile) {
       Tile tile;
-      const uint32_t refused = source_.quantize(tile, first);
-      source_.fetch(first + kTile);
-      if (refused) {
-        outliers += __popc(refused);
-        writer_.mark(refused, first);
-        replace(tile, refused, 0);
+      const uint32_t outliers = source_.quantize(tile, first);
+      source_.fetch(first + kTile, end);
+      if (outliers) {
+        writer_.mark(outliers, first);
+        replace(tile, outliers, 0);
       }
       prediction.subtract(tile, first);
-      if (source_.count() - first < kTile) replace(tile, past_end(first), uint32_t(header_.origin));
+      if (end - first < kTile) replace(tile, past(end, first), uint32_t(header_.origin));
       writer_.add(tile, first);
     }
-    return outliers;
   }
 
   // `chosen` has a byte for each block.
@@ -111,52 +155,21 @@ class ChunkEncoder {
     }
   }
 
-  COMET_DEVICE uint32_t past_end(int first) const {
+  COMET_DEVICE static uint32_t past(int end, int first) {
     uint32_t chosen = 0;
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
-      const int present = clamp(source_.count() - group_start(first, block), 0, kGroup);
+      const int present = clamp(end - group_start(first, block), 0, kGroup);
       chosen |= (0xffu << present & 0xffu) << block * kGroup;
     }
     return chosen;
-  }
-
-  // Returns false, with nothing written, if the chunk would be no smaller than its values. Nearly every chunk
-  // takes one pass. One that does not suit the Huffman table takes another, and so does one that overflows.
-  COMET_DEVICE bool write_residuals() {
-    bool is_huffman = header_.width > 0;
-    uint8_t* chunk = nullptr;
-    ChunkHeader head = {};
-    int size;
-#pragma unroll 1
-    for (;;) {
-      writer_.start(is_huffman, chunk ? body_of(chunk, head) : nullptr);
-      const int outliers = int(warp_sum(code_tiles()));
-      if (outliers * (size_ + 2) >= raw_bytes()) return false;
-      if (!writer_.finish()) {
-        is_huffman = false;
-        head = {};
-        continue;
-      }
-      head = writer_.header();
-      head.outliers = uint16_t(outliers);
-      size = round_up(head.body_at(size_) + 4 * writer_.body_words(), 8);
-      if (size >= raw_bytes()) return false;
-      if (!chunk) chunk = place(size, writer_.kind());
-      if (!chunk) return true;
-      if (!writer_.has_overflowed()) break;
-    }
-    if (lane_index() == 0) *reinterpret_cast<uint64_t*>(chunk) = bit_cast<uint64_t>(head);
-    writer_.write(body_of(chunk, head), (size - head.body_at(size_)) / 4);
-    if (head.outliers) write_outliers(chunk, head);
-    return true;
   }
 
   // A lane lists the positions in its block, and then the lanes share the values. Every uint8 has a code, so
   // values here have an even size, and positions are aligned.
   COMET_DEVICE void write_outliers(uint8_t* chunk, ChunkHeader head) const {
     constexpr int kWords = kBlock / 32;
-    const uint32_t* marks = writer_.own_outliers();
+    const uint32_t* marks = writer_.own_marks();
     uint16_t* positions = reinterpret_cast<uint16_t*>(chunk + head.positions_at(size_));
     uint32_t own = 0;
 #pragma unroll
@@ -177,12 +190,12 @@ class ChunkEncoder {
     }
   }
 
-  COMET_DEVICE void write_raw() {
-    uint8_t* chunk = place(raw_bytes(), ChunkKind::kRaw);
-    if (!chunk) return;
+  // A constant chunk's one value, or a raw chunk's decoded ones, and then the padding.
+  COMET_DEVICE void write_values(uint8_t* chunk, int bytes, bool is_constant) const {
+    const int count = is_constant ? 1 : source_.count();
 #pragma unroll 1
-    for (int position = lane_index(); position * size_ < raw_bytes(); position += kWarp) {
-      store_bits(chunk, position, size_, position < source_.count() ? source_.decoded_bits(position) : 0);
+    for (int position = lane_index(); position * size_ < bytes; position += kWarp) {
+      store_bits(chunk, position, size_, position < count ? source_.decoded_bits(position, is_constant) : 0);
     }
   }
 
@@ -194,19 +207,25 @@ class ChunkEncoder {
   const Arena& arena_;
   Source<kMapped> source_;
   ChunkWriter writer_;
-  uint64_t stream_size_ = 0;  // once this warp has placed the last chunk
 };
 
 // `placed` is the one part of the workspace that the kernel writes.
 template <bool kMapped>
 COMET_DEVICE void encode_chunks(const EncodeJob& job, const Workspace& workspace, Placed* placed,
                                 int shared_bytes) {
-  if (workspace.header.width) shared_storage<Storage>().tables.set(workspace.header, workspace.codes);
+  if (wants_table(job)) shared_storage<Storage>().tables.set(workspace.header, workspace.codes);
+  if (thread_index() == kWarp) shared_storage<Storage>().first_grid = workspace.grids<float>(job.header).one(0);
   copy_header(workspace.header, shared_storage<Storage>().header);
-  const Arena arena = Arena::of<Storage>(workspace.header, shared_bytes, ChunkWriter::kLeastWords);
+  const Header& header = shared_storage<Storage>().header;
+  const Arena arena = Arena::of<Storage>(header, shared_bytes, ChunkWriter::kLeastWords);
+  Schedule& schedule = shared_storage<Storage>().schedules[arena.worker];
+  if (lane_index() == 0) schedule = Schedule::of(header, arena, kMostTeamLog2);
+  __syncwarp();
+  const uint32_t chunks = uint32_t(job.header.chunks());
+  // Every warp must come to a team's barrier.
 #pragma unroll 1
-  for (uint32_t chunk = arena.first_task(); chunk < job.header.chunks(); chunk += arena.all_workers()) {
-    ChunkEncoder<kMapped>(job, workspace, placed, chunk, arena).run();
+  for (uint32_t chunk = schedule.first_chunk; chunk < (schedule.team_log2 ? schedule.stride : chunks); chunk += schedule.stride) {
+    ChunkEncoder<kMapped>(job, workspace, placed, lesser(chunk, chunks - 1), arena).run(schedule, chunk < chunks);
   }
 }
 

@@ -7,15 +7,10 @@ namespace comet::cuda {
 
 class Prediction {
  public:
-  COMET_DEVICE Prediction(const Header& header, const uint8_t* stream, const Arena& arena)
-      : predictor_(header.predictor),
-        centres_{reinterpret_cast<const int16_t*>(stream + header.centres_at())},
-        channels_(arena.axes->channels),
-        history_(arena.history),
-        lag_(int(header.lag)),
-        ring_(history_words(header)) {
+  COMET_DEVICE Prediction(const Header& header, Axes& axes)
+      : header_(header), axes_(axes), predictor_(header.predictor) {
 #pragma unroll 1
-    for (int word = lane_index(); word < ring_; word += kWarp) history_[word] = 0;
+    for (int word = lane_index(); word < axes.ring; word += kWarp) axes.history()[word] = 0;
     __syncwarp();
   }
 
@@ -47,7 +42,8 @@ class Prediction {
   COMET_DEVICE void add_centres(Tile& tile, int first) const {
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
-      const Group<int32_t> centres = channels_.gather(centres_, group_start(first, block));
+      const StreamTable<int16_t, int32_t> table = {in_global_memory(axes_.centres)};
+      const Group<int32_t> centres = axes_.channels.gather(table, group_start(first, block));
 #pragma unroll
       for (int k = 0; k < kGroup; ++k) tile.at[block].at[k] += uint32_t(kSign * centres.at[k]);
     }
@@ -75,14 +71,14 @@ class Prediction {
 
   // The code that lies a row before a place in the current block.
   COMET_DEVICE uint32_t above(int place) const {
-    const int word = block_at_ + place - lag_;
-    return history_[word < 0 ? word + ring_ : word];
+    const int word = block_at_ + place - int(header_.lag);
+    return axes_.history()[word < 0 ? word + axes_.ring : word];
   }
 
-  COMET_DEVICE uint32_t* own_group() const { return history_ + block_at_ + lane_index() * kGroup; }
+  COMET_DEVICE uint32_t* own_group() const { return axes_.history() + block_at_ + lane_index() * kGroup; }
 
   COMET_DEVICE void next_block() {
-    block_at_ = block_at_ + kBlock < ring_ ? block_at_ + kBlock : 0;
+    block_at_ = block_at_ + kBlock < axes_.ring ? block_at_ + kBlock : 0;
     __syncwarp();
   }
 
@@ -96,14 +92,16 @@ class Prediction {
 
   // A lane sums down a column.
   COMET_DEVICE void add_up(Group<uint32_t>& group) {
+    const int lag = int(header_.lag);
     store_wide(own_group(), group);
     __syncwarp();
 #pragma unroll 1
-    for (int column = lane_index(); column < lesser(lag_, kBlock); column += kWarp) {
+    for (int column = lane_index(); column < lesser(lag, kBlock); column += kWarp) {
       uint32_t sum = above(column);
 #pragma unroll 1
-      for (int place = column; place < kBlock; place += lag_) {
-        history_[block_at_ + place] = sum += history_[block_at_ + place];
+      for (int place = column; place < kBlock; place += lag) {
+        uint32_t& code = axes_.history()[block_at_ + place];
+        code = sum += code;
       }
     }
     __syncwarp();
@@ -111,11 +109,9 @@ class Prediction {
     next_block();
   }
 
+  const Header& header_;
+  Axes& axes_;
   Predictor predictor_;
-  StreamTable<int16_t, int32_t> centres_;
-  const AxisView& channels_;
-  uint32_t* history_;
-  int lag_, ring_;
   int block_at_ = 0;  // in the ring
   uint32_t left_ = 0;
 };

@@ -137,8 +137,10 @@ COMET_DEVICE void build_decode_table(int length, DecodeTable& table, DecodeTable
     for (int first = 0; first < kTableEntries; first += kThreads) table.entries[first + thread_index()] = dealt;
   }
   if (length > kShort) {
-#pragma unroll 1
-    for (uint32_t at = in_stream_order(place.start); at < kTableEntries; at += 1 << length) table.entries[at] = own;
+#pragma unroll
+    for (int k = 0; k < kTableEntries >> (kShort + 1); ++k) {
+      if (k << length < kTableEntries) table.entries[in_stream_order(place.start) + (k << length)] = own;
+    }
   }
   __syncthreads();
 }

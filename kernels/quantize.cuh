@@ -11,7 +11,7 @@ namespace comet::cuda {
 template <bool kMapped>
 class Source {
  public:
-  COMET_DEVICE Source(const EncodeJob& job, const Workspace& workspace, uint64_t chunk, const AxisView& bounds)
+  COMET_DEVICE Source(const EncodeJob& job, const Workspace& workspace, uint64_t chunk, const AxisView& bounds, const Grid<float>& first_grid)
       : job_(job),
         workspace_(workspace),
         start_(chunk * kChunk),
@@ -21,10 +21,8 @@ class Source {
         is_tabled_(job.header.step_axis.count > 1),
         wide_(job.header),
         bounds_(bounds),
-        dither_(job.header.seed) {
-#pragma unroll
-    for (auto& grid : grids_.at) grid = workspace.grids<float>(job.header).one(0);
-  }
+        first_grid_(first_grid),
+        dither_(job.header.seed) {}
 
   COMET_DEVICE int count() const { return count_; }
   COMET_DEVICE uint64_t bits_at(int position) const { return coded_bits<kMapped>(job_, start_, position); }
@@ -46,9 +44,9 @@ class Source {
     return true;
   }
 
-  // Starts to load the tile at `first`, which quantize() must be given next.
-  COMET_DEVICE void fetch(int first) {
-    if (first >= wide_end_) return;
+  // Starts to load the tile at `first`, which quantize() must be given next, unless it lies past `end`.
+  COMET_DEVICE void fetch(int first, int end) {
+    if (first >= lesser(end, wide_end_)) return;
     if constexpr (kMapped) {
       fetch_mapped(first);
     } else if (size_ == 2) {
@@ -62,21 +60,22 @@ class Source {
 
   // Returns a bit for each of this lane's values that is an outlier, a byte for each block. Their codes mean
   // nothing, and nor do those past the chunk's end.
-  COMET_DEVICE uint32_t quantize(Tile& tile, int first) {
+  COMET_DEVICE uint32_t quantize(Tile& tile, int first) const {
     if (first >= wide_end_) return quantize_singly(tile, first);
     const auto table = [&] { return workspace_.grids<float>(job_.header); };
     uint32_t accepted = 0;
     if (!is_tabled_ || bounds_.grouping() == Grouping::kShared) {
+      Array<Grid<float>, kTileBlocks> grids = {{first_grid_, first_grid_}};
       if (is_tabled_) {
 #pragma unroll
         for (int block = 0; block < kTileBlocks; ++block) {
-          grids_.at[block] = table().one(bounds_.narrow_entry(group_start(first, block)));
+          grids.at[block] = table().one(bounds_.narrow_entry(group_start(first, block)));
         }
       }
       wide_.visit([&](auto quantizer) {
 #pragma unroll
         for (int block = kTileBlocks - 1; block >= 0; --block) {
-          quantize_group(quantizer, tile, first, block, accepted, [&](int) { return grids_.at[block]; });
+          quantize_group(quantizer, tile, first, block, accepted, [&](int) { return grids.at[block]; });
         }
       });
     } else {
@@ -91,10 +90,10 @@ class Source {
     return accepted ^ low_mask(kTileBlocks * kGroup);
   }
 
-  // The bits that decoding would give for a value, if the chunk is not constant.
-  COMET_DEVICE uint64_t decoded_bits(int position) const {
-    return with_value(position, [](auto quantizer, auto value, auto grid, int32_t dither) {
-      const int32_t code = code_of(quantizer, value, grid, dither);
+  // The bits that decoding would give for a value. Those of a constant chunk are exact.
+  COMET_DEVICE uint64_t decoded_bits(int position, bool is_constant) const {
+    return with_value(position, [=](auto quantizer, auto value, auto grid, int32_t dither) {
+      const int32_t code = is_constant ? kOutlier : code_of(quantizer, value, grid, dither);
       return bits_of(code == kOutlier ? value : quantizer.decode(code, grid.step, dither));
     });
   }
@@ -176,9 +175,9 @@ class Source {
   bool is_tabled_;
   WideQuantizer<kMapped> wide_;
   const AxisView& bounds_;
+  const Grid<float>& first_grid_;  // the only one, unless there is a table
   Dither dither_;
   uint32_t first_group_ = opaque(uint32_t(start_ / kGroup) + lane_index());  // this lane's, for the dither
-  Array<Grid<float>, kTileBlocks> grids_;  // if each group has one bound
   const void* own_values_ = static_cast<const uint8_t*>(job_.values) + (start_ + group_start(0, 0)) * size_;
   Tile words_ = {};  // the fetched values, as they lie in memory
 };

@@ -11,14 +11,15 @@ struct Storage {};
 template <bool kMapped>
 COMET_DEVICE void round_trip_chunk(const EncodeJob& job, const Workspace& workspace, const Output& output) {
   const AxisView bounds = AxisView::of(job.header.step_axis, blockIdx.x);
-  const Source<kMapped> source(job, workspace, blockIdx.x, bounds);
+  const Grid<float> first_grid = workspace.grids<float>(job.header).one(0);
+  const Source<kMapped> source(job, workspace, blockIdx.x, bounds, first_grid);
   const uint64_t start = uint64_t(blockIdx.x) * kChunk, all = ~uint64_t{0};
   const int size = value_bytes(job.header.dtype);
-  const bool is_constant = source.is_constant();  // and so stored exactly
+  const bool is_constant = source.is_constant();
   __syncthreads();
 #pragma unroll 1
   for (int position = thread_index(); position < source.count(); position += kThreads) {
-    const uint64_t bits = is_constant ? source.bits_at(position) : source.decoded_bits(position);
+    const uint64_t bits = source.decoded_bits(position, is_constant);
     if (kMapped && output.mapping.maps()) {
       Sink<true>{output, start, size, all}.put(position, bits);
     } else {

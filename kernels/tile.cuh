@@ -8,6 +8,13 @@
 
 namespace comet::cuda {
 
+// Blocks of threads on a multiprocessor. Before sm_80, shared memory holds only one.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kResidentBlocks = 1;
+#else
+constexpr int kResidentBlocks = 2;
+#endif
+
 constexpr int kTileBlocks = 2;
 constexpr int kTile = kTileBlocks * kBlock;
 
@@ -94,41 +101,72 @@ COMET_DEVICE void copy_header(const Header& from, Header& to) {
 // A chunk's place in its tables. It lives in shared memory, which leaves the registers to the tile.
 struct alignas(16) Axes {
   AxisView bounds, channels;
+  const int16_t* centres;
+  int ring;  // the history's words
 
   // The whole warp calls it, and two lanes work side by side.
-  COMET_DEVICE void set(const Header& header, uint64_t chunk) {
+  COMET_DEVICE void set(const Header& header, const uint8_t* stream, uint64_t chunk) {
     __syncwarp();
     if (lane_index() < 2) {
-      (lane_index() ? channels : bounds) = AxisView::of(lane_index() ? header.centre_axis : header.step_axis, chunk);
+      const Axis axis = lane_index() ? header.centre_axis : header.step_axis;
+      (lane_index() ? channels : bounds) = AxisView::of(axis, chunk);
+    }
+    if (lane_index() == 0) {
+      centres = reinterpret_cast<const int16_t*>(stream + header.centres_at());
+      ring = history_words(header);
     }
     __syncwarp();
   }
+
+  COMET_DEVICE uint32_t* history() { return reinterpret_cast<uint32_t*>(this + 1); }
 };
 
 // The shared memory after a kernel's Storage is divided among the warps. A card that has too little for all
 // eight leaves some idle.
 struct Arena {
-  Axes* axes;
-  uint32_t* history;
+  Axes* axes;  // and the history after them
   uint32_t* words;  // 16-byte aligned
   int size;         // in words
+  int stride;       // in words, to the next warp's
   int worker, workers;
 
   template <class Storage>
   COMET_DEVICE static Arena of(const Header& header, int shared_bytes, int least_words) {
     static_assert(sizeof(Storage) % sizeof(uint4) == 0);
-    constexpr int kAxesWords = sizeof(Axes) / 4;
-    const int all = (shared_bytes - int(sizeof(Storage))) / 4, front = kAxesWords + history_words(header);
-    const int workers = lesser(all / (front + least_words), kWarps), each = all / workers & ~3;
-    const int worker = int(from_lane(warp_index(), 0));  // the compiler then knows that lanes agree on it
+    constexpr uint32_t kAxesWords = sizeof(Axes) / 4;
+    const uint32_t all = (shared_bytes - uint32_t(sizeof(Storage))) / 4, front = kAxesWords + history_words(header);
+    uint32_t workers = kWarps, each = all / kWarps;
+    if (each < front + least_words) each = all / (workers = all / (front + least_words));
+    each &= ~3u;
+    const uint32_t worker = from_lane(warp_index(), 0);  // the compiler then knows that lanes agree on it
     uint32_t* own = reinterpret_cast<uint32_t*>(shared_memory) + sizeof(Storage) / 4 + worker * each;
-    return {reinterpret_cast<Axes*>(own), own + kAxesWords, opaque_shared(own + front), each - front, worker, workers};
+    return {opaque_shared(reinterpret_cast<Axes*>(own)), opaque_shared(own + front), int(each - front),
+            int(each), int(worker), int(workers)};
+  }
+};
+
+// Which chunks a warp takes. Adjacent chunks go to different blocks, so that a small tensor is spread over all
+// multiprocessors. If there are still warps to spare, a team of them shares each chunk, unless each code
+// depends on those before it.
+struct Schedule {
+  uint32_t first_chunk;  // an idle warp's is past every last one
+  uint32_t stride;
+  int team_log2;
+  int member;
+
+  COMET_DEVICE static Schedule of(const Header& header, const Arena& arena, int most_team_log2) {
+    const bool may_share = arena.workers == kWarps && !uses_left(header.predictor) && !uses_up(header.predictor);
+    int log2 = may_share ? most_team_log2 : 0;
+#pragma unroll 1
+    while (log2 > 0 && header.chunks() > (kWarps >> log2) * gridDim.x) --log2;
+    const uint32_t first = (arena.worker >> log2) * gridDim.x + blockIdx.x;
+    return {arena.worker < arena.workers ? first : UINT32_MAX, (arena.workers >> log2) * gridDim.x, log2,
+            arena.worker & ((1 << log2) - 1)};
   }
 
-  // The first tasks go to different blocks, so that a small tensor is spread over all multiprocessors. An idle
-  // warp's first task is past every last one.
-  COMET_DEVICE uint32_t first_task() const { return worker < workers ? worker * gridDim.x + blockIdx.x : UINT32_MAX; }
-  COMET_DEVICE uint32_t all_workers() const { return workers * gridDim.x; }
+  // This warp's positions in a chunk that is whole.
+  COMET_DEVICE int first() const { return member * (kChunk >> team_log2); }
+  COMET_DEVICE int end() const { return first() + (kChunk >> team_log2); }
 };
 
 }  // namespace comet::cuda

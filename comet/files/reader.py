@@ -42,6 +42,7 @@ class _Reader:
     def __init__(self, file: BinaryIO, size: int, version: int) -> None:
         self.file, self.version = file, version
         self.other_keys = 0
+        self.has_version_3 = False  # a compressed tensor so far
         self.left = size
         self.items = 2  # the notes and the tree
         self.tensors = 0
@@ -155,11 +156,13 @@ class _Reader:
             number = self.count()
             _require(number < len(self.stored), "a tensor repeats one that has not come yet")
             return self.stored[number]
-        is_compressed = tag == Tag.COMPRESSED
-        self.stored.append(
-            Compressed.from_bytes(self.take(self.count())) if is_compressed else self.exact(tag)
-        )
+        self.stored.append(self.compressed() if tag == Tag.COMPRESSED else self.exact(tag))
         return self.stored[-1]
+
+    def compressed(self) -> Compressed:
+        packed = Compressed.from_bytes(self.take(self.count()))
+        self.has_version_3 |= packed._parts.version == 3
+        return packed
 
     def exact(self, tag: int) -> Any:
         name = self.limited(32, "a dtype's name").decode("latin-1")
@@ -218,4 +221,6 @@ def read(file: BinaryIO) -> Document:
     reader, notes = _open(file)
     tree = reader.item()
     _require(reader.left == 0, "the file has bytes after its last item")
+    # The checksum leaves the header out, and one flipped bit leads to version 3 or from it.
+    _require(reader.has_version_3 == (reader.version == 3), "the file's version is damaged")
     return Document(tree, notes)

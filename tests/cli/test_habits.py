@@ -17,7 +17,7 @@ from comet import cli
 
 
 def test_version_and_help(cometz):
-    assert re.fullmatch(r"cometz .+ \(format 2\)\n", cometz("--version").out)
+    assert re.fullmatch(r"cometz .+ \(format 3\)\n", cometz("--version").out)
     assert "usage: cometz" in cometz("", status=2).err
 
 

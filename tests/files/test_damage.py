@@ -11,8 +11,11 @@ from comet.files import reader
 from tests.format.corpus import framed, golden
 
 
-def test_every_truncation_flipped_bit_and_trailing_byte(tmp_path):
-    data = {"w": comet.compress(torch.randn(20), abs_error=0.1), "n": [7, 0.5, "a"], "x": torch.arange(3)}
+@pytest.mark.parametrize(("rounding", "key"), [("nearest", "x"), ("nearest", 0.5), ("unbiased", "x")])
+def test_every_truncation_flipped_bit_and_trailing_byte(tmp_path, rounding, key):
+    """In a file of each version."""
+    packed = comet.compress(torch.randn(20), abs_error=0.1, rounding=rounding)
+    data = {"w": packed, "n": [7, 0.5, "a"], key: torch.arange(3)}
     comet.save(data, tmp_path / "a.cmz")
     whole = (tmp_path / "a.cmz").read_bytes()
     number = int.from_bytes(whole, "little")

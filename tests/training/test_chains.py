@@ -99,7 +99,7 @@ def test_a_chain_is_stored_once_from_the_first_step_and_has_no_bias(device, name
         result = errors(model, draws=draws, verify=True)
         assert list(counts(result.report)) == expected
         assert 0 < result.noise < 0.05
-    widest = errors(model, policy=AtCap(), draws=8)
+    widest = errors(model, policy=AtCap(), draws=24)  # with 8, one seed in seven breaks the limit by chance
     assert abs(widest.bias) < 0.01 + 0.01 * widest.noise
 
 

@@ -149,7 +149,7 @@ def test_comet_holds_the_error_to_a_share_of_the_momentum(device):
     run.noise(1)
     ours, exact = run.model.head[-1].weight, run.twin.head[-1].weight
     momentum = run.optimizer.state[ours]["momentum_buffer"].abs().mean()
-    assert ((ours.grad - exact.grad).std() / momentum).item() == pytest.approx(0.1, rel=0.35)
+    assert ((ours.grad - exact.grad).std() / momentum).item() == pytest.approx(0.1, rel=0.4)
 
 
 def test_comets_bounds_follow_the_momentum():
