@@ -77,7 +77,9 @@ def work_on(x: Tensor, engine: CudaEngine) -> Iterator[tuple[str, Callable[[], o
         yield name, partial(there_and_back, values, settled(engine, values, recipe))
     yield "first step", lambda: engine.enqueue(x, replace(kinds["normal"][1], predictors=Predictors.ALL))
     yield "in flight", lambda: engine.round_trip(*kinds["normal"], out)
-    yield "scales", lambda: (scales.deviations(engine, x, [3]), scales.attention_units(engine, [x] * 3, -2, 0.1))
+    yield "a norm's input", lambda: scales.deviations(engine, x.view(-1, ROW), [1])
+    heads = x.view(1, -1, 16, 64).transpose(1, 2)
+    yield "q, k and v, each", lambda: scales.attention_units(engine, [heads] * 3, -2, 0.1)
 
     spread = scales.Known.INVERSE, channels, 0.0
     table = lines.norm_lines(engine, x, False, spread, channels, None, None)

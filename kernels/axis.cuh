@@ -5,7 +5,8 @@
 
 namespace comet::cuda {
 
-// How the values of a group map to entries: all to one, each to the next, to two at most, or in any other way.
+// How the values of a group map to entries: all to one, each to the next, to two at most, or in any other
+// way.
 enum class Grouping : uint32_t { kShared, kAdjacent, kSplit, kScattered };
 
 // Axis::entry for the positions of one chunk, by two multiplications. A chunk passes at most one multiple of

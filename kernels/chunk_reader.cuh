@@ -103,7 +103,8 @@ class ChunkReader {
     section_ = low_bits_ + from_lane(low_end_, kWarp - 1);
     if (width_ && block < blocks) {
       const uint32_t at = block * head.length_bits;
-      const uint32_t field = __funnelshift_r(word_at(section_ + at / 32), word_at(section_ + at / 32 + 1), at);
+      const uint32_t field =
+          __funnelshift_r(word_at(section_ + at / 32), word_at(section_ + at / 32 + 1), at);
       own_length_ = head.length_base + int(field & low_mask(head.length_bits));
     }
     bit_end_ = blocks * head.length_bits + int(inclusive_sum(own_length_));
@@ -135,7 +136,8 @@ class ChunkReader {
     if (width_ && block >= first && block < end) {
       // A block past the chunk's end has no codes, and any symbols do for it.
       uint32_t* own = symbols + (block - first) * symbol_words();
-      if (block < blocks_) decode_symbols({section, bit_start - 32 * word_first}, table_, opaque_shared(own), 32 * width_);
+      if (block < blocks_)
+        decode_symbols({section, bit_start - 32 * word_first}, table_, opaque_shared(own), 32 * width_);
 #pragma unroll 1
       for (int word = 0; block >= blocks_ && word < symbol_words(); ++word) own[word] = 0;
     }
@@ -185,7 +187,8 @@ class ChunkReader {
     for (int first = lane_index(); first < count; first += kAtOnce * kWarp) {
       Array<uint32_t, kAtOnce> words;
 #pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) words.at[k] = k * kWarp < present - first ? from[first + k * kWarp] : 0;
+      for (int k = 0; k < kAtOnce; ++k)
+        words.at[k] = k * kWarp < present - first ? from[first + k * kWarp] : 0;
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
         if (k * kWarp < count - first) to[first + k * kWarp] = words.at[k];

@@ -1,8 +1,8 @@
 // Tiles of residuals to a bitpack or a Huffman chunk.
 //
 // A chunk's place in the stream is taken once its size is known, so its parts wait in the warp's arena. The
-// bit section always fits there. Low bits or escapes that do not are only counted, and the chunk is then coded
-// a second time, straight into its place.
+// bit section always fits there. Low bits or escapes that do not are only counted, and the chunk is then
+// coded a second time, straight into its place.
 #pragma once
 
 #include "packing.cuh"
@@ -70,9 +70,10 @@ class ChunkWriter {
     const int section = is_huffman ? section_words(header_.width) : 0;
     __syncwarp();
     if (lane_index() == 0) {
-      lists_.escape_room = body ? Room{body + escapes_at(), escapes_} : Room{lists_.escapes, ChunkLists::kEscapes};
-      lists_.low_room =
-          body ? Room{body + low_bits_at(), low_words_} : Room{this->section() + section, arena_words_ - section};
+      lists_.escape_room =
+          body ? Room{body + escapes_at(), escapes_} : Room{lists_.escapes, ChunkLists::kEscapes};
+      lists_.low_room = body ? Room{body + low_bits_at(), low_words_}
+                             : Room{this->section() + section, arena_words_ - section};
     }
     width_ = is_huffman ? header_.width : 0;
     origin_ = is_huffman ? header_.origin : 0;
@@ -121,8 +122,8 @@ class ChunkWriter {
 
   // Leaves what absorb() needs in the arena. A barrier must follow.
   COMET_DEVICE void hand_over() {
-    lists_.block.fill({{own_width_, own_length_, own_outliers_, ored_, uint32_t(escapes_), uint32_t(low_words_),
-                        uint32_t(bits_), 0}});
+    lists_.block.fill({{own_width_, own_length_, own_outliers_, ored_, uint32_t(escapes_),
+                        uint32_t(low_words_), uint32_t(bits_), 0}});
   }
 
   // Appends the tiles of the writer whose arena lies so many words further, as if they had been added here.
@@ -151,7 +152,8 @@ class ChunkWriter {
     }
   }
 
-  // Ends a pass. Returns false if a Huffman chunk breaks a limit, or would be all zeros, which bitpack for free.
+  // Ends a pass. Returns false if a Huffman chunk breaks a limit, or would be all zeros, which bitpack for
+  // free.
   COMET_DEVICE bool finish() {
     __syncwarp();
     if (!width_) return true;
@@ -211,7 +213,7 @@ class ChunkWriter {
     const Room room = lists_.low_room;
     uint32_t* words = room.words + uint32_t(low_words_);
     low_words_ += count * kLanes;
-    if (low_words_ <= int(room.size)) pack_block(lists_.block, count, reinterpret_cast<uint8_t*>(words));
+    if (low_words_ <= int(room.size)) pack_block(lists_.block, count, words);
   }
 
   COMET_DEVICE void add_packed(Group<uint32_t> group, Extremes extremes, int block) {
@@ -348,9 +350,10 @@ class ChunkWriter {
   int width_ = 0;  // 0 in a bitpack chunk
   uint32_t origin_ = 0;
   int escapes_ = 0, low_words_ = 0, bits_ = 0;
-  uint32_t own_width_ = 0, own_length_ = 0;  // lane b has the shift or the BlockWidth of block b, and its bits
+  uint32_t own_width_ = 0,
+           own_length_ = 0;  // lane b has the shift or the BlockWidth of block b, and its bits
   uint32_t own_outliers_ = 0;
-  uint32_t ored_ = 0;                        // not 0 if any residual is not
+  uint32_t ored_ = 0;  // not 0 if any residual is not
   int length_base_ = 0, length_bits_ = 0;
 };
 

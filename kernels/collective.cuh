@@ -32,10 +32,9 @@ COMET_DEVICE uint32_t inclusive_sum(uint32_t value) {
   for (int distance = 1; distance < kWarp; distance *= 2) {
 #ifdef __CUDA_ARCH__
     // The shuffle itself says whether a lane lies that far before, which CUDA's intrinsic hides.
-    asm volatile(
-        "{.reg .u32 v; .reg .pred p; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.u32 %0, %0, v;}"
-        : "+r"(value)
-        : "r"(distance));
+    asm volatile("{.reg .u32 v; .reg .pred p; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.u32 %0, %0, v;}"
+                 : "+r"(value)
+                 : "r"(distance));
 #else
     const uint32_t before = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_index() >= distance) value += before;

@@ -1,5 +1,6 @@
 // The kernel that finds the unit of a softmax's bound.
 #include "collective.cuh"
+#include "rows.cuh"
 #include "runtime.cuh"
 
 namespace comet::cuda {
@@ -13,7 +14,7 @@ COMET_SHARED int threads_a_row(const ConfidenceJob& job) { return job.axis.inner
 template <class E>
 COMET_DEVICE void tally_rows(const ConfidenceJob& job, Tally& own) {
   using Real = typename E::Real;
-  const auto [inner, length] = job.axis;
+  const uint64_t inner = job.axis.inner, length = job.axis.count;
   const int team = threads_a_row(job), member = thread_index() % team;
   const uint64_t rows = job.rows(), teams = gridDim.x * (kThreads / team);
 #pragma unroll 1
@@ -21,8 +22,7 @@ COMET_DEVICE void tally_rows(const ConfidenceJob& job, Tally& own) {
     const auto* values =
         static_cast<const typename E::Stored*>(job.values) + row + row / inner * inner * (length - 1);
     Real largest = -infinity<Real>();
-#pragma unroll 8
-    for (uint64_t i = member; i < length; i += team) largest = greater(E::load(values[i * inner]), largest);
+    for_each_in_row<E>(values, length, inner, member, team, [&](Real x) { largest = greater(x, largest); });
 #pragma unroll 1
     for (int distance = 1; distance < team; distance *= 2) {
       largest = greater(from_partner(largest, distance), largest);

@@ -4,7 +4,8 @@
 namespace comet::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) decode_kernel(const DecodeJob job, int shared_bytes) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    decode_kernel(const DecodeJob job, int shared_bytes) {
   decode_chunks<false>(job, shared_bytes);
 }
 

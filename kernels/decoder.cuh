@@ -9,8 +9,6 @@
 namespace comet::cuda {
 namespace {
 
-constexpr int kMostTeamLog2 = 2;
-
 struct Storage {
   alignas(16) Header header;
   DecodeTable table;
@@ -86,7 +84,8 @@ COMET_DEVICE void restore_outliers(const uint8_t* chunk, ChunkHeader head, Part 
 
 // Calls `look_ahead` once the part's own bytes have been read.
 template <bool kMapped, class LookAhead>
-COMET_DEVICE void decode_part(const DecodeJob& job, const Header& header, Part part, const Arena& arena, LookAhead look_ahead) {
+COMET_DEVICE void decode_part(const DecodeJob& job, const Header& header, Part part, const Arena& arena,
+                              LookAhead look_ahead) {
   const int size = value_bytes(header.dtype);
   const uint64_t kept = job.magnitudes ? ~repeated(uint64_t{1} << (8 * size - 1), size) : ~uint64_t{0};
   const Sink<kMapped> sink = {job.output, uint64_t(part.chunk) * kChunk, size, kept};
@@ -124,7 +123,8 @@ COMET_DEVICE void decode_chunks(const DecodeJob& job, int shared_bytes) {
   Header& header = shared_storage<Storage>().header;
   copy_header(*reinterpret_cast<const Header*>(job.stream), header);
   const Arena arena = Arena::of<Storage>(header, shared_bytes, ChunkReader::kLeastWords);
-  const Schedule schedule = Schedule::of(header, arena, kMostTeamLog2);
+  const bool is_serial = uses_left(header.predictor) || uses_up(header.predictor);
+  const Schedule schedule = Schedule::of(header, arena, !is_serial);
   const uint32_t chunks = uint32_t(header.chunks());
   const auto entry_of = [&](uint32_t chunk) {
     const auto* directory = reinterpret_cast<const ChunkEntry*>(job.stream + header.directory_at());

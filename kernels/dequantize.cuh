@@ -42,19 +42,13 @@ class Dequantizer {
   COMET_DEVICE void write(Tile& tile, int first) const {
     if (first >= wide_end_) return write_singly(tile, first);
     wide_.visit([&](auto quantizer) { write_as(quantizer, tile, first); });
-    if constexpr (kMapped) {
-      static_assert(kTileBlocks == 2);
-#pragma unroll 1
-      for (int block = 0; block < kTileBlocks; ++block) {
-        sink_.put_mapped(group_start(first, block), tile.at[0]);
-        tile.at[0] = tile.at[1];
-      }
-    }
+    if constexpr (kMapped) sink_.put_tile(first, tile);
   }
 
  private:
   COMET_DEVICE bool goes_wide() const {
-    return WideQuantizer<kMapped>::serves(header_.dtype) && is_aligned(sink_.output.values, sizeof(uint4)) && !header_.has_pair_dither();
+    return WideQuantizer<kMapped>::serves(header_.dtype) && is_aligned(sink_.output.values, sizeof(uint4)) &&
+           !header_.has_pair_dither();
   }
 
   // If `kMapped`, it leaves the values in the tile.
@@ -100,12 +94,13 @@ class Dequantizer {
   const Sink<kMapped>& sink_;
   const void* table_;  // of the steps
   int count_;
-  int wide_end_;  // of the tiles that go a group at a time
+  int wide_end_;    // of the tiles that go a group at a time
   int tabled_end_;  // the same if there is a table of steps, and else 0
   WideQuantizer<kMapped> wide_;
   const AxisView& bounds_;
   Dither dither_;
-  uint32_t first_group_ = opaque(uint32_t(sink_.start / kGroup) + lane_index());  // this lane's, for the dither
+  uint32_t first_group_ =
+      opaque(uint32_t(sink_.start / kGroup) + lane_index());  // this lane's, for the dither
   void* own_values_ = sink_.bytes() + group_start(0, 0) * sink_.size;
   Array<Group<float>, kTileBlocks> steps_;
 };

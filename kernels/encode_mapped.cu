@@ -5,7 +5,8 @@ namespace comet::cuda {
 namespace {
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    encode_mapped_kernel(const EncodeJob job, const Workspace* __restrict__ workspace, Placed* placed, int shared_bytes) {
+    encode_mapped_kernel(const EncodeJob job, const Workspace* __restrict__ workspace, Placed* placed,
+                         int shared_bytes) {
   encode_chunks<true>(job, *workspace, placed, shared_bytes);
 }
 

@@ -16,8 +16,6 @@ struct Storage {
   alignas(16) Schedule schedules[kWarps];  // here they take no registers
 };
 
-constexpr int kMostTeamLog2 = 2;
-
 template <bool kMapped>
 class ChunkEncoder {
  public:
@@ -32,9 +30,9 @@ class ChunkEncoder {
         source_(job, workspace, chunk, arena.axes->bounds, shared_storage<Storage>().first_grid),
         writer_(header_, shared_storage<Storage>().tables, arena, source_.count()) {}
 
-  // Nearly every chunk takes one pass. One that does not suit the Huffman table takes another, and so does one
-  // that overflows the arena. A team shares the first pass, which then holds a barrier, and leaves the rest to
-  // its first member. A team that has no chunk only comes to the barrier.
+  // Nearly every chunk takes one pass. One that does not suit the Huffman table takes another, and so does
+  // one that overflows the arena. A team shares the first pass, which then holds a barrier, and leaves the
+  // rest to its first member. A team that has no chunk only comes to the barrier.
   COMET_DEVICE void run(const Schedule& schedule, bool has_chunk) {
     arena_.axes->set(header_, job_.stream, chunk_);
     int first = schedule.first(), end = has_chunk ? lesser(schedule.end(), source_.count()) : 0;
@@ -47,7 +45,8 @@ class ChunkEncoder {
         __syncthreads();
         if (schedule.member || !has_chunk) return;
 #pragma unroll 1
-        for (int member = 1; member < 1 << schedule.team_log2; ++member) writer_.absorb(member * arena_.stride);
+        for (int member = 1; member < 1 << schedule.team_log2; ++member)
+          writer_.absorb(member * arena_.stride);
       }
       pass = conclude(pass);
       first = 0, end = source_.count();
@@ -98,8 +97,8 @@ class ChunkEncoder {
     return Pass::kDone;
   }
 
-  // Takes room at the stream's end, so that no warp waits for another, and returns its offset. It may lie past
-  // the buffer's end.
+  // Takes room at the stream's end, so that no warp waits for another, and returns its offset. It may lie
+  // past the buffer's end.
   COMET_DEVICE uint64_t place(int size, ChunkKind kind) const {
     Placed before = {};
     if (lane_index() == 0) before.bits = atomicAdd(&placed_->bits, Placed::one_chunk(size).bits);
@@ -129,8 +128,10 @@ class ChunkEncoder {
     if (word == 0) to[0] = size;
   }
 
-  COMET_DEVICE void code_tiles(int first, int end) {
+  // A member of a team first goes through the tiles that its predictor looks back to.
+  COMET_DEVICE void code_tiles(int start, int end) {
     Prediction prediction(header_, *arena_.axes);
+    int first = start < end ? greater(start - round_up(prediction.reach(), kTile), 0) : end;
     source_.fetch(first, end);
 #pragma unroll 1
     for (; first < end; first += kTile) {
@@ -138,10 +139,11 @@ class ChunkEncoder {
       const uint32_t outliers = source_.quantize(tile, first);
       source_.fetch(first + kTile, end);
       if (outliers) {
-        writer_.mark(outliers, first);
+        if (first >= start) writer_.mark(outliers, first);
         replace(tile, outliers, 0);
       }
       prediction.subtract(tile, first);
+      if (first < start) continue;
       if (end - first < kTile) replace(tile, past(end, first), uint32_t(header_.origin));
       writer_.add(tile, first);
     }
@@ -214,26 +216,29 @@ template <bool kMapped>
 COMET_DEVICE void encode_chunks(const EncodeJob& job, const Workspace& workspace, Placed* placed,
                                 int shared_bytes) {
   if (wants_table(job)) shared_storage<Storage>().tables.set(workspace.header, workspace.codes);
-  if (thread_index() == kWarp) shared_storage<Storage>().first_grid = workspace.grids<float>(job.header).one(0);
+  if (thread_index() == kWarp)
+    shared_storage<Storage>().first_grid = workspace.grids<float>(job.header).one(0);
   copy_header(workspace.header, shared_storage<Storage>().header);
   const Header& header = shared_storage<Storage>().header;
   const Arena arena = Arena::of<Storage>(header, shared_bytes, ChunkWriter::kLeastWords);
   Schedule& schedule = shared_storage<Storage>().schedules[arena.worker];
-  if (lane_index() == 0) schedule = Schedule::of(header, arena, kMostTeamLog2);
+  if (lane_index() == 0) schedule = Schedule::of(header, arena, true);
   __syncwarp();
   const uint32_t chunks = uint32_t(job.header.chunks());
   // Every warp must come to a team's barrier.
 #pragma unroll 1
-  for (uint32_t chunk = schedule.first_chunk; chunk < (schedule.team_log2 ? schedule.stride : chunks); chunk += schedule.stride) {
-    ChunkEncoder<kMapped>(job, workspace, placed, lesser(chunk, chunks - 1), arena).run(schedule, chunk < chunks);
+  for (uint32_t chunk = schedule.first_chunk; chunk < (schedule.team_log2 ? schedule.stride : chunks);
+       chunk += schedule.stride) {
+    ChunkEncoder<kMapped>(job, workspace, placed, lesser(chunk, chunks - 1), arena)
+        .run(schedule, chunk < chunks);
   }
 }
 
 template <class Kernel>
 void launch_encoder(Kernel kernel, const EncodeJob& job, Workspace* workspace, Target target) {
   const Residency card(target);
-  launch_with_arenas("launch the encode kernel", kernel, lesser(job.header.chunks(), card.blocks), card, target,
-                     job, static_cast<const Workspace*>(workspace), &workspace->placed);
+  launch_with_arenas("launch the encode kernel", kernel, lesser(job.header.chunks(), card.blocks), card,
+                     target, job, static_cast<const Workspace*>(workspace), &workspace->placed);
 }
 
 }  // namespace

@@ -42,7 +42,8 @@ void encode(const EncodeJob& job, void* workspace, Target target) {
   launch_survey(job, static_cast<Workspace*>(workspace), target);
   if (!job.planned) launch_plan(job, static_cast<Workspace*>(workspace), target);
   if (job.header.count == 0) return;
-  (job.mapping.maps() ? launch_encode_mapped : launch_encode)(job, static_cast<Workspace*>(workspace), target);
+  (job.mapping.maps() ? launch_encode_mapped : launch_encode)(job, static_cast<Workspace*>(workspace),
+                                                              target);
 }
 
 void round_trip(const EncodeJob& job, void* workspace, const Output& output, Target target) {

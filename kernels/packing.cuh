@@ -28,13 +28,9 @@ struct alignas(16) SharedBlock {
 
 // Packs the low `width` bits of each value. A thread takes a quarter of one of the format's lanes, whose
 // eight values fill `width` whole bytes.
-COMET_DEVICE void pack_block(SharedBlock& block, int width, uint8_t* packed) {
+COMET_DEVICE void pack_block(SharedBlock& block, int width, uint32_t* packed) {
   const uint32_t lane = lane_index() % kLanes, quarter = lane_index() / kLanes;
   const uint32_t* values = &block[quarter * SharedBlock::kQuarter] + lane;
-  const auto put = [&](uint32_t byte, uint32_t bits) {
-    const uint32_t at = quarter * width + byte;
-    packed[4 * lane + at + at / 4 * (4 * kLanes - 4)] = uint8_t(bits);
-  };
   if (width <= 8) {
     // Each value pushes the earlier ones down from the top of 64 bits.
     uint32_t low = 0, high = 0;
@@ -43,17 +39,22 @@ COMET_DEVICE void pack_block(SharedBlock& block, int width, uint8_t* packed) {
       if (k >= kGroup / 2) low = __funnelshift_r(low, high, width);
       high = __funnelshift_r(high, values[k * kLanes], width);
     }
-#pragma unroll 1
-    for (int byte = width - 1; byte >= 0; --byte) {
-      put(byte, high >> 24);
-      high = __funnelshift_l(low, high, 8);
-      low <<= 8;
+    if (width == 1) {
+      reinterpret_cast<uint8_t*>(packed + lane)[quarter] = uint8_t(high >> 24);
+      return;
     }
+    // The thread writes the words that start in its quarter. The last of them ends in the next.
+    const uint32_t bits = kGroup * width, end = (quarter + 1) * bits, last = (end - 1) / 32;
+    const uint32_t first_word = uint32_t((uint64_t(high) << 32 | low) >> (64 - bits));
+    const uint32_t next = from_lane(first_word, (lane_index() + kLanes) % kWarp);
+    const uint32_t own = end - 32 * last;  // the last word's bits that are this thread's
+    if (own <= bits) packed[last * kLanes + lane] = __funnelshift_r(high, next, 0 - own);
+    if (own + 32 <= bits) packed[(last - 1) * kLanes + lane] = __funnelshift_r(low, high, 0 - own);
   } else {
     // A byte has bits of two values at most.
     int used = 0;
 #pragma unroll 1
-    for (int byte = 0; byte < width; ++byte) {
+    for (uint32_t byte = quarter * width; byte < (quarter + 1) * width; ++byte) {
       uint32_t bits = (values[0] & low_mask(width)) >> used;
       used += 8;
       if (used >= width) {
@@ -61,7 +62,7 @@ COMET_DEVICE void pack_block(SharedBlock& block, int width, uint8_t* packed) {
         values += kLanes;
         if (used > 0) bits |= values[0] << (8 - used);
       }
-      put(byte, bits);
+      reinterpret_cast<uint8_t*>(packed + byte / 4 * kLanes + lane)[byte % 4] = uint8_t(bits);
     }
   }
 }

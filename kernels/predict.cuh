@@ -14,6 +14,9 @@ class Prediction {
     __syncwarp();
   }
 
+  // How many positions before a tile subtract() must have seen, to get that tile right.
+  COMET_DEVICE int reach() const { return int(header_.lag) + uses_left(predictor_); }
+
   COMET_DEVICE void subtract(Tile& tile, int first) {
     if (predictor_ == Predictor::kNone) return;
     if (predictor_ == Predictor::kChannel) return add_centres<-1>(tile, first);
@@ -70,9 +73,9 @@ class Prediction {
   }
 
   // The code that lies a row before a place in the current block.
-  COMET_DEVICE uint32_t above(int place) const {
+  COMET_DEVICE const uint32_t* above(int place) const {
     const int word = block_at_ + place - int(header_.lag);
-    return axes_.history()[word < 0 ? word + axes_.ring : word];
+    return axes_.history() + (word < 0 ? word + axes_.ring : word);
   }
 
   COMET_DEVICE uint32_t* own_group() const { return axes_.history() + block_at_ + lane_index() * kGroup; }
@@ -85,8 +88,18 @@ class Prediction {
   COMET_DEVICE void subtract_up(Group<uint32_t>& group) {
     store_wide(own_group(), group);
     __syncwarp();
+    constexpr int kWide = sizeof(uint4) / 4;
+    if (header_.lag % kWide == 0) {
 #pragma unroll
-    for (int k = 0; k < kGroup; ++k) group.at[k] -= above(lane_index() * kGroup + k);
+      for (int first = 0; first < kGroup; first += kWide) {
+        const auto codes = load_wide<kWide>(above(lane_index() * kGroup + first));
+#pragma unroll
+        for (int k = 0; k < kWide; ++k) group.at[first + k] -= codes.at[k];
+      }
+    } else {
+#pragma unroll
+      for (int k = 0; k < kGroup; ++k) group.at[k] -= *above(lane_index() * kGroup + k);
+    }
     next_block();
   }
 
@@ -97,7 +110,7 @@ class Prediction {
     __syncwarp();
 #pragma unroll 1
     for (int column = lane_index(); column < lesser(lag, kBlock); column += kWarp) {
-      uint32_t sum = above(column);
+      uint32_t sum = *above(column);
 #pragma unroll 1
       for (int place = column; place < kBlock; place += lag) {
         uint32_t& code = axes_.history()[block_at_ + place];

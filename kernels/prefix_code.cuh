@@ -131,10 +131,12 @@ COMET_DEVICE void build_decode_table(int length, DecodeTable& table, DecodeTable
   __syncthreads();
 
   // A long code has few entries, which its symbol's thread writes. The others are dealt by their first bits.
-  const uint16_t dealt = storage.entries[count_under(storage.starts + 1, in_stream_order(thread_index()) + 1)];
+  const uint16_t dealt =
+      storage.entries[count_under(storage.starts + 1, in_stream_order(thread_index()) + 1)];
   if ((dealt & 0xff) <= kShort) {
 #pragma unroll
-    for (int first = 0; first < kTableEntries; first += kThreads) table.entries[first + thread_index()] = dealt;
+    for (int first = 0; first < kTableEntries; first += kThreads)
+      table.entries[first + thread_index()] = dealt;
   }
   if (length > kShort) {
 #pragma unroll

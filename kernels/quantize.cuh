@@ -11,7 +11,8 @@ namespace comet::cuda {
 template <bool kMapped>
 class Source {
  public:
-  COMET_DEVICE Source(const EncodeJob& job, const Workspace& workspace, uint64_t chunk, const AxisView& bounds, const Grid<float>& first_grid)
+  COMET_DEVICE Source(const EncodeJob& job, const Workspace& workspace, uint64_t chunk,
+                      const AxisView& bounds, const Grid<float>& first_grid)
       : job_(job),
         workspace_(workspace),
         start_(chunk * kChunk),
@@ -24,6 +25,7 @@ class Source {
         first_grid_(first_grid),
         dither_(job.header.seed) {}
 
+  COMET_DEVICE bool is_wide(int first) const { return first < wide_end_; }
   COMET_DEVICE int count() const { return count_; }
   COMET_DEVICE uint64_t bits_at(int position) const { return coded_bits<kMapped>(job_, start_, position); }
 
@@ -61,44 +63,50 @@ class Source {
   // Returns a bit for each of this lane's values that is an outlier, a byte for each block. Their codes mean
   // nothing, and nor do those past the chunk's end.
   COMET_DEVICE uint32_t quantize(Tile& tile, int first) const {
-    if (first >= wide_end_) return quantize_singly(tile, first);
-    const auto table = [&] { return workspace_.grids<float>(job_.header); };
+    if (!is_wide(first)) return quantize_singly(tile, first);
     uint32_t accepted = 0;
-    if (!is_tabled_ || bounds_.grouping() == Grouping::kShared) {
-      Array<Grid<float>, kTileBlocks> grids = {{first_grid_, first_grid_}};
-      if (is_tabled_) {
+    for_each_group(first, [&](auto quantizer, int block, auto values, auto grid_at, uint32_t hash) {
 #pragma unroll
-        for (int block = 0; block < kTileBlocks; ++block) {
-          grids.at[block] = table().one(bounds_.narrow_entry(group_start(first, block)));
-        }
+      for (int k = kGroup - 1; k >= 0; --k) {
+        const auto [code, verdict] =
+            quantizer.attempt(values.get(k), grid_at(k), int32_t(hash * Dither::factor(k)));
+        tile.at[block].at[k] = uint32_t(code);
+        accepted = __funnelshift_l(verdict, accepted, 1);
       }
-      wide_.visit([&](auto quantizer) {
-#pragma unroll
-        for (int block = kTileBlocks - 1; block >= 0; --block) {
-          quantize_group(quantizer, tile, first, block, accepted, [&](int) { return grids.at[block]; });
-        }
-      });
-    } else {
-#pragma unroll
-      for (int block = kTileBlocks - 1; block >= 0; --block) {
-        const Group<Grid<float>> grids = bounds_.gather(table(), group_start(first, block));
-        wide_.visit([&](auto quantizer) {
-          quantize_group(quantizer, tile, first, block, accepted, [&](int k) { return grids.at[k]; });
-        });
-      }
-    }
+    });
     return accepted ^ low_mask(kTileBlocks * kGroup);
+  }
+
+  // What decoding would give for a wide tile of a chunk that is not constant, as it would lie in memory.
+  COMET_DEVICE Tile decoded_words(int first) const {
+    Tile words = {};
+    for_each_group(first, [&](auto quantizer, int block, auto values, auto grid_at, uint32_t hash) {
+      decltype(values) decoded = {};
+#pragma unroll
+      for (int k = 0; k < kGroup; ++k) {
+        decoded.put(k, round_trip(quantizer, values.get(k), grid_at(k), int32_t(hash * Dither::factor(k))));
+      }
+#pragma unroll
+      for (int word = 0; word < decoded.kWords; ++word) words.at[block].at[word] = decoded.words.at[word];
+    });
+    return words;
   }
 
   // The bits that decoding would give for a value. Those of a constant chunk are exact.
   COMET_DEVICE uint64_t decoded_bits(int position, bool is_constant) const {
     return with_value(position, [=](auto quantizer, auto value, auto grid, int32_t dither) {
-      const int32_t code = is_constant ? kOutlier : code_of(quantizer, value, grid, dither);
-      return bits_of(code == kOutlier ? value : quantizer.decode(code, grid.step, dither));
+      return bits_of(is_constant ? value : round_trip(quantizer, value, grid, dither));
     });
   }
 
  private:
+  template <class Q>
+  COMET_DEVICE static auto round_trip(const Q& quantizer, typename Q::Stored value,
+                                      Grid<typename Q::Real> grid, int32_t dither) {
+    const auto [code, verdict] = quantizer.attempt(value, grid, dither);
+    return verdict < 0 && code != kOutlier ? quantizer.decode(code, grid.step, dither) : value;
+  }
+
   COMET_DEVICE bool goes_wide() const {
     return WideQuantizer<kMapped>::serves(job_.header.dtype) && is_aligned(job_.values, sizeof(uint4));
   }
@@ -151,20 +159,43 @@ class Source {
     return outliers;
   }
 
-  // Shifts a bit for each value into `accepted`, from the last to the first.
-  template <class Q, class GridAt>
-  COMET_DEVICE void quantize_group(const Q& quantizer, Tile& tile, int first, int block, uint32_t& accepted,
-                                   GridAt grid_at) const {
-    const uint32_t hash = dither_.hash(first_group_ + uint32_t(first + block * kBlock) / kGroup);
+  // Calls use(quantizer, block, values, grid_at, hash) for this lane's groups of the fetched tile, the last
+  // first.
+  template <class Use>
+  COMET_DEVICE void for_each_group(int first, Use use) const {
+    const auto table = [&] { return workspace_.grids<float>(job_.header); };
+    if (!is_tabled_ || bounds_.grouping() == Grouping::kShared) {
+      Array<Grid<float>, kTileBlocks> grids = {{first_grid_, first_grid_}};
+      if (is_tabled_) {
+#pragma unroll
+        for (int block = 0; block < kTileBlocks; ++block) {
+          grids.at[block] = table().one(bounds_.narrow_entry(group_start(first, block)));
+        }
+      }
+      wide_.visit([&](auto quantizer) {
+#pragma unroll
+        for (int block = kTileBlocks - 1; block >= 0; --block) {
+          with_group(quantizer, first, block, [&](int) { return grids.at[block]; }, use);
+        }
+      });
+    } else {
+#pragma unroll
+      for (int block = kTileBlocks - 1; block >= 0; --block) {
+        const Group<Grid<float>> grids = bounds_.gather(table(), group_start(first, block));
+        wide_.visit([&](auto quantizer) {
+          with_group(quantizer, first, block, [&](int k) { return grids.at[k]; }, use);
+        });
+      }
+    }
+  }
+
+  template <class Q, class GridAt, class Use>
+  COMET_DEVICE void with_group(const Q& quantizer, int first, int block, GridAt grid_at, Use use) const {
     PackedGroup<typename Q::Stored> values;
 #pragma unroll
     for (int word = 0; word < values.kWords; ++word) values.words.at[word] = words_.at[block].at[word];
-#pragma unroll
-    for (int k = kGroup - 1; k >= 0; --k) {
-      const auto [code, verdict] = quantizer.attempt(values.get(k), grid_at(k), int32_t(hash * Dither::factor(k)));
-      tile.at[block].at[k] = uint32_t(code);
-      accepted = __funnelshift_l(verdict, accepted, 1);
-    }
+    use(quantizer, block, values, grid_at,
+        dither_.hash(first_group_ + uint32_t(first + block * kBlock) / kGroup));
   }
 
   const EncodeJob& job_;

@@ -15,8 +15,8 @@ inline void check(cudaError_t error, const char* action) {
 
 // Enqueues a kernel on the current device.
 template <class... Parameters, class... Arguments>
-void enqueue(const char* action, void (*kernel)(Parameters...), uint64_t blocks, int shared_bytes, Target target,
-             const Arguments&... arguments) {
+void enqueue(const char* action, void (*kernel)(Parameters...), uint64_t blocks, int shared_bytes,
+             Target target, const Arguments&... arguments) {
   static_assert(kMaxValues / kChunk <= INT32_MAX, "a grid has room for a block a chunk");
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(unsigned(blocks));
@@ -28,7 +28,8 @@ void enqueue(const char* action, void (*kernel)(Parameters...), uint64_t blocks,
 
 // For a kernel whose shared memory is a Storage.
 template <class Storage, class Kernel, class... Arguments>
-void launch(const char* action, Kernel kernel, uint64_t blocks, Target target, const Arguments&... arguments) {
+void launch(const char* action, Kernel kernel, uint64_t blocks, Target target,
+            const Arguments&... arguments) {
   enqueue(action, kernel, blocks, sizeof(Storage), target, arguments...);
 }
 

@@ -1,4 +1,5 @@
 // The kernels that find the units of a saved tensor's bound.
+#include "rows.cuh"
 #include "runtime.cuh"
 
 namespace comet::cuda {
@@ -10,10 +11,11 @@ struct Storage {
   double cells[kWarps][kWarp];
 };
 
-template <class Real>
-COMET_DEVICE Real over_warp(Real value) {
+// The sum over each run of kWidth lanes.
+template <int kWidth, class Real>
+COMET_DEVICE Real over_lanes(Real value) {
 #pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) value += from_partner(value, distance);
+  for (int distance = 1; distance < kWidth; distance *= 2) value += from_partner(value, distance);
   return value;
 }
 
@@ -49,15 +51,13 @@ COMET_DEVICE Real sampled_deviation(const Matrices& x, uint64_t matrix, const St
 #pragma unroll 1
   for (uint32_t stretch = 0; stretch < stretches.count; ++stretch) {
     const auto* from = values + stretches.offset(x, stretch);
-#pragma unroll 8
-    for (uint32_t i = lane_index(); i < stretches.length; i += kWarp) {
-      const Real value = E::load(from[i * x.columns.stride]) - pivot;
-      sum += value;
-      squares += value * value;
-    }
+    for_each_in_row<E>(from, stretches.length, x.columns.stride, lane_index(), kWarp, [&](Real value) {
+      sum += value - pivot;
+      squares += (value - pivot) * (value - pivot);
+    });
   }
-  sum = over_warp(sum);
-  return deviation(sum, over_warp(squares), stretches);
+  sum = over_lanes<kWarp>(sum);
+  return deviation(sum, over_lanes<kWarp>(squares), stretches);
 }
 
 // The matrices that a warp takes. A known deviation is work for one lane, and a sampled one for all.
@@ -65,7 +65,7 @@ COMET_SHARED int matrices_a_warp(const DeviationJob& job) {
   return job.spread.known == Known::kNothing ? 1 : kWarp;
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     deviations_kernel(const DeviationJob job, const Stretches stretches) {
   const uint64_t first = (uint64_t(blockIdx.x) * kWarps + warp_index()) * matrices_a_warp(job);
   const uint64_t matrix = first + lane_index();
@@ -84,29 +84,28 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-// Each warp takes every eighth row, first along the rows and then down the columns.
+// First along the rows, where eight threads share each, since a head has 64 or 128 features. Then down the
+// columns, where a warp takes every eighth row.
 template <class E, class Real = typename E::Real>
 COMET_DEVICE Moments<Real> slice_moments(const Matrices& x, const Slice<E> slice, Storage& storage) {
+  constexpr int kTeam = 8;
   Moments<Real> moments = {};
-#pragma unroll 1
-  for (int row = warp_index(); row < slice.rows; row += kWarps) {
+#pragma unroll 2
+  for (int row = thread_index() / kTeam; row < kSliceRows; row += kThreads / kTeam) {
     Real squares = 0;
-#pragma unroll 4
-    for (uint64_t column = lane_index(); column < x.columns.size; column += kWarp) {
-      const Real value = E::load(slice.values[row * x.rows.stride + column * x.columns.stride]);
-      squares += value * value;
+    if (row < slice.rows) {
+      for_each_in_row<E>(slice.values + row * x.rows.stride, x.columns.size, x.columns.stride,
+                         thread_index() % kTeam, kTeam, [&](Real value) { squares += value * value; });
     }
-    moments.add({squares, 0, over_warp(squares)});
+    moments.add({squares, 0, over_lanes<kTeam>(squares)});
   }
 #pragma unroll 1
   for (uint64_t first = 0; first < x.columns.size; first += kWarp) {
     const uint64_t column = first + lane_index();
     const int rows = column < x.columns.size ? slice.rows : 0;
+    const auto* values = slice.values + column * x.columns.stride;
     Real sum = 0;
-#pragma unroll 8
-    for (int row = warp_index(); row < rows; row += kWarps) {
-      sum += E::load(slice.values[row * x.rows.stride + column * x.columns.stride]);
-    }
+    for_each_in_row<E>(values, rows, x.rows.stride, warp_index(), kWarps, [&](Real value) { sum += value; });
     storage.cells[warp_index()][lane_index()] = sum;
     __syncthreads();
     if (warp_index() == 0) {
@@ -120,7 +119,7 @@ COMET_DEVICE Moments<Real> slice_moments(const Matrices& x, const Slice<E> slice
 }
 
 // A block takes a slice.
-__global__ void __launch_bounds__(kThreads, 2) moments_kernel(const AttentionJob job) {
+__global__ void __launch_bounds__(kThreads, 3) moments_kernel(const AttentionJob job) {
   uint64_t slice = blockIdx.x;
   const Matrices x = job.operand_of(slice);
   visit_float(job.dtype, [&](auto element) {
@@ -162,7 +161,8 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const AttentionJ
 
 void launch_measure(const DeviationJob& job, Target target) {
   launch<Storage>("launch the deviations kernel", deviations_kernel,
-                  divide_up<uint64_t>(job.x.count(), kWarps * matrices_a_warp(job)), target, job, Stretches(job.x));
+                  divide_up<uint64_t>(job.x.count(), kWarps * matrices_a_warp(job)), target, job,
+                  Stretches(job.x));
 }
 
 void launch_measure(const AttentionJob& job, Target target) {

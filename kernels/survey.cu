@@ -136,7 +136,8 @@ COMET_DEVICE void write_grids(const EncodeJob& job, Spacing spacing, int block, 
 COMET_DEVICE int32_t code_at(const EncodeJob& job, Spacing spacing, uint64_t index) {
   const int32_t dither = Dither(job.header.seed).at(index);
   const uint64_t entry = job.header.step_axis.entry(index);
-  const uint64_t bits = job.mapping.maps() ? coded_bits<true>(job, index, 0) : coded_bits<false>(job, index, 0);
+  const uint64_t bits =
+      job.mapping.maps() ? coded_bits<true>(job, index, 0) : coded_bits<false>(job, index, 0);
   return visit_quantizer(job.header, [&](auto quantizer) {
     using Q = decltype(quantizer);
     const auto grid = Q::grid(bound_entry<typename Q::Real>(job, entry), spacing);

@@ -65,15 +65,16 @@ class alignas(16) ShiftChoice {
  private:
   Array<uint32_t, kBits> lacks_;  // all ones for each bit that the candidate lacks
   float up_, down_;               // twice the inverse of the window's reach on each side
-  uint32_t price_;                // of the candidate without escapes, above bits that give a tie to the higher
-  uint32_t padding_;              // named, so that a copy reads nothing unwritten
+  uint32_t price_;    // of the candidate without escapes, above bits that give a tie to the higher
+  uint32_t padding_;  // named, so that a copy reads nothing unwritten
 };
 
 // The entries for a group's kWidth symbols in a table. Each number in the group is a field less `bias`.
 template <int kWidth, class T>
 COMET_DEVICE Array<T*, kWidth> entries_of(const Group<uint32_t>& group, uint32_t bias, T* table) {
   constexpr int kFields = 8 / kWidth;
-  const SharedAddress start = opaque(address_of(table) + bias * (0xff / low_mask(kWidth) * uint32_t(sizeof(T))));
+  const SharedAddress start =
+      opaque(address_of(table) + bias * (0xff / low_mask(kWidth) * uint32_t(sizeof(T))));
   Array<T*, kWidth> entries;
 #pragma unroll
   for (int symbol = 0; symbol < kWidth; ++symbol) {

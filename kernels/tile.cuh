@@ -124,7 +124,7 @@ struct alignas(16) Axes {
 // The shared memory after a kernel's Storage is divided among the warps. A card that has too little for all
 // eight leaves some idle.
 struct Arena {
-  Axes* axes;  // and the history after them
+  Axes* axes;       // and the history after them
   uint32_t* words;  // 16-byte aligned
   int size;         // in words
   int stride;       // in words, to the next warp's
@@ -134,29 +134,33 @@ struct Arena {
   COMET_DEVICE static Arena of(const Header& header, int shared_bytes, int least_words) {
     static_assert(sizeof(Storage) % sizeof(uint4) == 0);
     constexpr uint32_t kAxesWords = sizeof(Axes) / 4;
-    const uint32_t all = (shared_bytes - uint32_t(sizeof(Storage))) / 4, front = kAxesWords + history_words(header);
+    const uint32_t all = (shared_bytes - uint32_t(sizeof(Storage))) / 4,
+                   front = kAxesWords + history_words(header);
     uint32_t workers = kWarps, each = all / kWarps;
     if (each < front + least_words) each = all / (workers = all / (front + least_words));
     each &= ~3u;
     const uint32_t worker = from_lane(warp_index(), 0);  // the compiler then knows that lanes agree on it
     uint32_t* own = reinterpret_cast<uint32_t*>(shared_memory) + sizeof(Storage) / 4 + worker * each;
-    return {opaque_shared(reinterpret_cast<Axes*>(own)), opaque_shared(own + front), int(each - front),
-            int(each), int(worker), int(workers)};
+    return {opaque_shared(reinterpret_cast<Axes*>(own)),
+            opaque_shared(own + front),
+            int(each - front),
+            int(each),
+            int(worker),
+            int(workers)};
   }
 };
 
-// Which chunks a warp takes. Adjacent chunks go to different blocks, so that a small tensor is spread over all
-// multiprocessors. If there are still warps to spare, a team of them shares each chunk, unless each code
-// depends on those before it.
+// Which chunks a warp takes. Adjacent chunks go to different blocks, so that a small tensor is spread over
+// all multiprocessors. If there are still warps to spare, a team of them shares each chunk.
 struct Schedule {
   uint32_t first_chunk;  // an idle warp's is past every last one
   uint32_t stride;
   int team_log2;
   int member;
 
-  COMET_DEVICE static Schedule of(const Header& header, const Arena& arena, int most_team_log2) {
-    const bool may_share = arena.workers == kWarps && !uses_left(header.predictor) && !uses_up(header.predictor);
-    int log2 = may_share ? most_team_log2 : 0;
+  COMET_DEVICE static Schedule of(const Header& header, const Arena& arena, bool may_share) {
+    constexpr int kMostLog2 = 2;  // a larger team saves less than it takes to join its work
+    int log2 = may_share && arena.workers == kWarps ? kMostLog2 : 0;
 #pragma unroll 1
     while (log2 > 0 && header.chunks() > (kWarps >> log2) * gridDim.x) --log2;
     const uint32_t first = (arena.worker >> log2) * gridDim.x + blockIdx.x;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../src/job.h"
-#include "device.cuh"
+#include "tile.cuh"
 
 namespace comet::cuda {
 
@@ -37,9 +37,11 @@ COMET_DEVICE Group<uint32_t> mapped_group(const EncodeJob& job, uint64_t start, 
   visit_map(job.mapping, start, [&](auto map) {
     using Stored = typename decltype(map)::Stored;
     if constexpr (sizeof(typename decltype(map)::Coded) == 4) {
-      const auto values = PackedGroup<Stored>::load(static_cast<const Stored*>(job.values) + start + position);
+      const auto values =
+          PackedGroup<Stored>::load(static_cast<const Stored*>(job.values) + start + position);
 #pragma unroll
-      for (int k = 0; k < kGroup; ++k) coded.at[k] = bit_cast<uint32_t>(map.forward(values.get(k), position + k));
+      for (int k = 0; k < kGroup; ++k)
+        coded.at[k] = bit_cast<uint32_t>(map.forward(values.get(k), position + k));
     }
   });
   return coded;
@@ -71,8 +73,18 @@ struct Sink {
     }
   }
 
-  // An aligned group, if the map takes four bytes a value.
-  COMET_DEVICE void put_mapped(int position, const Group<uint32_t>& coded) const {
+  // A whole, aligned tile, if the map takes four bytes a value.
+  COMET_DEVICE void put_tile(int first, Tile coded) const {
+    static_assert(kMapped && kTileBlocks == 2);
+#pragma unroll 1
+    for (int block = 0; block < kTileBlocks; ++block) {
+      put_group(group_start(first, block), coded.at[0]);
+      coded.at[0] = coded.at[1];
+    }
+  }
+
+ private:
+  COMET_DEVICE void put_group(int position, const Group<uint32_t>& coded) const {
     visit_map(output.mapping, start, [&](auto map) {
       using Map = decltype(map);
       if constexpr (sizeof(typename Map::Coded) == 4) {

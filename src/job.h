@@ -19,8 +19,8 @@ struct Receipt {
 };
 
 struct EncodeJob {
-  // The caller sets count, seed, dtype, mode, dither, chunk_log2, step_axis, and a gate's thresholds; also the
-  // centre_axis and lag that the predictors would use. The backend settles the rest.
+  // The caller sets count, seed, dtype, mode, dither, chunk_log2, step_axis, and a gate's thresholds; also
+  // the centre_axis and lag that the predictors would use. The backend settles the rest.
   Header header;
   const void* values;  // contiguous, and aligned to their own size only
   Mapping mapping;     // if it maps the values, the header's dtype is that of the results

@@ -319,7 +319,8 @@ void bind_cuda(py::module_& module) {
       "cuda_decode",
       [](uintptr_t stream, uintptr_t values, uint64_t count, bool magnitudes, const Mapping* mapping,
          int device, uintptr_t cuda_stream) {
-        cuda::decode({at<uint8_t>(stream), output_at(values, mapping), count, magnitudes}, {device, cuda_stream});
+        cuda::decode({at<uint8_t>(stream), output_at(values, mapping), count, magnitudes},
+                     {device, cuda_stream});
       },
       unlocked);
 #else

@@ -57,7 +57,8 @@ COMET_SHARED int32_t nearest_integer(double t) { return int32_t(bit_cast<uint64_
 COMET_SHARED int32_t wrapping_add(int32_t a, int32_t b) { return int32_t(uint32_t(a) + uint32_t(b)); }
 COMET_SHARED int32_t negated_if(bool negate, int32_t a) { return negate ? int32_t(0u - uint32_t(a)) : a; }
 
-// A zero's candidate is 0 already, and the others make room for it. That wraps only at INT32_MAX, to kOutlier.
+// A zero's candidate is 0 already, and the others make room for it. That wraps only at INT32_MAX, to
+// kOutlier.
 template <class Real>
 COMET_SHARED int32_t with_room_for_zero(int32_t code, Real x) {
 #ifdef __CUDA_ARCH__
@@ -126,9 +127,10 @@ struct Quantizer {
  private:
   static constexpr bool kHasWideRange = E::kTiny <= 0x1p-126f;
 
-  // Under it only zeros have a code. A dithered value is at least 2^-32 steps from zero, so above it a type
-  // with a wide range cannot round one to zero, and attempt() need not look.
-  static constexpr Real kLeastBound = M == Mode::kDitherZeros && kHasWideRange ? E::kTiny * 0x1p32f : 4 * Ieee<Real>::kMinNormal;
+  // Under it only zeros have a code. Above it a step has an inverse. A dithered value is at least 2^-32 steps
+  // from zero, so above it a type with a wide range cannot round one to zero, and attempt() need not look.
+  static constexpr Real kLeastBound = greater<Real>(
+      4 * Ieee<Real>::kMinNormal, M == Mode::kDitherZeros && kHasWideRange ? E::kTiny * 0x1p32f : 0);
 
   COMET_SHARED static int32_t candidate(Real x, Real inverse, float u) {
     if constexpr (M == Mode::kNearest) {

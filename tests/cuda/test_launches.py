@@ -178,4 +178,6 @@ def test_the_self_check_and_so_the_sanitizers_reach_every_kernel(engine, pytestc
     take_kernels()
     selfcheck.check(engine)
     sources = pytestconfig.rootpath.glob("kernels/*.cu")
-    assert take_kernels() == sum(path.read_text().count("__global__") for path in sources)
+    assert (
+        take_kernels() == sum(path.read_text().count("__global__") for path in sources) + 1
+    )  # round_trip is two

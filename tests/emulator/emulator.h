@@ -10,7 +10,7 @@ namespace emulator {
 
 constexpr int kMaxThreads = 1024;
 constexpr size_t kDefaultSharedBytes = 48 << 10;  // what a kernel may take without asking
-constexpr size_t kMaxSharedBytes = 227 << 10;  // an H100's
+constexpr size_t kMaxSharedBytes = 227 << 10;     // an H100's
 
 // block.cpp
 

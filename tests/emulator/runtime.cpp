@@ -22,8 +22,8 @@ struct Launches {
   uint64_t device, stream;  // of the latest
 };
 thread_local Launches launches;
-std::mutex mutex;  // for these two, and for the one block that runs
-std::set<uintptr_t> kernels;  // that have been launched
+std::mutex mutex;                        // for these two, and for the one block that runs
+std::set<uintptr_t> kernels;             // that have been launched
 std::map<uintptr_t, size_t> allowances;  // of shared memory, for the kernels that have asked
 
 int setting(const char* name, int otherwise) {
@@ -33,12 +33,15 @@ int setting(const char* name, int otherwise) {
 
 bool is_device(int device) { return device >= 0 && device < kDevices; }
 
-int most_shared_bytes() { return std::min<int>(setting("COMET_EMULATOR_SHARED_KIB", 227) << 10, kMaxSharedBytes); }
+int most_shared_bytes() {
+  return std::min<int>(setting("COMET_EMULATOR_SHARED_KIB", 227) << 10, kMaxSharedBytes);
+}
 
 bool is_allowed(const cudaLaunchConfig_t& config, uintptr_t kernel) {
   const dim3 grid = config.gridDim, block = config.blockDim;
   return grid.x >= 1 && grid.x <= INT32_MAX && grid.y == 1 && grid.z == 1 && block.x >= 1 &&
-         block.x <= kMaxThreads && block.y == 1 && block.z == 1 && config.dynamicSmemBytes <= std::max(kDefaultSharedBytes, allowances[kernel]);
+         block.x <= kMaxThreads && block.y == 1 && block.z == 1 &&
+         config.dynamicSmemBytes <= std::max(kDefaultSharedBytes, allowances[kernel]);
 }
 
 }  // namespace
@@ -91,7 +94,8 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-// With one multiprocessor, a tensor of a few chunks is decoded in parts, and one of 17 has more than its warps.
+// With one multiprocessor, a tensor of a few chunks is decoded in parts, and one of 17 has more than its
+// warps.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   const bool is_count = attribute == cudaDevAttrMultiProcessorCount;
   *value = is_count ? setting("COMET_EMULATOR_MULTIPROCESSORS", 1) : most_shared_bytes();
