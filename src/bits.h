@@ -46,7 +46,7 @@ struct BitWriter {
   uint64_t pending = 0;
   uint32_t filled = 0;
 
-  static constexpr int kMostBits = 56;  // between flushes
+  static constexpr int kMostBits = 63;  // that may be filled
 
   COMET_SHARED void put(uint64_t bits, uint32_t count) {
     pending |= bits << filled;

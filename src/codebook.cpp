@@ -127,8 +127,6 @@ void EncodeTable::build(const uint8_t* lengths) {
     for (int at = order.end[bits - 1]; at < order.end[bits]; ++at)
       entry[order.symbols[at]] = uint16_t(codes[at] << 4 | bits);
   }
-  for (int symbol = 0; symbol < kSymbols; ++symbol)
-    code[symbol] = entry[symbol] >> 4, length[symbol] = entry[symbol] & 15;
 }
 
 // The table for codes of one more bit is two copies of the last, with the new codes written over them.

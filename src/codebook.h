@@ -14,9 +14,7 @@ void build_code_lengths(const uint32_t* counts, uint8_t* lengths);
 bool is_complete_code(const uint8_t* lengths);
 
 struct EncodeTable {
-  uint32_t code[kSymbols];  // first bit lowest
-  uint32_t length[kSymbols];
-  alignas(64) uint16_t entry[kSymbols];  // code << 4 | length
+  alignas(64) uint16_t entry[kSymbols];  // code << 4 | length, with the code's first bit lowest
 
   void build(const uint8_t* lengths);
 };

@@ -18,20 +18,17 @@ class HuffmanWriter {
   explicit HuffmanWriter(const Encoder& encoder) : encoder_(encoder), window_(encoder.job.header.window()) {}
 
   void add(const uint32_t* residuals, Prefetcher& input) {
-    const Fit fit = fit_block(residuals, window_, encoder_.job.header.patience);
-    const uint32_t low = window_.low(fit.shift);
-    all_zero_ &= fit.all_zero;
-    if (fit.escapes && fits_) list_escapes(residuals, low, window_.width + fit.shift);
-    if (fit.shift) pack_block(residuals, 0 - low, fit.shift, low_bits_ + low_bytes_);
-    low_bytes_ += packed_bytes(fit.shift);
-    shifts_.pairs[blocks_ / 2] |= uint8_t(fit.shift << blocks_ % 2 * 4);
+    const Block block(residuals, window_, encoder_.job.header.patience);
+    const int shift = block.shift();
+    const uint32_t low = window_.low(shift);
+    all_zero_ &= block.is_all_zero();
+    if (block.has_escapes() && fits_) list_escapes(block, residuals, low, window_.width + shift);
+    if (shift) pack_block(residuals, 0 - low, shift, low_bits_ + low_bytes_);
+    low_bytes_ += packed_bytes(shift);
+    shifts_.pairs[blocks_ / 2] |= uint8_t(shift << blocks_ % 2 * 4);
 
     const uint32_t start = code_bits();
-    visit_field_width(window_.width, [&](auto width) {
-      alignas(64) uint8_t symbols[kBlock];
-      make_symbols<width>(residuals, low, fit.shift, symbols);
-      put_codes<width>(symbols, input);
-    });
+    visit_field_width(window_.width, [&](auto width) { put_codes<width>(block, input); });
     const uint32_t length = lengths_[blocks_++] = code_bits() - start;
     shortest_ = lesser(shortest_, length);
     longest_ = greater(longest_, length);
@@ -77,27 +74,27 @@ class HuffmanWriter {
   int shift_bytes() const { return low_bytes_ ? sizeof(Shifts) : 0; }
   int section_bytes() const { return divide_up<int>(blocks_ * length_bits() + code_bits(), 8); }
 
-  void list_escapes(const uint32_t* residuals, uint32_t low, int bits) {
-    for_each_rare([=](int i) { return residuals[i] - low >= 1u << bits; },
-                  [&](int i) {
-                    const int32_t high = int32_t(residuals[i] - low) >> bits;
-                    fits_ &= Escape::fits(high);
-                    escapes_[escape_count_++] = Escape::of(blocks_ * kBlock + i, high);
-                  });
+  void list_escapes(const Block& block, const uint32_t* residuals, uint32_t low, int bits) {
+    block.for_each_escape([&](int i) {
+      const int32_t high = int32_t(residuals[i] - low) >> bits;
+      fits_ &= Escape::fits(high);
+      escapes_[escape_count_++] = Escape::of(blocks_ * kBlock + i, high);
+    });
     fits_ &= escape_count_ <= kMaxEscapes;
   }
 
   template <int kWidth>
-  __attribute__((noinline)) void put_codes(const uint8_t* symbols, Prefetcher& input) {
-    const CodeWriter codes(encoder_.table);
-    BitWriter writer = writer_;
+  __attribute__((noinline)) void put_codes(const Block& block, Prefetcher& input) {
+    constexpr int kCount = kBlock * kWidth / 8;
+    alignas(64) uint16_t entries[kCount];
+    block.make_symbols<kWidth>(entries);
     Prefetcher ahead = input;
-    for (int at = 0; at < kBlock * kWidth / 8; at += CodeWriter::kSymbolsAtOnce) {
-      ahead.pass<CodeWriter::kSymbolsAtOnce * 8 / kWidth>();
-      codes.put(symbols + at, writer);
+    for (int at = 0; at < kCount; at += kCodesAtOnce) {
+      ahead.pass<kCodesAtOnce * 8 / kWidth>();
+      look_up(encoder_.table, entries + at);
     }
-    writer_ = writer;
     input = ahead;
+    put_entries<kCount>(entries, writer_);
   }
 
   const Encoder& encoder_;
@@ -122,7 +119,8 @@ class HuffmanReader {
         shifts_(head.shifted ? load<Shifts>(body) : Shifts{}),
         escape_(body + head.shifted * sizeof(Shifts)),
         escapes_end_(escape_ + 4 * head.escapes),
-        low_bits_(escapes_end_) {
+        low_bits_(escapes_end_),
+        next_chunk_{reinterpret_cast<uintptr_t>(body + size), 1} {
     const uint8_t* codes = low_bits_;
     for (int block = 0; head.shifted && block < blocks; ++block) codes += packed_bytes(shifts_.of(block));
     section_.read(codes, int(body + size - codes), head, blocks);
@@ -130,6 +128,7 @@ class HuffmanReader {
 
   // Blocks are read in order. `output` is where their values will go.
   void read(int block, uint32_t* residuals, Prefetcher output) {
+    next_chunk_.pass<kBlock / 2>();
     const int shift = shifts_.of(block), place = block % BitSection::kTogether;
     visit_field_width(window_.width, [&](auto width) {
       if (place == 0) decode<width>(block, output);
@@ -154,8 +153,9 @@ class HuffmanReader {
   const int blocks_;
   const Shifts shifts_;
   const uint8_t *escape_, *escapes_end_, *low_bits_;
+  Prefetcher next_chunk_;  // which mostly lies after this one, and takes four bits a value or so
   BitSection section_;
-  alignas(64) uint16_t entries_[BitSection::kTogether * kBlock];
+  alignas(64) uint16_t entries_[BitSection::kTogether * kBlock + kShorts];
 };
 
 }  // namespace

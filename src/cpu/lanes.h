@@ -5,7 +5,7 @@
 #include "../format.h"
 
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #ifdef __clang__
@@ -22,6 +22,38 @@ typedef uint32_t Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_a
 
 // A macro, since clang takes a reference that a function returns to have those 32 bytes all the same.
 #define lanes_at(address) (*(Lanes*)(address))
+
+// The widest vectors of this instruction set.
+#if defined(__AVX512BW__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t Halves __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef uint64_t Longs __attribute__((vector_size(kVectorBytes)));
+constexpr int kShorts = kVectorBytes / 2, kWords = kVectorBytes / 4;
+
+// Both vectors' words, read as signed and clamped to 16 bits. No compiler finds these instructions by itself.
+COMET_SHARED Shorts narrowed(Words first, Words second) {
+#if defined(__AVX512BW__)
+  const __m512i mixed = _mm512_packs_epi32(__m512i(first), __m512i(second));
+  return Shorts(_mm512_maskz_permutexvar_epi64(0xff, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), mixed));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(first), __m256i(second)), 0xd8));
+#elif defined(__SSE2__)
+  return Shorts(_mm_packs_epi32(__m128i(first), __m128i(second)));
+#else
+  Shorts both;
+  for (int i = 0; i < kShorts; ++i) {
+    both[i] = int16_t(clamp<int32_t>((i < kWords ? first : second)[i % kWords], INT16_MIN, INT16_MAX));
+  }
+  return both;
+#endif
+}
 
 // A chunk goes through all the stages a tile at a time, which stays in the first cache.
 constexpr int kTile = 2048;

@@ -39,6 +39,7 @@ __attribute__((flatten)) void add_centres(const Header& header, const uint8_t* s
       [](int16_t centre) { return uint32_t(kSign * centre); },
       [&](int offset, int length, auto centre_at) {
         uint32_t* __restrict run = codes + offset;
+#pragma GCC unroll 4
         for (int i = 0; i < length; ++i) run[i] += centre_at(i);
       });
 }

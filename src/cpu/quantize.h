@@ -24,6 +24,7 @@ COMET_SHARED void for_each_grid_span(const void* table, Axis axis, uint64_t star
 template <class Visit>
 COMET_SHARED void for_each_in_span(int length, Visit visit) {
 #pragma GCC ivdep
+#pragma GCC unroll 2
   for (int i = 0; i < length; ++i) visit(i);
 }
 
@@ -64,19 +65,24 @@ __attribute__((flatten, noinline)) bool quantize_as(const Q quantizer, const Enc
                                                     int32_t* codes) {
   const EncodeJob& job = encoder.job;
   const TileDither<Q::kDithered> dither(job.header, start, count);
+  int32_t any_outlier = 0;
   for_each_grid_span<Q>(
       job.bounds, job.header.step_axis, start, count,
       [spacing = encoder.spacing](typename Q::Real entry) { return Q::grid(entry, spacing); },
       [&](int offset, int length, auto grid_at) {
         const auto* __restrict from = static_cast<const typename Q::Stored*>(values) + offset;
         int32_t* __restrict to = codes + offset;
-        for_each_in_span(length, [=, dither_at = dither.from(offset)](int i) {
-          to[i] = code_of(quantizer, from[i], grid_at(i), dither_at(i));
-        });
+        const auto dither_at = dither.from(offset);
+        int32_t own = 0;
+#pragma GCC ivdep
+#pragma GCC unroll 2
+        for (int i = 0; i < length; ++i) {
+          const int32_t code = to[i] = code_of(quantizer, from[i], grid_at(i), dither_at(i));
+          own |= -int32_t(code == kOutlier);
+        }
+        any_outlier |= own;
       });
-  int32_t least = 0;  // in a loop of its own: GCC does not vectorise the two together
-  for (int i = 0; i < count; ++i) least = lesser(least, codes[i]);
-  return least == kOutlier;
+  return any_outlier;
 }
 
 // `values` is the place of the value at `start`, which has been mapped if it must be.
