@@ -7,8 +7,8 @@
 namespace comet::cpu {
 namespace {
 
-// A block's residuals, measured from the window's origin. Nearly all fit 16 bits, of which a vector holds twice
-// as many, so the search for the shift and the making of symbols work on those.
+// A block's residuals, measured from the window's origin. Nearly all fit 16 bits, of which a vector holds
+// twice as many, so the search for the shift and the making of symbols work on those.
 class Block {
  public:
   COMET_SHARED Block(const uint32_t* residuals, Window window, int patience) : window_(window) {
@@ -22,13 +22,16 @@ class Block {
 
   COMET_SHARED int shift() const { return shift_; }
   COMET_SHARED bool is_all_zero() const { return least_ == most_ && !shift_ && least_ + window_.origin == 0; }
-  COMET_SHARED bool has_escapes() const { return field(least_) >> window_.width || field(most_) >> window_.width; }
+  COMET_SHARED bool has_escapes() const {
+    return field(least_) >> window_.width || field(most_) >> window_.width;
+  }
 
   // Calls visit(i) for each position whose residual lies outside the window, in ascending order.
   template <class Visit>
   COMET_SHARED void for_each_escape(Visit visit) const {
     const int16_t low = int16_t(greater(-int(window_.bias << narrow_shift_), -kReach));
-    const int16_t high = int16_t(lesser(int(((1u << window_.width) - window_.bias) << narrow_shift_), kReach));
+    const int16_t high =
+        int16_t(lesser(int(((1u << window_.width) - window_.bias) << narrow_shift_), kReach));
     for_each_rare([=](int i) { return (values_[i] < low) | (values_[i] >= high); }, visit);
   }
 
@@ -61,7 +64,8 @@ class Block {
     }
     shift_ = search(least, most, patience, [&](int shift) {
       int misses = 0;
-      for (int i = 0; i < kBlock; ++i) misses += (residuals[i] - window_.low(shift)) >> (window_.width + shift) != 0;
+      for (int i = 0; i < kBlock; ++i)
+        misses += (residuals[i] - window_.low(shift)) >> (window_.width + shift) != 0;
       return misses;
     });
     narrow([&](int i) {
@@ -80,7 +84,8 @@ class Block {
 
   COMET_SHARED int misses(int shift) const {
     const Shorts low = Shorts{} - int16_t(lesser<uint32_t>(window_.bias << shift, kReach));
-    const Shorts top = Shorts{} + int16_t(lesser<uint32_t>(((1u << window_.width) - window_.bias) << shift, kReach) - 1);
+    const Shorts top =
+        Shorts{} + int16_t(lesser<uint32_t>(((1u << window_.width) - window_.bias) << shift, kReach) - 1);
     Shorts counts = {};
     for (int i = 0; i < kBlock; i += kShorts) {
       const Shorts values = load<Shorts>(values_ + i);
@@ -96,7 +101,8 @@ class Block {
   template <int kWidth, int kBits>
   COMET_SHARED Shorts joined(const int16_t* values) const {
     if constexpr (kBits == kWidth) {
-      return Shorts(Halves(load<Shorts>(values) >> narrow_shift_) + uint16_t(window_.bias)) & int16_t(low_mask(kWidth));
+      return Shorts(Halves(load<Shorts>(values) >> narrow_shift_) + uint16_t(window_.bias)) &
+             int16_t(low_mask(kWidth));
     } else {
       const auto half = [&](int which) {
         const auto pairs = Words(joined<kWidth, kBits / 2>(values + which * kShorts * kBits / 2 / kWidth));
