@@ -12,7 +12,7 @@ namespace {
 struct Storage {
   CodeTables tables;
   alignas(16) Header header;
-  alignas(16) Grid<float> first_grid;
+  Rounding rounding;
   alignas(16) Schedule schedules[kWarps];  // here they take no registers
 };
 
@@ -27,7 +27,7 @@ class ChunkEncoder {
         chunk_(chunk),
         size_(value_bytes(job.header.dtype)),
         arena_(arena),
-        source_(job, workspace, chunk, arena.axes->bounds, shared_storage<Storage>().first_grid),
+        source_(job, workspace, chunk, arena.axes->bounds, shared_storage<Storage>().rounding),
         writer_(header_, shared_storage<Storage>().tables, arena, source_.count()) {}
 
   // Nearly every chunk takes one pass. One that does not suit the Huffman table takes another, and so does
@@ -216,8 +216,7 @@ template <bool kMapped>
 COMET_DEVICE void encode_chunks(const EncodeJob& job, const Workspace& workspace, Placed* placed,
                                 int shared_bytes) {
   if (wants_table(job)) shared_storage<Storage>().tables.set(workspace.header, workspace.codes);
-  if (thread_index() == kWarp)
-    shared_storage<Storage>().first_grid = workspace.grids<float>(job.header).one(0);
+  if (thread_index() == kWarp) shared_storage<Storage>().rounding.set(job, workspace);
   copy_header(workspace.header, shared_storage<Storage>().header);
   const Header& header = shared_storage<Storage>().header;
   const Arena arena = Arena::of<Storage>(header, shared_bytes, ChunkWriter::kLeastWords);

@@ -7,12 +7,23 @@
 
 namespace comet::cuda {
 
+// What all of a tensor's tiles need. It lives in shared memory, which leaves the registers to the tile.
+struct alignas(16) Rounding {
+  Grid<float> first_grid;  // the only one, unless there is a table
+  Dither dither;
+
+  COMET_DEVICE void set(const EncodeJob& job, const Workspace& workspace) {
+    first_grid = workspace.grids<float>(job.header).one(0);
+    dither = Dither(job.header.seed);
+  }
+};
+
 // A chunk of input. Whole, aligned tiles go a group at a time, and anything else a value at a time.
 template <bool kMapped>
 class Source {
  public:
   COMET_DEVICE Source(const EncodeJob& job, const Workspace& workspace, uint64_t chunk,
-                      const AxisView& bounds, const Grid<float>& first_grid)
+                      const AxisView& bounds, const Rounding& rounding)
       : job_(job),
         workspace_(workspace),
         start_(chunk * kChunk),
@@ -22,8 +33,7 @@ class Source {
         is_tabled_(job.header.step_axis.count > 1),
         wide_(job.header),
         bounds_(bounds),
-        first_grid_(first_grid),
-        dither_(job.header.seed) {}
+        rounding_(rounding) {}
 
   COMET_DEVICE bool is_wide(int first) const { return first < wide_end_; }
   COMET_DEVICE int count() const { return count_; }
@@ -135,7 +145,7 @@ class Source {
   template <class Use>
   COMET_DEVICE auto with_value(int position, Use use) const {
     const uint64_t bits = bits_at(position), entry = bounds_.entry(position);
-    const int32_t dither = dither_.at(start_ + position);
+    const int32_t dither = rounding_.dither.at(start_ + position);
     return visit_quantizer(job_.header, [&](auto quantizer) {
       using Q = decltype(quantizer);
       const auto grid = workspace_.grids<typename Q::Real>(job_.header).one(entry);
@@ -165,7 +175,7 @@ class Source {
   COMET_DEVICE void for_each_group(int first, Use use) const {
     const auto table = [&] { return workspace_.grids<float>(job_.header); };
     if (!is_tabled_ || bounds_.grouping() == Grouping::kShared) {
-      Array<Grid<float>, kTileBlocks> grids = {{first_grid_, first_grid_}};
+      Array<Grid<float>, kTileBlocks> grids = {{rounding_.first_grid, rounding_.first_grid}};
       if (is_tabled_) {
 #pragma unroll
         for (int block = 0; block < kTileBlocks; ++block) {
@@ -195,7 +205,7 @@ class Source {
 #pragma unroll
     for (int word = 0; word < values.kWords; ++word) values.words.at[word] = words_.at[block].at[word];
     use(quantizer, block, values, grid_at,
-        dither_.hash(first_group_ + uint32_t(first + block * kBlock) / kGroup));
+        rounding_.dither.hash(first_group_ + uint32_t(first + block * kBlock) / kGroup));
   }
 
   const EncodeJob& job_;
@@ -206,8 +216,7 @@ class Source {
   bool is_tabled_;
   WideQuantizer<kMapped> wide_;
   const AxisView& bounds_;
-  const Grid<float>& first_grid_;  // the only one, unless there is a table
-  Dither dither_;
+  const Rounding& rounding_;
   uint32_t first_group_ = opaque(uint32_t(start_ / kGroup) + lane_index());  // this lane's, for the dither
   const void* own_values_ = static_cast<const uint8_t*>(job_.values) + (start_ + group_start(0, 0)) * size_;
   Tile words_ = {};  // the fetched values, as they lie in memory

@@ -6,6 +6,7 @@ namespace comet::cuda {
 namespace {
 
 struct Storage {
+  Rounding rounding;
   AxisView bounds;
 };
 
@@ -22,10 +23,10 @@ COMET_DEVICE void store_group(const Sink<false>& sink, int position, const Group
 template <bool kMapped>
 __global__ void __launch_bounds__(kThreads, 2)
     round_trip_kernel(const EncodeJob job, const Workspace* __restrict__ workspace, const Output output) {
-  AxisView& bounds = shared_storage<Storage>().bounds;
-  if (thread_index() == 0) bounds = AxisView::of(job.header.step_axis, blockIdx.x);
-  const Grid<float> first_grid = workspace->grids<float>(job.header).one(0);
-  Source<kMapped> source(job, *workspace, blockIdx.x, bounds, first_grid);
+  Storage& storage = shared_storage<Storage>();
+  if (thread_index() == 0) storage.bounds = AxisView::of(job.header.step_axis, blockIdx.x);
+  if (thread_index() == kWarp) storage.rounding.set(job, *workspace);
+  Source<kMapped> source(job, *workspace, blockIdx.x, storage.bounds, storage.rounding);
   const bool is_constant = source.is_constant();
   __syncthreads();
 

@@ -179,8 +179,8 @@ def compress(
 
 
 def _encoded(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
-    is_dithered = recipe.mode in (Mode.DITHER, Mode.DITHER_ZEROS)
-    return Parts(engine.encode(values, recipe), layout, values.dtype, has_group_dither=is_dithered)
+    subtracts_dither = recipe.mode in (Mode.DITHER, Mode.DITHER_ZEROS)
+    return Parts(engine.encode(values, recipe), layout, values.dtype, has_group_dither=subtracts_dither)
 
 
 def _without_loss(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:

@@ -21,13 +21,6 @@ COMET_SHARED void for_each_grid_span(const void* table, Axis axis, uint64_t star
   }
 }
 
-template <class Visit>
-COMET_SHARED void for_each_in_span(int length, Visit visit) {
-#pragma GCC ivdep
-#pragma GCC unroll 2
-  for (int i = 0; i < length; ++i) visit(i);
-}
-
 // The dither of up to a tile's values. Hashing in a loop of its own is faster than beside the arithmetic.
 template <bool kWanted>
 class TileDither {
@@ -129,9 +122,12 @@ __attribute__((flatten, noinline)) void dequantize_as(const Q quantizer, const H
       [&](int offset, int length, auto step_at) {
         const int32_t* __restrict from = codes + offset;
         Bits* __restrict to = static_cast<Bits*>(values) + offset;
-        for_each_in_span(length, [=, dither_at = dither.from(offset)](int i) {
+        const auto dither_at = dither.from(offset);
+#pragma GCC ivdep
+#pragma GCC unroll 2
+        for (int i = 0; i < length; ++i) {
           to[i] = bit_cast<Bits>(quantizer.decode(from[i], step_at(i), dither_at(i))) & kept;
-        });
+        }
       });
 }
 

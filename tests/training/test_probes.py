@@ -171,7 +171,7 @@ def test_a_site_whose_bias_shows_is_tightened(monkeypatch, add_rule):
     monkeypatch.setattr("comet.policies.gradient_noise._BUDGETS", 2.2 * np.ones(3))  # only bias may bind
     model = Apply(lambda x: torch.sin(x), torch.randn(128, 128) * 3)
     exact = gradient(model)
-    # After the first tightening the bias is near the share of the noise that counts, and half the seeds see it.
+    # After one tightening the bias is near the share of the noise that counts, and half the seeds see it.
     compressor, _ = settle(model, GradientNoise(1.5), steps=16, seed=2)
     (site,) = compressor._steps.sites
     first, second = gradient(model) - exact, gradient(model) - exact
