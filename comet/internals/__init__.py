@@ -302,8 +302,8 @@ def innermost_module(frame: FrameType | None) -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
-def is_function_call(frame: FrameType) -> bool:
-    """Whether the frame that called a pack hook applies a torch.autograd.Function, and so shows no op."""
+def hides_caller(frame: FrameType) -> bool:
+    """Whether the frame that called a pack hook is `Function.apply`, which has one before torch 2.14."""
     return frame.f_code.co_filename == _FUNCTION_FILE
 
 

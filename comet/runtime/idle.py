@@ -38,8 +38,11 @@ class _Counted(Handle):
 
 
 class IdlePass:
-    def __init__(self, ledger: Ledger, inputs: Iterable[int], trace: Callable[[], ForwardPass]) -> None:
-        """`inputs` are the keys of storages that the caller holds anyway.
+    def __init__(
+        self, ledger: Ledger, inputs: Iterable[int], searched: set[object], trace: Callable[[], ForwardPass]
+    ) -> None:
+        """`inputs` are the keys of storages that the caller holds anyway. `searched` are the saves of
+        parameters for which an earlier pass has looked whether a custom Function made them.
 
         If the pass outgrows its room, `trace` makes one for the rest.
         """
@@ -49,7 +52,8 @@ class IdlePass:
         self._room = IDLE_SHARE * ledger.limit - ledger.held
         self._trace, self._next_node = trace, internals.next_sequence_number()
         self._rest: ForwardPass | None = None
-        self._function_saves_parameter = False
+        self._searched, self._parameters = searched, 0
+        self._unsearched: list[object] = []
         self._tab.keys.update(inputs)
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
@@ -58,7 +62,9 @@ class IdlePass:
         if type(tensor) is not Tensor:
             if not isinstance(tensor, nn.Parameter):
                 return Handle(tensor.detach())
-            self._function_saves_parameter |= frame is not None and internals.is_function_call(frame)
+            self._parameters += 1
+            if (save := (self._parameters, frame and frame.f_code)) not in self._searched:
+                self._unsearched.append(save)
             return Handle(tensor)
         if type(internals.viewed(tensor)) is nn.Parameter:
             return Handle(tensor)
@@ -86,8 +92,9 @@ class IdlePass:
         self._next_node = internals.next_sequence_number()
         if self._rest is not None:
             self._rest.take_results(nodes)
-        elif self._function_saves_parameter and nodes:
-            self._function_saves_parameter = False
+        elif self._unsearched and nodes:
+            self._searched.update(self._unsearched)
+            self._unsearched = []
             for node in nodes_behind(nodes):
                 if internals.function_of(node) and any(map(holds_parameter, all_saved(node))):
                     return_parameters(type(node))

@@ -31,11 +31,15 @@ def is_packed_elsewhere(node: Node) -> bool:
     return any(not isinstance(saved, Handle | Tensor | None) for saved in all_saved(node))
 
 
-def nodes_behind(roots: Iterable[Node | None]) -> Iterator[Node]:
+def nodes_behind(roots: Iterable[Node | None], since: int = 0) -> Iterator[Node]:
+    """The walk ends at nodes that were made before the sequence number `since`."""
     seen = dict.fromkeys(root for root in roots if root is not None)
     stack = list(seen)
     while stack:
-        yield (node := stack.pop())
+        node = stack.pop()
+        if since and internals.sequence_number(node) < since:
+            continue
+        yield node
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen[parent] = None

@@ -148,7 +148,7 @@ class Tracer:
         handle = Activation(tensor, number, self._place(stack.name), device, code)
         # A replay can spare itself the look at the stack only if the calling code tells all.
         is_usual = not (any(stack.guard[1:]) or saves.runtime.modules.excludes_any)
-        caller = frame.f_code if is_usual and frame and not internals.is_function_call(frame) else stack.guard
+        caller = frame.f_code if is_usual and frame and not internals.hides_caller(frame) else stack.guard
         saves.graph.roots.append((tensor.grad_fn, number))
 
         producer = base.grad_fn

@@ -14,6 +14,7 @@ from comet import internals
 from comet.planning.sites import RECOMPUTED, Site
 from comet.runtime.hooks import active_pack_hook
 from comet.runtime.modules import Modules, in_exact_region, matching
+from comet.runtime.nodes import all_saved, nodes_behind
 from comet.runtime.saves import Runtime
 from comet.training.arguments import tensors_in
 from comet.training.blocks import Block, BlockChooser
@@ -55,6 +56,8 @@ def outermost_blocks(model: nn.Module, recompute: Modules, names_from: nn.Module
 def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **kwargs: Any) -> Any:
     """Adds up what the block would have saved, on the way to the checkpoint's own hooks."""
     hooks, total, opaque = internals.active_hooks(), 0, 0
+    first_node = internals.next_sequence_number()
+    floats: dict[int, int] = {}  # the bytes of a storage, by the id of what the checkpoint packed it as
     if hooks is None or internals.backward_id() != -1:
         return call(*args, **kwargs)
     seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_in((args, kwargs)))))
@@ -62,15 +65,21 @@ def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **k
     @internals.never_compiled
     def pack(tensor: Tensor) -> Any:
         nonlocal total, opaque
+        packed = hooks.pack_hook(tensor)
         if (storage := _storage_of(tensor)) is not None and storage not in seen:
             seen.add(storage)
             total += storage.nbytes()
-            if not tensor.is_floating_point() or internals.is_function_call(internals.frame_at(1)):
+            if tensor.is_floating_point():
+                floats[id(packed)] = storage.nbytes()
+            else:
                 opaque += storage.nbytes()
-        return hooks.pack_hook(tensor)
+        return packed
 
     with torch.autograd.graph.saved_tensors_hooks(pack, hooks.unpack_hook):
         result = call(*args, **kwargs)
+    for node in nodes_behind((output.grad_fn for output in tensors_in(result)), first_node):
+        if internals.function_of(node):
+            opaque += sum(floats.get(id(packed), 0) for packed in all_saved(node))
     block.resize(size)
     block.raw, block.opaque = total, opaque / max(total, 1)
     return result

@@ -89,6 +89,7 @@ class Steps:
         self.backward = -1  # the id of the user's running backward pass
         self.measured: MeasuredStep | None = None
         self._model, self._seed = weakref.ref(model), seed
+        self._searched: set[object] = set()  # by idle passes
         self._lock = RLock()
 
     def _next_seed(self) -> int:
@@ -124,7 +125,7 @@ class Steps:
             elif budget is not None and budget.is_roomy:
                 # The trace of a pass's remainder is no plan for any other pass.
                 rest = lambda: self._new_pass(replace(self.runtime, plans=PlanCache()), first_node)  # noqa: E731
-                idle = IdlePass(budget.ledger, budget.input_keys, rest)
+                idle = IdlePass(budget.ledger, budget.input_keys, self._searched, rest)
                 budget.accounts.append(idle.account)
                 budget.has_idled = True
                 return idle
