@@ -70,6 +70,18 @@ void wait_for(const Receipt* receipt, Target target) {
   }
 }
 
+bool pin(void* address, uint64_t bytes, int device) {
+  const DeviceGuard guard(device);
+  if (cudaHostRegister(address, bytes, cudaHostRegisterPortable) == cudaSuccess) return true;
+  cudaGetLastError();
+  return false;
+}
+
+void unpin(void* address, int device) {
+  const DeviceGuard guard(device);
+  check(cudaHostUnregister(address), "unpin host memory");
+}
+
 void decode(const DecodeJob& job, Target target) {
   if (job.count == 0) return;
   const DeviceGuard guard(target.device);

@@ -35,6 +35,11 @@ void decode(const DecodeJob& job, Target target);
 template <class Job>
 void measure(const Job& job, Target target);
 
+// Pins host memory for every device, and returns false if the system refuses. torch's own binding would leave
+// that error behind, for its next kernel launch to raise.
+bool pin(void* address, uint64_t bytes, int device);
+void unpin(void* address, int device);
+
 // Why no kernel can run here, such as a missing driver; empty if one can.
 std::string unavailable_reason();
 

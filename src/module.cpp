@@ -306,6 +306,14 @@ void bind_cuda(py::module_& module) {
         cuda::wait_for(at<Receipt>(receipt), {device, cuda_stream});
       },
       unlocked);
+  module.def(
+      "cuda_pin",
+      [](uintptr_t address, uint64_t bytes, int device) {
+        return cuda::pin(at<void>(address), bytes, device);
+      },
+      unlocked);
+  module.def(
+      "cuda_unpin", [](uintptr_t address, int device) { cuda::unpin(at<void>(address), device); }, unlocked);
   module.def("cuda_unavailable_reason", cuda::unavailable_reason);
   module.def("cuda_versions", cuda::versions);
   module.def(

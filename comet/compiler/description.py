@@ -8,6 +8,13 @@ from comet.rules.requirements import Requirement
 from comet.runtime.modules import ModulePath
 
 
+class GraphOptions(NamedTuple):
+    """All of a compressor's options that the rewritten graph depends on."""
+
+    derives: bool  # a tensor may be computed again from others that are lossy
+    packs_exact: bool  # exact tensors go to the executor too, so that it can offload them. It costs a copy
+
+
 class Packed(NamedTuple):
     """A saved tensor that goes to the executor."""
 

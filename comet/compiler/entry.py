@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product, starmap
 from pathlib import Path
 
 from torch.fx import Graph
 
 from comet import internals
+from comet.compiler.description import GraphOptions
 from comet.compiler.partition import Partition
 from comet.compiler.rewrite import rewrite
 from comet.internals import aot
@@ -23,11 +25,12 @@ def _version() -> str:
 
 
 def _rewrite_if_ours(graphs: aot.PartitionedGraphs) -> bool:
-    if (hook := internals.active_pack_hook(while_tracing=True)) not in PACK_HOOKS.values():
+    active = internals.active_pack_hook(while_tracing=True)
+    if (options := next((key for key, hook in PACK_HOOKS.items() if hook is active), None)) is None:
         return False
     backend = aot.compiling_backend()
     if backend != "cudagraphs":  # which would replay the ops' kernels without their Python
-        rewrite(Partition(*graphs), hook is PACK_HOOKS[True], backend == "inductor")
+        rewrite(Partition(*graphs), options, backend == "inductor")
     return True
 
 
@@ -48,5 +51,7 @@ def _identity(label: str) -> Graph:
 
 
 UNPACK_GRAPH: Callable[[], Graph] = partial(_identity, "unpack")
-PACK_HOOKS = {derives: PackHook(partial(_identity, f"derives={derives}")) for derives in (False, True)}
-"""By whether the policy allows a tensor to be computed again from others that are lossy."""
+PACK_HOOKS = {
+    options: PackHook(partial(_identity, repr(options)))
+    for options in starmap(GraphOptions, product((False, True), repeat=2))
+}

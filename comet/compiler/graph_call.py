@@ -15,6 +15,7 @@ from comet.measure.closed_forms import Layer, convolution_gain, length
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
 from comet.planning.buffers import lay_out
+from comet.planning.geometry import View
 from comet.planning.sites import Place, Site
 from comet.planning.trace import Consumer, consumer
 from comet.rules.requirements import Attention, Exact, Values
@@ -97,12 +98,14 @@ class GraphCall(CompiledCall):
             handle.region = region
             return handle
         x, storer, measured = x.detach(), saves.storer, region.measured
-        is_copy = device.is_gpu or storer.defers or measured is not None
-        activation = Activation(
-            x.clone() if is_copy else x, self._first_number + number, self._places[number], device, None
-        )
+        activation = Activation(x, self._first_number + number, self._places[number], device, None)
         activation.region = region
         activation.consumer = found = self._consumer(saves, packed, x.dtype)
+        buffers = lay_out((found,), (View.of(x),))
+        if device.is_gpu or storer.defers or not storer.executor.is_direct(buffers, activation):
+            activation.tensor = x.clone()
+            activation.version = internals.version(activation.tensor)
+            buffers = lay_out((found,), (View.of(activation.tensor),))
         self._lengths |= {layer: length(x) for layer in packed.layers if layer in self._watched}
         if isinstance(required := found.requirement, Values):
             if operands:
@@ -111,12 +114,7 @@ class GraphCall(CompiledCall):
                 scales.attention_scale(activation, next(s for s in required.scales if type(s) is Attention))
             if measured is not None:
                 self._expect(measured, packed, activation)
-        held = activation.held
-        buffers = lay_out((found,), ((held.shape, held.stride(), held.storage_offset()),))
-        storer.take(buffers, activation, held.nbytes, packed.is_new, packed.is_held)
-        if activation.tensor is not None and not is_copy:
-            activation.tensor = activation.tensor.clone()
-            activation.version = internals.version(activation.tensor)
+        storer.take(buffers, activation, activation.held.nbytes, packed.is_new, packed.is_held)
         return activation
 
     def _expect(self, measured: MeasuredStep, packed: Packed, handle: Activation) -> None:

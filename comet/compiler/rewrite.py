@@ -8,9 +8,10 @@ from math import prod
 import torch
 from torch.fx import Node
 
+from comet.codec.layout import is_dense
 from comet.compiler import passes
 from comet.compiler.backward_graph import BackwardGraph, Uses
-from comet.compiler.description import Convolution, Description, Listed, Packed
+from comet.compiler.description import Convolution, Description, GraphOptions, Listed, Packed
 from comet.compiler.graph_nodes import VIEWS, behind, is_symbol, op_of, shape_of, size_of
 from comet.compiler.ops import OPS
 from comet.compiler.partition import Partition, add_call
@@ -57,8 +58,8 @@ def _memory_order(node: Node, channels_last: bool) -> list[int]:
 
 
 class _Rewriter:
-    def __init__(self, partition: Partition, derives: bool, is_inductor: bool) -> None:
-        self._partition, self._is_inductor = partition, is_inductor
+    def __init__(self, partition: Partition, options: GraphOptions, is_inductor: bool) -> None:
+        self._partition, self._options, self._is_inductor = partition, options, is_inductor
         self._device = partition.device  # the passes may leave no tensor to tell it by
         self._channels_last = is_inductor and aot.prefers_channels_last(partition.forward)
         # The report counts each storage that the plain graph would have kept, once.
@@ -67,7 +68,7 @@ class _Rewriter:
         passes.drop_unread_values(partition)
         passes.save_gates(partition)
         self._uncounted |= {*passes.save_sums(partition), *passes.save_attention_weights(partition)}
-        self._derived = passes.derive(partition, derives)
+        self._derived = passes.derive(partition, options.derives)
         self._readers = readers
         self._graph = BackwardGraph(partition.backward)
         self._layers = {
@@ -130,10 +131,13 @@ class _Rewriter:
                 self._list(source, "exact", "", saved)
                 continue
             required, uses = partition.requirement(self._graph, saved)
-            strides = map(aot.traced_size, source.meta["val"].stride())
+            strides = tuple(map(aot.traced_size, source.meta["val"].stride()))
             if prod(size for size, stride in zip(shape_of(source), strides, strict=True) if not stride) > 1:
                 self._list(base, "exact", "it is broadcast", min(saved.users))
-            elif isinstance(required, Exact):
+            elif isinstance(required, Exact) and not (
+                # An op without a rule may count on gaps, which a packed tensor loses.
+                self._options.packs_exact and is_dense(shape_of(source), strides)
+            ):
                 self._list(source, "exact", required.reason, min(saved.users))
             else:
                 self._describe(saved, required, uses)
@@ -210,8 +214,7 @@ class _Rewriter:
         partition.finish()
 
 
-def rewrite(partition: Partition, derives: bool, is_inductor: bool) -> None:
-    """`derives` allows a tensor to be computed again from others that are lossy."""
+def rewrite(partition: Partition, options: GraphOptions, is_inductor: bool) -> None:
     if partition.tensors():
         with torch.no_grad():
-            _Rewriter(partition, derives, is_inductor).run()
+            _Rewriter(partition, options, is_inductor).run()

@@ -11,6 +11,7 @@ from comet.policies.base import Policy
 from comet.runtime.functions import FunctionRules
 from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor
+from comet.training.offloading import Offload
 from comet.training.recompute import NEEDS_BUDGET
 from comet.training.sizes import Size
 
@@ -25,7 +26,8 @@ class Settings:
         policy: PolicySource,
         seed: int | None,
         exclude: Modules,
-        offload: bool,
+        offload: Offload,
+        offload_budget: Size | None,
         verify: bool,
         rules: FunctionRules | None,
         budget: Size | None,
@@ -39,7 +41,13 @@ class Settings:
             )
         # This makes wrong arguments fail early.
         ActivationCompressor(
-            nn.Identity(), seed=seed, offload=offload, verify=verify, rules=rules, budget=budget
+            nn.Identity(),
+            seed=seed,
+            offload=offload,
+            offload_budget=offload_budget,
+            verify=verify,
+            rules=rules,
+            budget=budget,
         )
         self._policy = policy
         exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # each run reads it
@@ -50,6 +58,7 @@ class Settings:
             "seed": seed,
             "exclude": exclude,
             "offload": offload,
+            "offload_budget": offload_budget,
             "verify": verify,
             "rules": rules,
             "budget": budget,

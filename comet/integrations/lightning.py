@@ -7,6 +7,7 @@ from comet.optional import require
 from comet.runtime.functions import FunctionRules
 from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor
+from comet.training.offloading import Offload
 from comet.training.sizes import Size
 
 require("lightning", "lightning")
@@ -53,13 +54,16 @@ class CompressionCallback(Callback):  # type: ignore[misc]
         *,
         seed: int | None = None,
         exclude: Modules = (),
-        offload: bool = False,
+        offload: Offload = None,
+        offload_budget: Size | None = None,
         verify: bool = False,
         rules: FunctionRules | None = None,
         budget: Size | None = None,
         recompute: Modules = (),
     ) -> None:
-        self._settings = Settings(policy, seed, exclude, offload, verify, rules, budget, recompute)
+        self._settings = Settings(
+            policy, seed, exclude, offload, offload_budget, verify, rules, budget, recompute
+        )
         self._loaded: dict[str, Any] = {}  # a checkpoint is read before the optimizer exists
         self._step: _Step | None = None
         self.compressor: ActivationCompressor | None = None

@@ -9,6 +9,7 @@ from comet.optional import require
 from comet.runtime.functions import FunctionRules
 from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor, attach
+from comet.training.offloading import Offload
 from comet.training.sizes import Size
 
 require("transformers", "transformers")
@@ -61,13 +62,16 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
         *,
         seed: int | None = None,
         exclude: Modules = (),
-        offload: bool = False,
+        offload: Offload = None,
+        offload_budget: Size | None = None,
         verify: bool = False,
         rules: FunctionRules | None = None,
         budget: Size | None = None,
         recompute: Modules = (),
     ) -> None:
-        self._settings = Settings(policy, seed, exclude, offload, verify, rules, budget, recompute)
+        self._settings = Settings(
+            policy, seed, exclude, offload, offload_budget, verify, rules, budget, recompute
+        )
         self._state = CometState()
         self.compressor: ActivationCompressor | None = None
 

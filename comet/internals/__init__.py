@@ -16,9 +16,12 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+DispatchMode = TorchDispatchMode
 
 Gradients = tuple[Tensor | None, ...]
 """As a node's hooks get them."""
@@ -38,7 +41,8 @@ _NAMES = (
     "overrides._get_current_function_mode ops.aten.mm.default._schema "
     "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls "
     "_C._functorch.get_interpreter_stack _C._functorch.TransformType.Jvp _C._DisableTorchDispatch "
-    "_C._functions.MulBackward0._input_metadata _C._dynamo.eval_frame.get_eval_frame_callback"
+    "_C._functions.MulBackward0._input_metadata _C._dynamo.eval_frame.get_eval_frame_callback "
+    "_log_softmax_backward_data utils._python_dispatch.TorchDispatchMode.ignore_compile_internals"
 )
 _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
 _MISSING: Any = object()
@@ -89,6 +93,11 @@ input_metadata: Callable[[Node], Sequence[Any]] = attrgetter("_input_metadata")
 current_raw_stream: Callable[[int], int] = _find(_CUDA_NAMES)
 """The cudaStream_t that is current on the device with this index."""
 
+log_softmax_backward: Callable[[Tensor, Tensor, int, torch.dtype], Tensor] = _find(
+    "_log_softmax_backward_data"
+)
+"""Autograd's own kernel, which takes the gradient, the result, its dimension and the input's dtype."""
+
 frame_at: Callable[[int], FrameType] = sys._getframe
 
 
@@ -132,13 +141,15 @@ def _changed_meanings() -> list[str]:
     return [fault for fault, holds in meanings.items() if not holds]
 
 
-def check_version(tensor: Tensor, expected: int) -> None:
-    """Autograd's own check, which it leaves to the hooks once there are any."""
+def check_version(tensor: Tensor, expected: int, shape: Sequence[int] | None = None) -> None:
+    """Autograd's own check, which it leaves to the hooks once there are any. A tensor that has given up its
+    memory comes with the `shape` that it had.
+    """
     if (now := version(tensor)) != expected:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a {tensor.dtype} tensor of shape {list(tensor.shape)} is at version {now}; expected version "
-            f"{expected} instead."
+            f"a {tensor.dtype} tensor of shape {list(shape or tensor.shape)} is at version {now}; expected "
+            f"version {expected} instead."
         )
 
 
@@ -164,6 +175,11 @@ def is_plain(tensor: Tensor) -> bool:
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
     )
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(viewed(tensor), nn.Parameter)
 
 
 def is_final(gradient: Tensor | None) -> TypeGuard[Tensor]:

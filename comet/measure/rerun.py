@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 
 from comet import internals
 from comet.measure.graph import Edge, Stretch, edges_of
+from comet.runtime.kept import Kept
 from comet.runtime.stored import Probabilities
 
 Inputs = dict[int, Tensor]
@@ -46,7 +47,7 @@ def _call(node: Node, inputs: Inputs) -> Sequence[Tensor | None]:
         return _call_function(node, inputs)
     if type(node) in _LOG_SOFTMAX:
         stored = getattr(internals.saved_in(node, "result")[0], "stored", None)
-        if isinstance(stored, Probabilities):
+        if isinstance(stored, Probabilities | Kept) and stored.shortcut is not None:
             return [stored.shortcut.input_gradient(node, inputs[0])]
     results = node(*map(inputs.get, range(len(internals.input_metadata(node)))))  # type: ignore[operator]
     return results if isinstance(results, tuple) else (results,)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -18,8 +18,15 @@ DERIVED, CAST, RECOMPUTED = "computed again", "cast again", "checkpointed"
 FITS = "it fits the budget"
 """The reason of a site that is exact only because there is room for it."""
 
+MEASURING = "its bound has not been measured yet"
+
 SMALL_TENSORS, CAST_WEIGHT = UNCHARGED = "small tensors", "autocast.weight"
 """These stand for the consumers of the sites that no storer sees."""
+
+
+def layer_of(module: str) -> str:
+    """The module's name, with a star for each index, which repeated layers share."""
+    return ".".join("*" if part.isdigit() else part for part in module.split("."))
 
 
 @dataclass(slots=True)
@@ -49,6 +56,10 @@ class Site:
 
     origins: Sequence[str] = ()  # the sites that it is derived from
     held: bool = False  # it was compressed at the end of the pass, while the caller still held it
+    # If its exact values wait in the offload tier, their bytes. The fields above then tell the policy and the
+    # budget how it would have been stored.
+    waiting_bytes: int | None = None
+    offloaded_bytes: int = 0  # of its storage, that have left the device
 
     @staticmethod
     def name_at(place: Place, consumer: str) -> str:
@@ -59,13 +70,25 @@ class Site:
         return cls(cls.name_at(place, consumers[0]), *place, consumers, shape, math.prod(shape), raw_bytes)
 
     @property
+    def is_lossy(self) -> bool:
+        return bool(self.multiple) and self.waiting_bytes is None
+
+    def as_stored(self) -> "Site":
+        """What the step has really done with it."""
+        if (nbytes := self.waiting_bytes) is None:
+            return self
+        reason = self.reason or MEASURING
+        return replace(
+            self, stored_bytes=nbytes, form="exact", reason=reason, bound=None, unit="", multiple=0
+        )
+
+    @property
     def is_stream(self) -> bool:
         return self.form not in ("exact", "nothing", DERIVED, CAST, RECOMPUTED) and not self.reason
 
     @property
     def layer(self) -> str:
-        """The module's name, with a star for each index, which repeated layers share."""
-        return ".".join("*" if part.isdigit() else part for part in self.module.split("."))
+        return layer_of(self.module)
 
     @property
     def is_region_input(self) -> bool:
@@ -93,3 +116,4 @@ class Choice(NamedTuple):
     multiple: float
     abs_error: float | None = None
     rel_error: float | None = None
+    waits: bool = False  # the bound is not to be trusted yet, so the values stay exact if the tier has room

@@ -32,6 +32,11 @@ class Policy:
     alarm = ""
     """A warning of too much noise in the latest step, which the compressor takes from here."""
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether no bound is to be trusted yet, so that every choice `waits`."""
+        return False
+
     def choose(self, site: Site) -> Choice:
         return Choice(site.start if site.known else 0)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -60,7 +61,8 @@ class GACT(ProbingPolicy):
         earlier, self._direction = self._direction, findings.direction / np.linalg.norm(findings.direction)
         if earlier is not None:
             self._variance.add(1 - float(earlier @ self._direction))
-        noise, variance = self.noise(list(findings.sites.values())), self._variance.value[0]
+        as_compressed = [replace(site, waiting_bytes=None) for site in findings.sites.values()]
+        noise, variance = self.noise(as_compressed), self._variance.value[0]
         if noise and self._checks.count >= 3 and noise > _VARIANCE_SHARE * variance and not self._warned:
             self._warned = True
             warnings.warn(

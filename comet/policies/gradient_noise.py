@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from comet.measure.findings import Findings
-from comet.planning.sites import Site
+from comet.planning.sites import Choice, Site
 from comet.policies.allocator import allocate
 from comet.policies.base import positive
 from comet.policies.estimates import Estimate
@@ -23,14 +23,34 @@ class GradientNoise(ProbingPolicy):
     """The fewest bytes that keep ‖ĝ - g‖² / ‖g‖² at `level`, and each parameter tensor's own ratio near it.
 
     Args:
-        level: The gradient's second moment grows by the factor 1 + level.
+        level: The gradient's second moment grows by the factor 1 + level. At 0 nothing is lossy, and nothing
+            is measured.
         probes: Whether the backward pass may be repeated now and then. Without probes, closed forms and
             the starting bounds serve.
         repeatable: Custom Functions whose backward has no side effects. Probes step over all others.
     """
 
     def __init__(self, level: float = 0.05, *, probes: bool = True, repeatable: Iterable[type] = ()) -> None:
-        super().__init__(probes, repeatable, closed_forms=True, level=positive("level", level))
+        level = 0.0 if level == 0 and level is not False else positive("level", level)
+        super().__init__(probes, repeatable, closed_forms=True, level=level)
+        self.watches = level > 0
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._level > 0 and super().is_measuring
+
+    def choose(self, site: Site) -> Choice:
+        return super().choose(site) if self._level else Choice(0)
+
+    def is_due(self) -> bool:
+        return self._level > 0 and super().is_due()
+
+    def calibration(self) -> range:
+        return super().calibration() if self._level else range(0)
+
+    def learn(self, sites: list[Site], findings: Findings | None) -> None:
+        if self._level:
+            super().learn(sites, findings)
 
     def _take(self, findings: Findings) -> None:
         super()._take(findings)

@@ -10,7 +10,7 @@ import numpy as np
 
 from comet.measure.curves import Array
 from comet.measure.findings import NOISE_PARTS, Findings, Request
-from comet.planning.sites import Choice, Site
+from comet.planning.sites import Choice, Site, layer_of
 from comet.policies.base import Policy
 from comet.policies.cancellation import Cancellation
 from comet.policies.estimates import Estimate
@@ -18,9 +18,14 @@ from comet.policies.estimates import Estimate
 SETTLING = 8
 """Measured steps in a row, at the start and after a sudden change."""
 
+EXACT_STEPS = 7
+"""At the start: one for the closed forms, three to probe the roles, and three to check all the bounds."""
+
+_PATIENCE = 16  # steps in a row that show nothing, as when GradScaler lowers its first scale
 _CURVES_EVERY = 6  # measurements
 _RISE, _FALL = 1.6, 0.4  # of the cancellation, at which the bounds follow it without waiting for their turn
 _MOST_SITES = 0.75  # of the known ones. A step with fewer may be one of several networks' turns
+_MANY_NEW = 0.02  # of a step's values, from which new sites are measured without waiting for their turn
 _ALARM = 10  # times the level
 _ASSUMED = 2.0  # the noise over κ of sites that have not been measured, for a mean square error of 1
 
@@ -34,6 +39,16 @@ class Schedule:
     interval: int = 1
     measured: int = 0  # since the last sudden change
     failures: int = 0  # in a row
+    exact: int = 0  # of the first steps, which wait for their bounds
+
+
+_Kin = tuple[str, float, bool]
+
+
+def _kin(name: str, cap: float, is_origin: bool) -> _Kin:
+    """Shared by the sites of one op in repeated layers or experts, and in the turns of a loop."""
+    module, _, op = name.rpartition("#")[0].rpartition(":")
+    return f"{layer_of(module)}:{op}", cap, is_origin
 
 
 def _true(noise: float) -> float:
@@ -55,6 +70,13 @@ class MeasuringPolicy(Policy):
         self._estimates: dict[str, Estimate] = {}
         self._schedule = Schedule()
         self._cancellation = Cancellation()
+        # The tightest multiple of each kin that a measured step has met; None if it has no estimate.
+        self._kin: dict[_Kin, float | None] = {}
+        self._seen_roles: set[str] = set()
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._schedule.exact < EXACT_STEPS and self._schedule.failures <= _PATIENCE
 
     def _take(self, findings: Findings) -> None:
         """Takes the findings into the estimates."""
@@ -87,8 +109,20 @@ class MeasuringPolicy(Policy):
         return site.start / math.sqrt(self._cancellation.hardness * amplification)
 
     def choose(self, site: Site) -> Choice:
-        estimate = self._estimate(site)
-        return Choice(self._unmeasured(site) * site.known if estimate is None else estimate.multiple)
+        """A new site takes the bound of its kin. Without any, it waits for a measurement."""
+        if (estimate := self._estimate(site)) is not None:
+            return Choice(estimate.multiple, waits=self.is_measuring)
+        kin = _kin(site.name, site.cap, site.is_origin)
+        multiple = (self._kin.get(kin) or self._unmeasured(site)) * site.known
+        return Choice(multiple, waits=self.is_measuring or kin not in self._kin)
+
+    def _revise(self) -> None:
+        """Follows any change of the multiples."""
+        self._kin = dict.fromkeys(self._kin)
+        for name, estimate in self._estimates.items():
+            kin = _kin(name, estimate.cap, estimate.is_origin)
+            self._kin[kin] = min(self._kin.get(kin) or math.inf, estimate.multiple or math.inf, estimate.cap)
+        self.revision += 1
 
     def is_due(self) -> bool:
         return self._schedule.step >= self._schedule.due
@@ -98,6 +132,8 @@ class MeasuringPolicy(Policy):
 
     def calibration(self) -> range:
         self._start_over()
+        self._schedule.exact = self._schedule.failures = 0
+        self.revision += 1
         return range(SETTLING + 2)
 
     def request(self) -> Request | None:
@@ -112,13 +148,16 @@ class MeasuringPolicy(Policy):
             self._expect_change()
         cancellation.add(kappa)
         if kappa > 2 * cancellation.reference:  # this runs in every step, so the sites are seldom looked at
-            self._judge(self._noises(sites), kappa / cancellation.reference)
+            self._judge(sites, kappa / cancellation.reference)
 
     def _expect_change(self) -> None:
         """Backward has begun to amplify gradients, and so perhaps errors. Only a probe can tell."""
 
-    def _judge(self, noises: list[tuple[Site, Array]], factor: float, seen: float = 0.0) -> None:
+    def _judge(self, sites: Collection[Site], factor: float, seen: float = 0.0) -> None:
         """Acts on a step whose noise was `factor` times that of its sites, or was `seen` by a probe."""
+        noises = self._noises(sites)
+        if any(site.multiple and not site.is_lossy for site in sites):
+            seen = 0.0  # the probe has quantized more than the step did
         total = factor * sum((noise for _, noise in noises), np.zeros(NOISE_PARTS))
         if total[0] > 4 * self._level and max(total[:2]) > 0.2:
             self._cancellation.suspect(max(total[:2]))
@@ -135,28 +174,50 @@ class MeasuringPolicy(Policy):
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         schedule, was_due = self._schedule, self.is_due()
+        was_measuring, waiting = (
+            self.is_measuring,
+            [site for site in sites if site.multiple and not site.is_lossy],
+        )
         schedule.step += 1
+        # Under a budget, a step shows that it needs measuring only by having to wait.
+        if was_measuring and (findings is not None or (waiting and not was_due)):
+            schedule.exact += 1
+        if was_due:
+            measured = sites if findings is None else findings.sites.values()
+            self._kin |= dict.fromkeys(_kin(s.name, s.cap, s.is_origin) for s in measured if s.start)
+            self._seen_roles.update(site.role for site in measured)
         if findings is not None:
             self._measured(findings)
-            return
+        else:
+            self._not_measured(sites, was_due, bool(waiting))
+        if was_due or was_measuring != self.is_measuring:
+            self._revise()
+
+    def _not_measured(self, sites: list[Site], was_due: bool, has_waited: bool) -> None:
+        schedule = self._schedule
         if was_due:  # an overflow, or a backward pass that gives the parameters nothing
             schedule.failures += 1
-            schedule.due = schedule.step + (schedule.failures > 16) * min(schedule.failures - 16, 64)
-        elif not schedule.failures and self._has_new([site for site in sites if site.start]):
-            self._start_over()
+            schedule.due = schedule.step + min(max(schedule.failures - _PATIENCE, 0), 64)
+        elif not schedule.failures:
+            lossy = [site for site in sites if site.start]
+            unseen, many = self._unseen(lossy), _MANY_NEW * sum([site.values for site in lossy])
+            if sum([site.values for site in unseen if site.role not in self._seen_roles]) > many:
+                self._start_over()
+            elif has_waited or sum([site.values for site in unseen]) > many:
+                schedule.due = schedule.step  # one check shows what they add
         if not _FALL < (strain := self._cancellation.strain) < _RISE:
             schedule.due, schedule.interval = schedule.step, schedule.interval if strain < 4 else 1
             if strain > 1:
                 self._follow_cancellation()
+                self._revise()
 
-    def _has_new(self, sites: list[Site]) -> bool:
+    def _unseen(self, sites: list[Site]) -> list[Site]:
         known = self._estimates  # this runs in every step, so `_estimate` is written out
-        unseen = 0
-        for site in sites:
-            estimate = known[site.name] if site.name in known else None  # noqa: SIM401
-            if estimate is None or (estimate.cap, estimate.is_origin) != (site.cap, site.is_origin):
-                unseen += site.values
-        return unseen > 0.02 * sum([site.values for site in sites])
+        return [
+            site
+            for site in sites
+            if (e := known.get(site.name)) is None or (e.cap, e.is_origin) != (site.cap, site.is_origin)
+        ]
 
     def _follow_cancellation(self) -> None:
         """Restates the estimates for the cancellation that is now expected. A rise tightens every bound."""
@@ -165,7 +226,6 @@ class MeasuringPolicy(Policy):
         for estimate in self._estimates.values():
             estimate.rescale(strain)
             estimate.multiple /= math.sqrt(strain) if strain > _RISE else 1
-        self.revision += 1
 
     def _measured(self, findings: Findings) -> None:
         cancellation = self._cancellation
@@ -182,7 +242,7 @@ class MeasuringPolicy(Policy):
                 estimate.curve = curve
         tuned = self._tuned(findings.sites)
         self._take_closed_forms(tuned, findings)
-        self._judge(self._noises(findings.sites.values()), factor, seen)
+        self._judge(findings.sites.values(), factor, seen)
         self._take(findings)
         self._follow_cancellation()
         self._allocate(tuned, findings)
@@ -239,14 +299,14 @@ class MeasuringPolicy(Policy):
         """Of each lossy site, at the reference."""
         assumed, gain, noises = self._assumed(sites), self._gain, []
         for site in sites:
-            if site.multiple:
+            if site.is_lossy:
                 estimate = self._estimate(site)
                 own = gain * (estimate.noise(site.multiple) if estimate else 0.0)
                 noises.append((site, own + assumed.get(site.name, 0.0)))
         return noises
 
     def noise(self, sites: list[Site]) -> float | None:
-        if not self._schedule.step and any(site.multiple for site in sites):
+        if not self._schedule.step and any(site.is_lossy for site in sites):
             return None
         total = sum(noise[0] for _, noise in self._noises(sites))
         return _true(float(total) * self._cancellation.share_of_latest())
@@ -265,7 +325,9 @@ class MeasuringPolicy(Policy):
         try:
             estimates = {name: Estimate.from_state(entry) for name, entry in state["sites"].items()}
             # The first release also kept the range of the steps' sizes, and did not watch the cancellation.
-            schedule = Schedule(**{field.name: state["schedule"][field.name] for field in fields(Schedule)})
+            # Its first steps were never exact, and its sites count as measured.
+            saved = {"exact": EXACT_STEPS * bool(estimates), **state["schedule"]}
+            schedule = Schedule(**{field.name: saved[field.name] for field in fields(Schedule)})
             cancellation = Cancellation(**state.get("cancellation", {}))
             self._load_own(state)
         except (KeyError, TypeError, IndexError, AttributeError) as error:
@@ -273,7 +335,8 @@ class MeasuringPolicy(Policy):
         if state.get("settings", repr(self)) != repr(self):  # the bounds were chosen for another level
             schedule.due, schedule.interval = schedule.step, 1
         self._estimates, self._schedule, self._cancellation = estimates, schedule, cancellation
-        self.revision += 1
+        self._kin, self._seen_roles = {}, set()
+        self._revise()
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
         """Reads what a subclass added to the state, changing nothing unless all of it is there."""

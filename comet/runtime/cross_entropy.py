@@ -17,6 +17,7 @@ from comet import internals
 from comet.internals import Gradients
 
 _FEWEST_BYTES = 4 << 20  # a smaller peak is not worth the kernel's wasted time
+_PIECES = 16
 
 
 class Shortcut(threading.local):
@@ -38,7 +39,7 @@ class Shortcut(threading.local):
         return None if self._result is None else (self._result,)
 
     def input_gradient(self, node: Node, gradient: Tensor) -> Tensor | None:
-        """What the node would compute, if its result is compressed."""
+        """What the node would compute, if its result is compressed or offloaded."""
         self._gradient, self._result = gradient, None
         try:
             internals.unpack_slot(node, "result")  # which calls `unpack` in that case
@@ -52,6 +53,17 @@ class Shortcut(threading.local):
             p, total = decode(), self._gradient.sum(self._dim, keepdim=True)
             self._result = torch.addcmul(self._gradient, p, total, value=-1, out=p)
         return decode().log_() if self._result is None else self._result
+
+    def unpack_exact(self, read: Callable[[bool], Tensor]) -> Tensor:
+        """`read(True)` gives a new copy of the exact result. The node's own kernel overwrites that a few rows
+        at a time, so the gradient is the plain one to the bit.
+        """
+        if self._gradient is not None:
+            self._result = read(True)
+            count = _PIECES if self._dim % self._result.ndim else 1
+            for gradient, rows in zip(self._gradient.chunk(count), self._result.chunk(count), strict=True):
+                rows.copy_(internals.log_softmax_backward(gradient, rows, self._dim, rows.dtype))
+        return read(False) if self._result is None else self._result
 
     @internals.never_compiled
     def after(self, wasted: Gradients, gradients: Gradients) -> Gradients | None:

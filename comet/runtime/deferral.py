@@ -16,7 +16,9 @@ from comet.planning.trace import Consumer
 from comet.runtime.deriver import Derivations
 from comet.runtime.executor import Executor
 from comet.runtime.handle import SPARED, Activation, Geometry, Provenance
-from comet.runtime.ledger import Charge, Ledger, Pool
+from comet.runtime.kept import Kept
+from comet.runtime.ledger import Charge, Ledger, Pool, departure
+from comet.runtime.sender import Sender, Sent
 from comet.runtime.storer import Storer, described
 
 
@@ -97,6 +99,14 @@ class DeferringStorer(Storer):
         self._ledger.make_room()
         return charge
 
+    def hold(self, kept: Kept, number: int, site: Site) -> bool:
+        if (sender := self.executor.sender) is None:
+            return False
+        kept.charge = charge = Charge(self._tab, Pool.FINAL, kept.tensor.nbytes)
+        self._ledger.offer_to_tier(charge, partial(_send_kept, sender, ref(kept), number, site), True)
+        self._ledger.make_room()
+        return True
+
     def _defer(
         self,
         handles: list[Activation],
@@ -144,7 +154,8 @@ class DeferringStorer(Storer):
         executor, ledger, account, device = self.executor, self._ledger, self.account, handles[0].device
         before, (consumers, views) = len(executor.sites), described(handles)
         flights = device.window.added
-        bitpacks = executor.bitpacks = ledger.bitpack_room > 0 and not self._is_eager
+        stored: list[tuple[list[ref[Activation]], Site]] = []
+        executor.after_store = lambda saves, site: stored.append((list(map(ref, saves)), site))
 
         # After a change in place to an origin, the tensor is stored itself.
         if provenance is not None and not any(map(_has_changed, provenance.origins)):
@@ -156,10 +167,9 @@ class DeferringStorer(Storer):
         sites = executor.sites[before:]
         del account.spared[charge.number]
         if charge.pool is Pool.LOSSY:
-            (account.bitpacked if bitpacks else account.coded).extend(sites)
-        # A norm's input that the policy keeps exact also keeps the activation that shows its gate.
-        kept = sum([handle.gate[1].nbytes for handle in handles if handle.gate is not None])
-        recount = partial(_recount, ledger, ref(charge), sites, kept, device.offloads, bitpacks)
+            account.coded.extend(sites)
+        send = None if executor.sender is None or not stored else partial(_send, executor.sender, stored)
+        recount = partial(_recount, ledger, ref(charge), sites, send)
         if device.window.added > flights:
             charge.move(Pool.IN_FLIGHT, 2 * charge.size)
             ledger.expect(partial(recount, device.window.mark()))
@@ -173,18 +183,30 @@ def _has_changed(origin: Activation) -> bool:
     return origin.is_stale()
 
 
+def _send(sender: Sender, stored: list[tuple[list[ref[Activation]], Site]]) -> Sent:
+    sent: Sent = []
+    for references, site in stored:
+        sent += sender.send_stored([handle for each in references if (handle := each()) is not None], site)
+    return sent
+
+
+def _send_kept(sender: Sender, reference: ref[Kept], number: int, site: Site) -> Sent:
+    return [] if (kept := reference()) is None else [sender.send_exact([kept], number, site, True)]
+
+
 def _recount(
     ledger: Ledger,
     reference: ref[_Deferred],
     sites: list[Site],
-    nbytes: int,
-    offloads: bool,
-    bitpacks: bool,
+    send: Callable[[], Sent] | None,
     wait: Callable[[], None] | None,
 ) -> None:
     if wait is not None:
         wait()
-    nbytes += sum([site.stored_bytes for site in sites if not (offloads and site.is_stream)])
-    ledger.bitpack_room -= nbytes * bitpacks
-    if (charge := reference()) is not None:
-        charge.move(Pool.FINAL, nbytes)
+    if (charge := reference()) is None:
+        return
+    charge.move(Pool.FINAL, sum([site.stored_bytes for site in sites]))
+    if send is not None and any(site.waiting_bytes for site in sites):  # it has been sent already
+        departure(charge, send())()
+    elif send is not None:
+        ledger.offer_to_tier(charge, send)

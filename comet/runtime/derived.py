@@ -10,7 +10,7 @@ from comet import internals
 from comet.codec.layout import memory_order
 from comet.codec.recipe import real_dtype
 from comet.runtime.devices import Host
-from comet.runtime.handle import Geometry, Perturbation, TensorLayout
+from comet.runtime.handle import Activation, Geometry, Perturbation, TensorLayout
 from comet.runtime.stored import Copy, SharedCopies
 
 # NaN and the infinities must be in the same places, so they are compared as three unlikely numbers.
@@ -60,6 +60,8 @@ class Derived:
         "_shared",
         "copy",
         "original",
+        "origins",
+        "rehearsal",
         "watcher",
     )
 
@@ -67,16 +69,22 @@ class Derived:
         self,
         compute: Callable[[Perturbation | None], Tensor],
         gate: Callable[[Perturbation | None], Tensor] | None,
+        origins: list[Activation],
         layout: TensorLayout,
         device: Host,
         shared: SharedCopies,
     ) -> None:
         """A ReLU's gate is in the magnitudes of what `compute` gives. A leaky one's comes from `gate`."""
-        self._gate = gate
+        self._gate, self.origins = gate, origins
         self._compute, self._layout, self._device, self._shared = compute, layout, device, shared
         self.copy: Copy | None = None
         self.original: tuple[Tensor, int, Tensor] | None = None  # with its version, and whether it differs
         self.watcher: Callable[[Tensor], None] | None = None  # sees what the user's backward pass gets
+        self.rehearsal: Perturbation | None = None  # which gives the watcher the errors of origins that wait
+
+    @property
+    def is_exact(self) -> bool:
+        return all(origin.is_exact for origin in self.origins)
 
     def load(self, reading: DerivedUse, perturbation: Perturbation | None) -> Tensor:
         (view, is_gate, is_shared, keeps_origins), shared, copy = reading, self._shared, self.copy
@@ -92,6 +100,9 @@ class Derived:
                 if shared.holders:
                     shared.clear(spare_lasting=keeps_origins)
             try:
+                if self.watcher and perturbation is None and self.rehearsal and self.rehearsal.multiples:
+                    watcher, self.watcher = self.watcher, None
+                    watcher(self._finished(self._compute(self.rehearsal)))
                 tensor = self._compute(perturbation)
             finally:
                 if outer is None:

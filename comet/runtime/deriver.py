@@ -195,7 +195,9 @@ class Deriver:
             if provenance.formula.leak
             else None
         )
-        derived = Derived(approval.compute, gate, provenance.layout, device, executor.shared)
+        derived = Derived(
+            approval.compute, gate, provenance.origins, provenance.layout, device, executor.shared
+        )
         if is_wrong is not None:
             if approval.checksum is not None:
                 is_wrong = is_wrong | (checksum(lead.held) != approval.checksum)
@@ -230,6 +232,7 @@ class Deriver:
             leaves = [x for x, is_large in zip(provenance.origins, large or (True,), strict=True) if is_large]
             lossy = [x for x in leaves if x.consumer and isinstance(x.consumer.requirement, Values)]
             derived.watcher = observer.derived(handles, lossy, whole)
+            derived.rehearsal = self._executor.rehearsal
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ from comet import _native, internals
 from comet.codec.backend import engine_for, is_capturing
 from comet.codec.engine import CpuEngine, Engine, empty_bytes
 from comet.codec.statistics import is_freed, new_tally
+from comet.offload.scheduler import Parcel
 from comet.planning.sites import Site
 from comet.runtime.window import Flight, Window
 
@@ -51,9 +52,9 @@ class Launch(NamedTuple):
 class Stream:
     """On a GPU, `launch` keeps the values until the host has read that the stream fitted (invariant 10)."""
 
-    __slots__ = ("__weakref__", "data", "launch", "on_cpu", "unit")
-    data: Tensor
-    on_cpu: bytes  # in place of `data`, since a tensor costs as much to make as a small stream
+    __slots__ = ("__weakref__", "data", "launch", "parcel", "unit")
+    data: Tensor | bytes | None  # bytes on the CPU, since a tensor costs as much to make as a small stream
+    parcel: Parcel | None  # in place of `data`, once it has been sent to the offload tier
     unit: float  # the bound that the codec settled on
     launch: Launch | None
 
@@ -63,7 +64,8 @@ class Host:
 
     def __init__(self, window: Window) -> None:
         self.window, self.where = window, torch.device("cpu")
-        self.is_gpu = self.offloads = False
+        self.is_gpu = False
+        self.cuda: torch.cuda.Stream | None = None
         self.engine: Engine = CpuEngine()
         self.tally: Tensor | None = None
 
@@ -88,16 +90,27 @@ class Host:
             seed,
         )
         threads = torch.get_num_threads()
-        stream.on_cpu, stream.unit = _native.cpu_store(job, inputs, table, threads, _INSTRUCTION_SET)
-        _record(site, len(stream.on_cpu), stream.unit, bound)
+        stream.data, stream.unit = _native.cpu_store(job, inputs, table, threads, _INSTRUCTION_SET)
+        _record(site, len(stream.data), stream.unit, bound)
 
     def decode(
         self, stream: Stream, values: Tensor, count: int, magnitudes: bool, mapping: _native.Mapping | None
     ) -> None:
+        if stream.parcel is not None:
+            self.engine.decode(stream.parcel.get(), values, magnitudes, mapping)
+            return
+        assert type(stream.data) is bytes
         threads = torch.get_num_threads()
         _native.cpu_load(
-            stream.on_cpu, values.data_ptr(), count, magnitudes, mapping, threads, _INSTRUCTION_SET
+            stream.data, values.data_ptr(), count, magnitudes, mapping, threads, _INSTRUCTION_SET
         )
+
+    def bytes_of(self, stream: Stream) -> Tensor:
+        """Of a stream that is on the device."""
+        assert stream.data is not None
+        if isinstance(stream.data, Tensor):
+            return stream.data
+        return torch.frombuffer(bytearray(stream.data), dtype=torch.uint8)
 
     def when_known(self, tensor: Tensor, nbytes: int, finish: Callable[[Tensor], None]) -> None:
         """Calls `finish` with a host copy of `tensor`, now or later. Until then `nbytes` are in flight."""
@@ -110,7 +123,7 @@ class Host:
         """Keeps the allocator from reusing the tensor's memory before this CUDA stream has read it."""
 
     def hand_over(self, tensor: Tensor) -> Tensor:
-        """What this CUDA stream made or offloaded, ready for the current one."""
+        """What this CUDA stream made, ready for the current one."""
         return tensor
 
 
@@ -131,28 +144,28 @@ class Gpu(Host):
     no CUDA stream.
     """
 
-    def __init__(self, window: Window, device: torch.device, offload: bool) -> None:
+    def __init__(self, window: Window, device: torch.device) -> None:
         super().__init__(window)
         self.engine = engine_for(device)  # runs the self-check
-        self.where, self.is_gpu, self.offloads = device, True, offload
-        self._cuda = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.where, self.is_gpu = device, True
+        self.cuda = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._target = self._current_target()
         self._workspace, self.tally = empty_bytes(0, device), new_tally(device)
         # Flights finish in order, so the slots are a ring. A retry takes one while its own is being read.
         self._slots, self._launches = 2 * Window.MOST, 0
         with torch.inference_mode(False):
             self._receipts = self._pinned((self._slots, _native.RECEIPT_BYTES), torch.uint8)
-        if self._cuda is not None:  # a late receipt must not land in memory that has a new owner
+        if self.cuda is not None:  # a late receipt must not land in memory that has a new owner
             weakref.finalize(
-                self, lambda cuda, _: cuda.synchronize(), self._cuda, self._receipts
+                self, lambda cuda, _: cuda.synchronize(), self.cuda, self._receipts
             ).atexit = False
 
     def _current_target(self) -> tuple[int, int]:
         index = self.where.index
-        return (0, 0) if self._cuda is None else (index, internals.current_raw_stream(index))
+        return (0, 0) if self.cuda is None else (index, internals.current_raw_stream(index))
 
     def _pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._cuda is not None)
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.cuda is not None)
 
     def encode(
         self,
@@ -184,12 +197,15 @@ class Gpu(Host):
     ) -> None:
         if self._workspace.nbytes < (needed := _native.cuda_workspace_bytes(launch.job)):
             self._workspace = empty_bytes(needed, self.where)
-        stream.data = empty_bytes(room, self.where)
+        stream.data = data = empty_bytes(room, self.where)
         site.stored_bytes += room
         receipt = self._receipts.data_ptr() + self._launches % self._slots * _native.RECEIPT_BYTES
         self._launches += 1
-        buffers = stream.data.data_ptr(), room, receipt, self._workspace.data_ptr()
+        buffers = data.data_ptr(), room, receipt, self._workspace.data_ptr()
         used_table = _native.cuda_store(launch.job, launch.inputs(), table, *buffers, *self._target)
+        if stream.parcel is not None:  # the buffer that was too small or too large has been offloaded
+            stream.parcel = stream.parcel.replaced_by(data)
+            stream.data = data if stream.parcel is None else None
         # The flight holds the stream weakly, so that backward frees the values as it would without comet.
         finish = partial(
             self._settle, weakref.ref(stream), receipt, room, table, used_table, site, launch.bound
@@ -228,11 +244,8 @@ class Gpu(Host):
             with self.active():
                 self._launch(stream, launch, same, exact, site, True)
         elif size <= room:
-            if self.offloads:
-                with self.active():
-                    stream.data = self._to_host(stream.data[:size])
             stream.launch = None
-            _record(site, stream.data.nbytes, unit, bound)
+            _record(site, room, unit, bound)
         else:  # backward will raise, as it does for any saved tensor that was changed in place
             _record(site, launch.values.nbytes, unit, bound)
 
@@ -243,7 +256,8 @@ class Gpu(Host):
         if self.window.flights:
             self.window.advance()
         if (launch := stream.launch) is None:
-            data, target = self.hand_over(stream.data), self._current_target()
+            data = self.hand_over(self.bytes_of(stream) if stream.parcel is None else stream.parcel.get())
+            target = self._current_target()
             _native.cuda_decode(data.data_ptr(), values.data_ptr(), count, magnitudes, mapping, *target)
             return
         internals.check_version(launch.values, launch.version)
@@ -268,16 +282,16 @@ class Gpu(Host):
 
     def _event(self) -> tuple[Callable[[], bool], Callable[[], None]]:
         """How to ask whether the work so far is done, and how to wait for it."""
-        if self._cuda is None:
+        if self.cuda is None:
             return (lambda: True), (lambda: None)
-        event = self._cuda.record_event()
+        event = self.cuda.record_event()
         return event.query, event.synchronize
 
     def active(self) -> AbstractContextManager[object]:
         """It is nearly always active already, and switching costs as much as a launch."""
-        if self._cuda is None or (torch.cuda.current_device(), self._current_target()[1]) == self._target:
+        if self.cuda is None or (torch.cuda.current_device(), self._current_target()[1]) == self._target:
             return _NOTHING
-        return self._switched(self._cuda)
+        return self._switched(self.cuda)
 
     @contextmanager
     def _switched(self, cuda: torch.cuda.Stream) -> Iterator[None]:
@@ -285,23 +299,23 @@ class Gpu(Host):
             yield
 
     def borrow(self, tensor: Tensor) -> None:
-        if self._cuda is not None:
-            tensor.record_stream(self._cuda)
+        if self.cuda is not None:
+            tensor.record_stream(self.cuda)
 
     def hand_over(self, tensor: Tensor) -> Tensor:
-        if self._cuda is not None and self._current_target() != self._target:
+        if self.cuda is not None and self._current_target() != self._target:
             current = torch.cuda.current_stream(self.where)
-            current.wait_stream(self._cuda)
+            current.wait_stream(self.cuda)
             if tensor.is_cuda:
                 tensor.record_stream(current)
-        return tensor.to(self.where, non_blocking=True) if tensor.is_cpu else tensor
+        return tensor
 
 
 class Devices:
     """One compressor's devices, which share a window."""
 
-    def __init__(self, offload: bool) -> None:
-        self.window, self._offload = Window(), offload
+    def __init__(self) -> None:
+        self.window = Window()
         self._host = None if _native.EMULATED else Host(self.window)
         self._gpus: dict[tuple[int, int], Gpu] = {}
 
@@ -316,5 +330,5 @@ class Devices:
         if key[1] and is_capturing(device):  # the default stream cannot capture
             return None
         if key not in self._gpus:
-            self._gpus[key] = Gpu(self.window, device, self._offload)
+            self._gpus[key] = Gpu(self.window, device)
         return self._gpus[key]

@@ -26,11 +26,15 @@ class Perturbation(NamedTuple):
 
 
 class Restorer(Protocol):
+    @property
+    def is_exact(self) -> bool: ...
     def load(self, restore: Any, perturbation: Perturbation | None, /) -> Tensor: ...
 
 
 class _Spared:
     """Stands for a tensor that the budget still has room for. Its `restore` is the tensor and its version."""
+
+    is_exact = True
 
     def load(self, restore: tuple[Tensor, int], perturbation: Perturbation | None) -> Tensor:
         internals.check_version(*restore)
@@ -106,7 +110,7 @@ class Handle:
 
     @property
     def is_exact(self) -> bool:
-        return self.tensor is not None or self.stored is SPARED
+        return self.tensor is not None or self.stored.is_exact
 
     def replace(self, stored: Restorer, restore: Any = None) -> None:
         self.stored, self.restore, self.tensor = stored, restore, None

@@ -6,6 +6,7 @@ guard sees the inside. What a pass finds holds for all later ones.
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
@@ -20,6 +21,7 @@ from comet.rules.ops import LOGARITHMS, MIXING, SAFE_BEFORE, SELECTING
 from comet.rules.requirements import Exact, Values
 from comet.runtime.handle import Activation
 from comet.runtime.nodes import all_saved, is_packed_elsewhere, nodes_behind, producer_behind
+from comet.runtime.selections import SelectionMode
 from comet.runtime.suspend import was_suspended_for
 from comet.runtime.tokens import compiled_call_of
 
@@ -47,6 +49,7 @@ class Hazards:
     warn: Callable[[str], None]
     exact: dict[Place, str] = field(default_factory=dict)  # with the reason
     never_safe: set[Place] = field(default_factory=set)  # softmaxes that feed more than a matmul
+    inspects: bool = False  # this step can afford to look at every op of its checkpointed regions
 
     def state(self) -> dict[str, Any]:
         exact = [[*place, reason] for place, reason in self.exact.items()]
@@ -115,6 +118,12 @@ class HazardSearch:
         self._inputs[-1].append(ref(handle))
         self.awaited.add(handle.number)
 
+    def see_selection(self) -> None:
+        """The latest checkpointed region selects by value."""
+        for reference in self._inputs[-1] if self._inputs else ():
+            if (handle := reference()) is not None:
+                self.hazards.keep_exact(handle, _SELECTS)
+
     def see(self, node: Node, number: int) -> None:
         kind = type(node)
         if self._starts:
@@ -142,26 +151,34 @@ class HazardSearch:
         inputs = [handle for reference in self._inputs[index - 1] if (handle := reference())]
         self.awaited.difference_update(handle.number for handle in inputs)
         if is_reentrant:
-            self._see_in_backward(node, [handle.place for handle in inputs])
+            self._see_in_backward(node, inputs)
         elif type(node) in _SELECTING and is_packed_elsewhere(node):
             for handle in inputs:
                 self.hazards.keep_exact(handle, _SELECTS)
 
-    def _see_in_backward(self, node: Any, places: list[Place]) -> None:
+    def _see_in_backward(self, node: Any, inputs: list[Activation]) -> None:
         """A reentrant region has no graph until backward computes it again."""
         function, hazards = node.run_function, self.hazards
+        places, references = [handle.place for handle in inputs], list(map(ref, inputs))
 
-        def run(*args: Any) -> Any:
-            outputs = function(*args)
-            listed = outputs if isinstance(outputs, tuple | list) else [outputs]
-            graph = nodes_behind(output.grad_fn for output in listed if isinstance(output, Tensor))
-            if not set(places) <= set(hazards.exact) and any(type(each) in _SELECTING for each in graph):
-                hazards.exact |= dict.fromkeys(places, _SELECTS)
+        def found() -> None:
+            if set(places) <= set(hazards.exact):
+                return
+            hazards.exact |= dict.fromkeys(places, _SELECTS)
+            if not all(handle.is_exact for reference in references if (handle := reference())):
                 hazards.warn(
                     f"{_SELECTS}, so in this step its compressed input may have selected differently in "
                     "backward. From the next step on it stays exact. With use_reentrant=False, comet sees "
                     "this in time."
                 )
+
+        def run(*args: Any) -> Any:
+            with SelectionMode(lambda: True, found) if hazards.inspects else nullcontext():
+                outputs = function(*args)
+            listed = outputs if isinstance(outputs, tuple | list) else [outputs]
+            graph = nodes_behind(output.grad_fn for output in listed if isinstance(output, Tensor))
+            if not set(places) <= set(hazards.exact) and any(type(each) in _SELECTING for each in graph):
+                found()
             return outputs
 
         node.run_function = run

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
 from comet import _native
 from comet.codec.engine import native_job
@@ -70,9 +71,7 @@ def _own_deviation(buffer: Buffer, values_reach: float) -> Deviation | None:
 
 
 @lru_cache(maxsize=256)
-def job_for(
-    buffer: Buffer, thresholds: tuple[float, ...], bitpacks: bool, plane: tuple[int, ...] = (), /
-) -> Job:
+def job_for(buffer: Buffer, thresholds: tuple[float, ...], plane: tuple[int, ...] = (), /) -> Job:
     """For the buffer's gate at these thresholds, or without any for its values. Max pooling's indices point
     into a `plane` of this size.
     """
@@ -80,7 +79,6 @@ def job_for(
     span, values = buffer.span, None if thresholds else buffer.values
     layout, recipe = Layout.dense(span.shape, span.closed_up().strides), _recipe(buffer, thresholds)
     recipe.channels, recipe.lag = layout.channels(), layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
-    recipe.huffman = not (bitpacks and values)
     has_gaps, transform = not is_dense(span.shape, span.strides), values.transform if values else None
     deviation = native = None
     if values is not None:
@@ -112,8 +110,15 @@ def job_for(
     )
 
 
+def coded_table(job: Job, table: Tensor | None) -> Tensor | None:
+    """A table of bounds, in the order in which the job's values are coded."""
+    if table is None or not table.ndim:
+        return table
+    return Layout.dense(job.shape, job.strides).coded(table).contiguous()
+
+
 @lru_cache(maxsize=256)
-def direct_job(buffer: Buffer, bitpacks: bool, /) -> Job | None:
+def direct_job(buffer: Buffer, /) -> Job | None:
     """The job of the one stream that serves all the buffer's consumers, if torch has nothing to do first."""
     streams, lossless = {restore.thresholds for restore in buffer.restores}, buffer.lossless
     if (
@@ -123,7 +128,7 @@ def direct_job(buffer: Buffer, bitpacks: bool, /) -> Job | None:
         or (buffer.values is not None and any(streams))
     ):
         return None
-    job = job_for(buffer, next(iter(streams)), bitpacks)
+    job = job_for(buffer, next(iter(streams)))
     # These two need something of their saves: cross-entropy's shortcut, and the plane that indices point
     # into.
     needs_more = job.transform is Transform.PROBABILITIES or (

@@ -1,19 +1,24 @@
 """Counts the bytes that saved tensors hold, over all live forward passes, and keeps them within a budget.
 
 It works as a cache does. Storages stay exact until the budget is reached, and then the oldest shrink: first
-those that lose nothing by it. That needs no forecast, and leaves exact what backward reads first.
+those that lose nothing by it. Once nothing can shrink, the oldest go to the offload tier. That needs no
+forecast, and leaves exact and at hand what backward reads first.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from threading import RLock
+from typing import NamedTuple
 from weakref import ref
 
+from comet.offload.scheduler import Parcel
 from comet.planning.sites import Site
 
 _IN_FLIGHT_SHARE = 16  # of the budget, beyond which the host waits to learn what a GPU's streams came to
+_LEAVING_SHARE = 16  # of the budget, which starts for the tier before its room is needed
 
 
 class Pool(IntEnum):
@@ -21,6 +26,8 @@ class Pool(IntEnum):
     LOSSY = 1  # exact so far
     IN_FLIGHT = 2  # a GPU holds both its values and its stream
     FINAL = 3
+    LEAVING = 4  # it is on its way to the offload tier
+    AWAY = 5  # it holds nothing on the device
 
 
 class Tab:
@@ -41,20 +48,18 @@ class Account:
     sites: list[Site]  # all but the spared
     spared: dict[int, tuple[Site, Pool]] = field(default_factory=dict)  # by the number of the first save
     coded: list[Site] = field(default_factory=list)  # those of the lossy pool that are as small as they get
-    bitpacked: list[Site] = field(default_factory=list)
 
     @property
     def lossless(self) -> int:
         """The fewest bytes that the pass could hold without any loss."""
-        saved = sum([site.raw_bytes - site.stored_bytes for site in (*self.coded, *self.bitpacked)])
+        saved = sum([site.raw_bytes - site.stored_bytes for site in self.coded])
         spared = sum([site.stored_bytes for site, pool in self.spared.values() if pool is Pool.LOSSY])
         return sum([site.stored_bytes for site in self.sites]) + saved + spared
 
     def least(self, rate: float) -> Iterator[tuple[Site, float]]:
         """Each site with the fewest bytes that it could take, if Huffman coding leaves this share."""
-        bitpacked = set(map(id, self.bitpacked))
         for site in self.sites:
-            yield site, site.raw_bytes * rate if id(site) in bitpacked else site.stored_bytes
+            yield site, site.stored_bytes
         for site, pool in self.spared.values():
             yield site, site.stored_bytes * rate if pool is Pool.LOSSY else 0
 
@@ -81,6 +86,28 @@ class Charge:
         raise NotImplementedError
 
 
+class _Movable(NamedTuple):
+    charge: ref[Charge]
+    send: Callable[[], Sequence[Parcel | None]]  # None for a part that has found no room
+    is_passing: bool  # only the first steps have it
+
+
+def departure(charge: Charge, parcels: Sequence[Parcel | None]) -> Callable[[], None]:
+    """A function that waits for the charge's copies, and then counts whatever has not got away."""
+    return partial(_leave, ref(charge), [ref(parcel) for parcel in parcels if parcel], all(parcels))
+
+
+def _leave(reference: ref[Charge], parcels: Sequence[ref[Parcel]], is_whole: bool) -> None:
+    alive = [parcel for each in parcels if (parcel := each()) is not None]
+    for parcel in alive:
+        parcel.evict()
+    if (charge := reference()) is not None:
+        if is_whole and all(parcel.has_left for parcel in alive):
+            charge.move(Pool.AWAY, charge.nbytes)
+        else:
+            charge.move(Pool.FINAL, charge.nbytes - sum(parcel.nbytes for parcel in alive if parcel.has_left))
+
+
 class Ledger:
     """What it decides follows from the order of the saves alone, and not from when a GPU's results arrive
     (invariant 11).
@@ -92,20 +119,24 @@ class Ledger:
         self.reserved = 0  # for saves that have no charge, such as small tensors
         self.rate = 0.5  # the share of its bytes that Huffman coding has lately left of a tensor
         self.is_eager = False  # this step compresses everything, to learn that share
-        self.bitpack_room = 0  # the bytes that this step's bitpacked streams may still take
+        self.has_spilled = False  # in this step, something that could shrink no further has gone to the tier
         self.lock = RLock()
         self._queues: tuple[deque[ref[Charge]], ...] = deque(), deque()  # of the two exact pools
-        self._in_flight: deque[Callable[[], None]] = deque()  # each waits for a charge's streams
+        self._in_flight: deque[Callable[[], None]] = deque()  # each waits for a charge's streams or copies
+        self._movable: deque[_Movable] = deque()
 
     @property
     def held(self) -> int:
-        return sum(self.totals) + self.reserved
+        return sum(self.totals) - self.totals[Pool.AWAY] + self.reserved
+
+    def room(self) -> int:
+        return self.limit - self.held
 
     @property
     def least(self) -> float:
-        """What would be held if everything shrank."""
-        _, lossy, in_flight, final = self.totals
-        return (lossy + in_flight / 2) * self.rate + final + self.reserved
+        """What would be held if everything shrank, and nothing were offloaded."""
+        _, lossy, in_flight, *final = self.totals
+        return (lossy + in_flight / 2) * self.rate + sum(final) + self.reserved
 
     def open(self, sites: list[Site]) -> tuple[Tab, Account]:
         with self.lock:
@@ -113,11 +144,18 @@ class Ledger:
                 alive = [reference for reference in queue if reference() is not None]
                 queue.clear()
                 queue.extend(alive)
+            self._movable = deque(each for each in self._movable if each.charge() is not None)
         return (tab := Tab(self.totals)), Account(ref(tab), sites)
 
     def offer(self, charge: Charge) -> None:
         """It may be made to shrink from now on."""
         self._queues[charge.pool].append(ref(charge))
+
+    def offer_to_tier(
+        self, charge: Charge, send: Callable[[], Sequence[Parcel | None]], is_passing: bool = False
+    ) -> None:
+        """`send` must not keep the charge alive."""
+        self._movable.append(_Movable(ref(charge), send, is_passing))
 
     def expect(self, land: Callable[[], None]) -> None:
         self._in_flight.append(land)
@@ -135,7 +173,22 @@ class Ledger:
                 is_crowded = len(flights) > 2 and self.totals[Pool.IN_FLIGHT] * _IN_FLIGHT_SHARE > self.limit
                 if flights and (is_crowded or not queue):
                     flights.popleft()()
-                elif not queue:
+                elif queue:
+                    if (charge := queue.popleft()()) is not None:
+                        charge.shrink()
+                elif self._movable:
+                    self._send_oldest()
+                else:
                     return
-                elif (charge := queue.popleft()()) is not None:
-                    charge.shrink()
+            while self.has_spilled and self._movable and self._is_nearly_full():
+                self._send_oldest()
+
+    def _is_nearly_full(self) -> bool:
+        return self.held - self.totals[Pool.LEAVING] > self.limit - self.limit / _LEAVING_SHARE
+
+    def _send_oldest(self) -> None:
+        reference, send, is_passing = self._movable.popleft()
+        if (charge := reference()) is not None and any(parcels := send()):
+            self.has_spilled |= not is_passing
+            charge.move(Pool.LEAVING, charge.nbytes)
+            self.expect(departure(charge, parcels))

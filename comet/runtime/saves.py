@@ -2,13 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import unwrap
 from types import FrameType
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from comet import internals
+from comet.planning.sites import Site
 from comet.rules.table import CHECKPOINT_INPUT, IN_PLACE
 from comet.runtime.casts import Casts
 from comet.runtime.consumers import GraphWalk, Knowledge, consumer_in
@@ -16,6 +19,7 @@ from comet.runtime.deriver import Derivations
 from comet.runtime.devices import Devices
 from comet.runtime.formulas import FormulaReader
 from comet.runtime.handle import Activation
+from comet.runtime.kept import Kept
 from comet.runtime.modules import EXCLUDED, ModuleTracker, in_exact_region
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.site_cache import SiteCache
@@ -70,6 +74,7 @@ class Saves:
         self.compiled_places: Counter[str] = Counter()
         self.exact = runtime.known.hazards.exact
         self._checked_cast: int | None = None
+        self._backups: WeakKeyDictionary[UntypedStorage, ref[Kept]] = WeakKeyDictionary()
 
     def inspect(self, frame: FrameType | None) -> Stack:
         modules = self.runtime.modules
@@ -100,9 +105,21 @@ class Saves:
             has_turn, casts.turn = False, self._checked_cast + 1
         if handle.held.dtype != base.dtype:
             return False
-        site = casts.take(handle, base, module, self.graph.first_node, is_traced or has_turn)
+        back_up = partial(self._back_up, base, handle)
+        site = casts.take(handle, base, module, self.graph.first_node, is_traced or has_turn, back_up)
         if site is not None and has_turn:
             self._checked_cast, casts.turn = handle.number, 0
         if site is not None and (is_first or not base.requires_grad):
             self.executor.sites.append(site)
         return site is not None
+
+    def _back_up(self, cast: Tensor, handle: Activation, site: Site) -> Kept | None:
+        """The saves of one cast share its backup."""
+        storage, site.waiting_bytes = cast.untyped_storage(), 0
+        if (backup := self._backups[storage]() if storage in self._backups else None) is None:
+            backup = Kept(cast.detach(), handle.version, handle.device)
+            if not self.storer.hold(backup, handle.number, site):
+                site.waiting_bytes = None
+                return None
+            self._backups[storage], site.waiting_bytes = ref(backup), storage.nbytes()
+        return backup

@@ -79,7 +79,9 @@ class SiteCache:
             bound = Scale.LATTICE, buffer.lossless.level, 0.0
         tables = _tables_from(earlier, bound, measured) if earlier else defaultdict(_native.CachedTable)
         limited = choice.rel_error or (choice.abs_error and buffer.measures)
-        job = None if site.reason or limited or measured or self.verify else direct_job(buffer, False)
+        job = (
+            None if site.reason or limited or measured or choice.waits or self.verify else direct_job(buffer)
+        )
         table = tables[job.recipe.thresholds if job else ()]
         revision = None if measured else self.policy.revision
         return Prepared(buffer, revision, list(_fields_of(site)), choice, bound, tables, job, table)
@@ -98,9 +100,7 @@ def _tables_from(earlier: Prepared, bound: Bound, measured: bool) -> Tables:
 
 def _resize(prepared: Prepared, buffer: Buffer) -> bool:
     """Adapts an entry to a buffer that differs in its sizes alone, as it does after a new sequence length."""
-    if buffer.terms is not prepared.buffer.terms or not (
-        prepared.direct and (job := direct_job(buffer, False))
-    ):
+    if buffer.terms is not prepared.buffer.terms or not (prepared.direct and (job := direct_job(buffer))):
         return False
     prepared.buffer, prepared.direct = buffer, job
     prepared.site[_SIZES] = job.shape, job.size, buffer.nbytes

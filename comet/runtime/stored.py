@@ -11,7 +11,7 @@ from torch import Tensor
 from comet import _native, internals
 from comet.codec.backend import engine_for
 from comet.codec.layout import contiguous_strides
-from comet.codec.lines import SCALES, SHIFTS, GapMap, Gaps
+from comet.codec.lines import SCALES, SHIFTS, GapLayout, GapMap, Gaps
 from comet.codec.mapping import LONGEST_ROW
 from comet.codec.recipe import Mode, Recipe, Scale
 from comet.planning.plan import How, Restore
@@ -67,13 +67,20 @@ class SharedCopies:
                 holder.copy = None
 
 
+def renormalised(tensor: Tensor, dim: int) -> Tensor:
+    total = tensor.sum(dim, keepdim=True)
+    return tensor.div_(total.masked_fill_(total == 0, 1))  # a row that is wholly masked stays zero
+
+
 class Encoded(Stream):
     """A buffer as a stream."""
 
-    __slots__ = ("_device", "_shared", "copy", "job", "probed")
+    __slots__ = ("_shared", "copy", "device", "job", "probed")
+    is_exact = False
 
     def __init__(self, job: Job, device: Host, shared: SharedCopies) -> None:
-        self.job, self._device, self._shared = job, device, shared
+        self.job, self.device, self._shared = job, device, shared
+        self.parcel = None
         self.copy: Copy | None = None
         self.probed: tuple[Site, Tensor | None, int] | None = None  # with its bounds and seed, if measured
 
@@ -101,9 +108,7 @@ class Encoded(Stream):
         job = self.job
         if restore.whole and job.strides[dim] == 1 and job.shape[dim] <= LONGEST_ROW:
             return self.decode(perturbation, mapping_for(job.transform, job.dtype, job.shape[dim]))
-        tensor = self.decode(perturbation, job.recipe.mapping).as_strided(*restore.view)
-        total = tensor.sum(dim, keepdim=True)
-        return tensor.div_(total.masked_fill_(total == 0, 1))  # a row that is wholly masked stays zero
+        return renormalised(self.decode(perturbation, job.recipe.mapping).as_strided(*restore.view), dim)
 
     def decode(
         self,
@@ -115,18 +120,18 @@ class Encoded(Stream):
         if self._shared.holders and self._shared.keeps_origins is None:
             self._shared.clear(spare_lasting=True)
         job, probed = self.job, self.probed
-        result = torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=self._device.where)
+        result = torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=self.device.where)
         if perturbation is None or probed is None or probed[0].name not in perturbation.multiples:
-            self._device.decode(self, result, job.size, magnitudes, mapping)
+            self.device.decode(self, result, job.size, magnitudes, mapping)
         else:
             recipe = replace(self._perturbed(*probed, perturbation), mapping=mapping and job.recipe.mapping)
-            self._device.decode(self, result, job.size, False, recipe.mapping)
+            self.device.decode(self, result, job.size, False, recipe.mapping)
             engine_for(result.device).round_trip(result, recipe, result, mapping)
         return result
 
     def _perturbed(self, site: Site, bounds: Tensor | None, seed: int, perturbation: Perturbation) -> Recipe:
         perturbation.reached.add(site.name)
-        self._device.window.drain()  # for the stream's unit
+        self.device.window.drain()  # for the stream's unit
         recipe, unit = self.job.recipe, self.unit * perturbation.multiples[site.name] / site.multiple
         if recipe.mode == Mode.STOCHASTIC_SIGN:
             unit *= 1.5  # values that lie on their levels already would not move
@@ -141,6 +146,7 @@ class Gapped:
     stored: Encoded
     gaps: Gaps
     device: Host
+    is_exact = False
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         tensor = self.read(GapMap.INPUT, perturbation)
@@ -164,11 +170,25 @@ def read_through_gaps(
     """The output of the norm whose input is `x`, or that of the activation which follows it."""
     if x.gate is None:
         return x.stored.read(gap_map, perturbation, leak)  # type: ignore[attr-defined,no-any-return]
-    layout, sides = x.gate  # it has stayed exact
+    (layout, sides), lines = x.gate, x.lines  # it has stayed exact
+    assert lines is not None
+    return without_gaps(gap_map, leak, layout, lines, x.unpack, lambda: sides)
+
+
+def without_gaps(
+    gap_map: GapMap,
+    leak: float,
+    layout: GapLayout,
+    lines: Tensor,
+    values: Callable[[], Tensor],
+    sides: Callable[[], Tensor],
+) -> Tensor:
+    """What the map gives, from a norm's exact input and from the tensor that shows its gate."""
+    if gap_map is GapMap.INPUT:
+        return values()
     if gap_map is GapMap.LEAKY:
-        assert x.lines is not None
-        return torch.nn.functional.leaky_relu_(x.lines[SHIFTS].addcmul(x.unpack(), x.lines[SCALES]), leak)
-    return sides.clamp(*layout.thresholds[:2]) if gap_map is GapMap.CLAMPED else sides
+        return torch.nn.functional.leaky_relu_(lines[SHIFTS].addcmul(values(), lines[SCALES]), leak)
+    return sides().clamp(*layout.thresholds[:2]) if gap_map is GapMap.CLAMPED else sides()
 
 
 @dataclass
@@ -177,6 +197,7 @@ class Probabilities:
 
     stored: Encoded
     shortcut: Shortcut
+    is_exact = False
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         return self.shortcut.unpack(lambda: self.stored.decode(perturbation).as_strided(*restore.view))
@@ -188,36 +209,21 @@ class Kinked:
 
     values: Encoded
     gate: Encoded
+    is_exact = False
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         values, sides = self.values.load(restore, perturbation), self.gate.load(restore, None)
-        kind = torch.finfo(values.dtype)
-        for threshold in set(restore.thresholds) - {kind.max}:  # which stands for no second threshold
-            gap = max(abs(threshold), kind.eps) * kind.eps
-            values = torch.where(sides > threshold, values.clamp_min(threshold + gap), values)
-            values = torch.where(sides < threshold, values.clamp_max(threshold - gap), values)
-            values.masked_fill_(sides == threshold, threshold)
-        return values
+        return on_own_sides(values, sides, restore.thresholds)
 
 
-@dataclass
-class Kept:
-    """Exact values. A probe may ask for a `trial`: the values as a given multiple would give them back."""
-
-    tensor: Tensor
-    version: int
-    device: Host
-    name: str
-    trial: Callable[[Tensor, float, int], Tensor] | None
-
-    def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
-        internals.check_version(self.tensor, self.version)
-        tensor = self.device.hand_over(self.tensor)
-        if self.trial and perturbation and self.name in perturbation.multiples:
-            perturbation.reached.add(self.name)
-            tensor = self.trial(tensor, perturbation.multiples[self.name], perturbation.seed)
-        shape, strides, offset = restore.view
-        return tensor.as_strided(shape, strides, offset + tensor.storage_offset())
+def on_own_sides(values: Tensor, sides: Tensor, thresholds: tuple[float, ...]) -> Tensor:
+    kind = torch.finfo(values.dtype)
+    for threshold in set(thresholds) - {kind.max}:  # which stands for no second threshold
+        gap = max(abs(threshold), kind.eps) * kind.eps
+        values = torch.where(sides > threshold, values.clamp_min(threshold + gap), values)
+        values = torch.where(sides < threshold, values.clamp_max(threshold - gap), values)
+        values.masked_fill_(sides == threshold, threshold)
+    return values
 
 
 @dataclass
@@ -226,6 +232,7 @@ class Blank:
 
     dtype: torch.dtype
     where: torch.device
+    is_exact = True
 
     def load(self, restore: Restore, perturbation: Perturbation | None) -> Tensor:
         shape, strides, _ = restore.view

@@ -15,6 +15,7 @@ from comet.runtime.consumers import consumer_in
 from comet.runtime.deriver import Derivations, Deriver
 from comet.runtime.executor import Executor
 from comet.runtime.handle import Activation, Geometry
+from comet.runtime.kept import Kept
 
 
 def consumer_of(handle: Activation) -> Consumer:
@@ -113,6 +114,13 @@ class Storer:
         """Takes sites that a compiled graph keeps itself. A budget counts them while the result is alive."""
         self.executor.sites += sites
         return None
+
+    def hold(self, kept: Kept, number: int, site: Site) -> bool:
+        """Finds a place for an exact tensor that no handle holds, if the pass uses the offload tier."""
+        sender = self.executor.sender
+        if sender is None or self.executor.after_store is None:
+            return False
+        return sender.send_exact([kept], number, site, True) is not None
 
     def _mark(self, first: int, is_new: bool, is_held: bool) -> None:
         for site in self.executor.sites[first:]:

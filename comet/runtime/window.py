@@ -58,6 +58,12 @@ class Window:
         self.add(Flight(lambda: True, lambda: None, lambda: passed.append(True), 0))
         return lambda: self.advance(until=lambda: bool(passed) and not self._retries)
 
+    def trim(self) -> None:
+        """Waits for tensors so large that they overfill the window. A language model's log-probabilities
+        would otherwise still be held when backward allocates their gradient and their decoded copy.
+        """
+        self.advance(until=lambda: self.nbytes <= self.capacity)
+
     def drain(self) -> None:
         self.advance(until=lambda: False)
 

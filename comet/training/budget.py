@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 
 from comet import internals
+from comet.offload.scheduler import Scheduler
 from comet.planning.sites import UNCHARGED, Site
 from comet.runtime.idle import IDLE_SHARE
 from comet.runtime.ledger import Account, Ledger
@@ -38,12 +39,21 @@ def _repeated_layers(sites: list[Site]) -> tuple[str, int]:
 
 class Budget:
     def __init__(
-        self, limit: int | None, model: nn.Module, blocks: dict[str, nn.Module], runtime: Runtime
+        self,
+        limit: int | None,
+        model: nn.Module,
+        blocks: dict[str, nn.Module],
+        runtime: Runtime,
+        offload: Scheduler | None,
     ) -> None:
         """Without a `limit`, each step gets what the GPU has room for."""
         self.ledger = Ledger(limit or 0)
+        self._offload, self._has_tier_first = offload, offload is not None and offload.options.is_requested
+        if offload is not None:
+            offload.room = self.ledger.room
         self.accounts: list[Account] = []  # of this step's passes
         self.most_held = 0  # at the end of any of them
+        self._most_needed = 0.0  # there, had nothing been offloaded
         self.input_keys: set[int] = set()  # of the storages of the latest call's inputs
         self.is_roomy = False  # the next pass can keep everything
         self.is_tight = False  # this step is expected to need lossy compression
@@ -54,7 +64,7 @@ class Budget:
         self._expected: tuple[Demand, Demand] | None = None
         self._is_over, self._steps, self._knows_rate = True, 0, False
         self._is_calibrated = False
-        self._warned: set[bool] = set()
+        self._warned: set[object] = set()
 
     def recomputing(self, pack: object) -> AbstractContextManager[None]:
         """The context for the region that has this pack hook."""
@@ -62,7 +72,12 @@ class Budget:
 
     def _least(self) -> float | None:
         self.prepare()
-        return None if self.is_roomy else self.ledger.least
+        needs_no_checkpoint = self.is_roomy or (self._has_tier_first and self._tier_has_room)
+        return None if needs_no_checkpoint else self.ledger.least
+
+    @property
+    def _tier_has_room(self) -> bool:
+        return self._offload is not None and not self._offload.has_refused
 
     def _has_ended(self) -> bool:
         """A step also ends if its graphs are dropped without a backward pass."""
@@ -85,33 +100,35 @@ class Budget:
             self._begin(0)
 
     def _has_ample_room(self, expected: tuple[Demand, Demand] | None) -> bool:
-        return expected is not None and self.ledger.held + expected[1].raw <= IDLE_SHARE * self.ledger.limit
+        """What an idle pass keeps cannot shrink, so only the tier can make up for a wrong forecast."""
+        if expected is None or not self._tier_has_room:
+            return False
+        return self.ledger.held + expected[1].raw <= IDLE_SHARE * self.ledger.limit
 
     def _begin(self, size: int) -> None:
         ledger, recomputer = self.ledger, self._recomputer
         expected = self._expected = self._forecast.range_for(size)
-        ledger.reserved = ledger.bitpack_room = 0
-        self.has_idled = False
+        ledger.reserved, ledger.has_spilled = 0, False
+        self.has_idled, self._most_needed = False, 0.0
         if self._is_auto and (model := self._model()) is not None:
             backward = None if expected is None else _BACKWARD_COPIES * expected[1].largest
             ledger.limit = room_for(model, ledger.held, self._steps > 1, backward)
         self.accounts, self.most_held, self._size, self._is_over = [], 0, size, False
         self.is_roomy = self._has_ample_room(expected)
         self.is_tight = expected is not None and ledger.held + expected[0].lossless > ledger.limit
-        # A bitpacked stream cannot shrink again, so there must be room for the forecast to be half the truth.
-        if expected is not None and not (recomputer and recomputer.sites):
-            ledger.bitpack_room = int(ledger.limit - ledger.least - 2 * expected[1].least)
         if recomputer is not None:
             # Without a rate, no block would be released unless all that it saves had room.
             is_short = expected is not None and bool(recomputer.sites) and expected[0].raw > ledger.limit
             ledger.is_eager, recomputer.sites = is_short and not self._knows_rate, []
-            recomputer.chooser.begin(ledger.limit, ledger.least)
+            in_tier = self._offload.capacity if self._offload is not None and self._has_tier_first else 0
+            recomputer.chooser.begin(ledger.limit + in_tier, ledger.least)
 
     def end_pass(self, sites: list[Site]) -> None:
         ledger = self.ledger
         ledger.reserved += sum([site.stored_bytes for site in sites if site.consumers[0] in UNCHARGED])
         ledger.make_room()
         self.most_held = max(self.most_held, ledger.held)
+        self._most_needed = max(self._most_needed, ledger.least)
 
     def sites(self) -> list[Site]:
         """Of all this step's passes."""
@@ -145,14 +162,17 @@ class Budget:
         self._forecast.record(self._size, demand)
 
     def warn_if_unmet(self, warn: Callable[[str], None]) -> None:
-        """Once, and once more only if the first was for a step that could have done better."""
-        if self.most_held > self.ledger.limit and (kind := self._could_do_better()) not in self._warned:
+        """Once, and once more only if the first was for a step that could have done better. A tier that is
+        full gives a warning of its own.
+        """
+        kind = self._could_do_better() if self.most_held > self.ledger.limit else "offloaded"
+        is_explained = self._offload is not None and self._offload.has_warned
+        if kind not in self._warned and not is_explained and (shortfall := self.shortfall()):
             self._warned.add(kind)
-            warn(self.shortfall())
+            warn(shortfall)
 
     def _could_do_better(self) -> bool:
-        has_released = self._recomputer is not None and self._recomputer.chooser.has_released
-        return has_released or self.has_idled or any(account.bitpacked for account in self.accounts)
+        return self.has_idled or (self._recomputer is not None and self._recomputer.chooser.has_released)
 
     def notes(self) -> list[str]:
         shortfall, recomputer = self.shortfall(), self._recomputer
@@ -160,10 +180,17 @@ class Budget:
         return [shortfall[:1].upper() + shortfall[1:]] * bool(shortfall) + [_CACHE] * has_cache
 
     def shortfall(self) -> str:
-        """Empty if the latest step kept the budget."""
-        if self.most_held <= self.ledger.limit:
+        """Empty if the latest step kept the budget, by the means that the user has chosen."""
+        is_over = self.most_held > self.ledger.limit
+        if not (is_over or (self.ledger.has_spilled and not self._has_tier_first)):
             return ""
         limit, held = readable_bytes(self.ledger.limit), readable_bytes(self.most_held)
+        if not is_over:
+            text = f"the budget of {limit} is met only by offloading saved tensors, which costs time."
+            if self._could_do_better():
+                return f"{text} The step saved more than earlier ones had suggested, and later ones adapt."
+            least = readable_bytes(_LEEWAY * self._most_needed)
+            return f'{text} Pass offload=True to accept that, or give a budget of "{least}". {self._advice()}'
         if self._could_do_better():
             return (
                 f"a step held {held}, over the budget of {limit}, since it saved more than earlier steps had "
@@ -173,7 +200,7 @@ class Budget:
             f"the budget of {limit} cannot be met at the policy's noise level, which holds. The least budget "
             f'that would do is "{readable_bytes(_LEEWAY * self.most_held)}".'
         )
-        if self._steps <= 1 and not self._is_calibrated:
+        if self._steps <= 1 and not self._is_calibrated and self._offload is None:
             text += " The first steps usually need the most, unless you call compressor.calibrate() first."
         return f"{text} {self._advice()}"
 

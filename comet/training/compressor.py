@@ -12,8 +12,10 @@ from torch import nn
 
 from comet import internals
 from comet.codec.backend import is_capturing
+from comet.planning.sites import MEASURING
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
+from comet.policies.measuring import EXACT_STEPS
 from comet.rules.derivable import NODE_ARGUMENTS
 from comet.rules.lookup import RULES, argument_names
 from comet.runtime.functions import FunctionRules, checked_rules
@@ -25,6 +27,8 @@ from comet.training.budget import Budget
 from comet.training.calibration import calibrate
 from comet.training.calls import Calls, owners_of
 from comet.training.card import NO_GPU
+from comet.training.offloading import Offload, tier_options
+from comet.training.peak import Peak
 from comet.training.recompute import NEEDS_BUDGET, WITHIN_GRAPH, outermost_blocks
 from comet.training.region import Region, Results
 from comet.training.report import Report, held_notes
@@ -35,6 +39,10 @@ from comet.training.tripwire import Tripwire
 _NOT_WATCHED = (
     "No linear or convolutional module was seen in the latest step, so the noise is not watched between "
     "measurements."
+)
+_MEASURING = (
+    "The policy is still measuring, so tensors stay exact and wait in the offload tier. That takes up to "
+    f"{EXACT_STEPS} steps, and the saving shows after them."
 )
 
 
@@ -64,7 +72,11 @@ class ActivationCompressor:
         policy: One of `comet.policies`; the default is GradientNoise().
         seed: Seed for the rounding noise, `torch.initial_seed()` by default. It is mixed with the rank.
         exclude: Modules, or shell patterns of their names, whose saves stay exact.
-        offload: Keep the compressed tensors of a GPU in pinned host memory.
+        offload: True moves saved tensors to the offload tier while the forward pass runs: pinned host memory
+            for a GPU, and a temporary file for the CPU. A path does the same with a file in that folder. By
+            default only the first steps use the tier, and a budget that cannot be met otherwise. False
+            turns it off.
+        offload_budget: The most that the tier may hold. By default it is half of what is free.
         verify: Check the bound on every saved tensor, which is slow.
         rules: For each custom Function, how its backward reads each tensor that it saves, in order: "linear",
             "smooth" or "exact".
@@ -82,7 +94,8 @@ class ActivationCompressor:
         *,
         seed: int | None = None,
         exclude: Modules = (),
-        offload: bool = False,
+        offload: Offload = None,
+        offload_budget: Size | None = None,
         verify: bool = False,
         rules: FunctionRules | None = None,
         budget: Size | None = None,
@@ -94,9 +107,9 @@ class ActivationCompressor:
             raise TypeError(f"policy must be an instance of one of comet.policies, not {policy!r}")
         if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
             raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}")
-        for name, flag in (("offload", offload), ("verify", verify)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, not {flag!r}")
+        if not isinstance(verify, bool):
+            raise TypeError(f"verify must be True or False, not {verify!r}")
+        tier = tier_options(offload, offload_budget)
         internals.check(
             [*NODE_ARGUMENTS, *((op, name) for op, slot in RULES for name in argument_names(op, slot))]
         )
@@ -104,13 +117,13 @@ class ActivationCompressor:
         seed = torch.initial_seed() if seed is None else int(seed)
         modules = ModuleTracker(self._model, exclude, names_from=model)
         self._steps = Steps(
-            self._model, policy or GradientNoise(), modules, seed, offload, verify, checked_rules(rules)
+            self._model, policy or GradientNoise(), modules, seed, tier, verify, checked_rules(rules)
         )
         blocks = outermost_blocks(self._model, () if recompute is None else recompute, model)
         if budget is not None:
             if (limit := budget_bytes(budget)) is None and not torch.cuda.is_available():
                 raise ValueError(NO_GPU)
-            self._steps.budget = Budget(limit, self._model, blocks, self._steps.runtime)
+            self._steps.budget = Budget(limit, self._model, blocks, self._steps.runtime, self._steps.offload)
         elif blocks:
             raise ValueError(NEEDS_BUDGET)
         self._thread = _ThreadState()
@@ -125,6 +138,7 @@ class ActivationCompressor:
         steps, budget = self._steps, self._steps.budget
         steps.window.drain()
         sites = steps.sites if budget is None else budget.sites()
+        sites = [site.as_stored() for site in sites]
         notes = steps.policy.notes() + held_notes(sites)
         noise = steps.policy.noise(steps.sites) if sites else None
         if noise and steps.watch.is_blind and any(site.terminal for site in steps.sites):
@@ -135,7 +149,11 @@ class ActivationCompressor:
             notes.append(self._tripwire.note or "No forward pass has saved anything yet.")
         notes = notes if budget is None else budget.notes() + notes
         limit = None if budget is None else budget.ledger.limit
-        return Report(sites, repr(steps.policy), steps.count, noise, notes, limit)
+        weights = [p.nbytes for p in self._model.parameters() if p.requires_grad and internals.is_plain(p)]
+        peak = Peak.of(sites, max(weights, default=0), steps.offloads_exact_tensors)
+        if any(site.reason == MEASURING for site in sites):
+            notes.insert(0, _MEASURING)
+        return Report(sites, repr(steps.policy), steps.count, steps.exact_steps, noise, notes, limit, peak)
 
     def calibrate(self, closure: Callable[[], torch.Tensor]) -> None:
         """Settles the bounds before training, by running `closure` and the backward pass of its loss.
@@ -148,9 +166,8 @@ class ActivationCompressor:
     def state_dict(self) -> dict[str, Any]:
         """The policy's state and the dither's position, as plain Python values."""
         steps = self._steps
-        return (
-            steps.policy.state_dict() | {"steps": steps.count, "streams": steps.seeds} | steps.hazards.state()
-        )
+        own = {"steps": steps.count, "streams": steps.seeds, "keeps_casts": steps.runtime.casts.keeps_copies}
+        return steps.policy.state_dict() | own | steps.hazards.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, so that a resumed run starts settled."""
@@ -163,6 +180,7 @@ class ActivationCompressor:
         steps.policy.load_state_dict(state)
         steps.hazards.exact |= exact
         steps.hazards.never_safe |= never_safe
+        steps.runtime.casts.keeps_copies |= bool(state.get("keeps_casts"))
         steps.stop_measuring()
         steps.count, steps.seeds = count, seeds
 
@@ -176,6 +194,8 @@ class ActivationCompressor:
         self._steps.stop_measuring()
         self._steps.policy.release()
         self._steps.window.drain()
+        if self._steps.offload is not None:
+            self._steps.offload.end_backward(is_oversized=True)
 
     def __enter__(self) -> "ActivationCompressor":
         with ExitStack() as block:
@@ -265,7 +285,8 @@ def attach(
     *,
     seed: int | None = None,
     exclude: Modules = (),
-    offload: bool = False,
+    offload: Offload = None,
+    offload_budget: Size | None = None,
     verify: bool = False,
     rules: FunctionRules | None = None,
     budget: Size | None = None,
@@ -281,6 +302,7 @@ def attach(
         seed=seed,
         exclude=exclude,
         offload=offload,
+        offload_budget=offload_budget,
         verify=verify,
         rules=rules,
         budget=budget,

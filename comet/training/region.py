@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 from comet import internals
+from comet.compiler.description import GraphOptions
 from comet.compiler.entry import PACK_HOOKS, UNPACK_GRAPH
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
@@ -16,10 +17,11 @@ from comet.planning.sites import Scope
 from comet.runtime.forward import ForwardPass
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.hazards import PLAIN_GRAPH, is_plain_graph
-from comet.runtime.hooks import Hook, SavedInBackward, leading_to, pack_in_backward
+from comet.runtime.hooks import Hook, SavedInBackward, active_pack_hook, leading_to, pack_in_backward
 from comet.runtime.idle import IdlePass
 from comet.runtime.nodes import nodes_behind
 from comet.runtime.saves import Saves
+from comet.runtime.selections import SelectionMode
 from comet.training.arguments import tensors_in
 from comet.training.steps import Steps
 
@@ -82,6 +84,8 @@ class Region:
                 steps.hazards.differentiated(handle)
             with internals.without_overrides():
                 region._on_backward()
+        if (offload := steps.offload) is not None and offload.unread is not None:
+            offload.begin_fetching()
         prober = None if steps.measured is None else steps.measured.prober
         if prober is None or (perturbation := prober.running.perturbation) is None:
             if (tensor := handle.tensor) is None:
@@ -129,12 +133,26 @@ class Region:
             with internals.without_overrides():
                 self._steps.end_forward(forward)
 
+    def _is_in_checkpoint(self) -> bool:
+        return internals.backward_id() == -1 and active_pack_hook() not in (None, self.pack)
+
+    def _see_selection(self) -> None:
+        if isinstance(self._forward, ForwardPass):
+            self._forward.saves.graph.search.see_selection()
+
     @contextmanager
     def hooked(self) -> Iterator[None]:
         try:
             steps, budget = self._steps, self._steps.budget
-            hooks = leading_to(self.pack, (PACK_HOOKS[steps.policy.derives is Scope.ALL], _UNPACK_HOOK))
-            with steps.watching(), hooks, budget.recomputing(self.pack) if budget else nullcontext():
+            options = GraphOptions(steps.policy.derives is Scope.ALL, steps.offloads_exact_tensors)
+            with (
+                steps.watching(),
+                leading_to(self.pack, (PACK_HOOKS[options], _UNPACK_HOOK)),
+                budget.recomputing(self.pack) if budget else nullcontext(),
+                SelectionMode(self._is_in_checkpoint, self._see_selection)
+                if steps.hazards.inspects
+                else nullcontext(),
+            ):
                 yield
             self.end()
         except RuntimeError as error:

@@ -4,6 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from comet.planning.sites import CAST, DERIVED, RECOMPUTED, Site
+from comet.training.peak import Peak
 from comet.training.plot import figure_of
 from comet.training.sizes import readable_bytes
 from comet.training.tables import exact_table, full_table, grouped_table
@@ -43,12 +44,16 @@ class Report:
         sites: list[Site],
         policy: str,
         steps: int,
+        exact_steps: int,
         noise: float | None,
         notes: list[str],
         budget: int | None,
+        peak: Peak,
     ) -> None:
         self._sites = sites
         self._policy, self._steps, self._notes = policy, steps, notes
+        self._exact_steps, self._peak = exact_steps, peak
+        self.offloaded_bytes = sum(site.offloaded_bytes for site in sites)
         self.raw_bytes = sum(site.raw_bytes for site in sites)
         self.stored_bytes = sum(site.stored_bytes for site in sites)
         self.ratio = max(self.raw_bytes, 1) / max(self.stored_bytes, 1)
@@ -85,8 +90,11 @@ class Report:
         return {
             "policy": self._policy,
             "steps": self._steps,
+            "exact_steps": self._exact_steps,
             "raw_bytes": self.raw_bytes,
             "stored_bytes": self.stored_bytes,
+            "offloaded_bytes": self.offloaded_bytes,
+            "peak_bytes": self._peak.to_dict(),
             "ratio": self.ratio,
             "noise": self.noise,
             "budget": self.budget,
@@ -113,11 +121,15 @@ class Report:
         noise = "" if self.noise is None else f", gradient noise about {self.noise:.2g}"
         budget = "" if self.budget is None else f" of a budget of {readable_bytes(self.budget)}"
         parts = ", ".join(f"{name} {readable_bytes(size)}" for name, size in self._raw_by_treatment().items())
+        away = f", with {readable_bytes(self.offloaded_bytes)} more offloaded" if self.offloaded_bytes else ""
+        held = readable_bytes(self.stored_bytes - self.offloaded_bytes)
         lead = (
-            f"{self._policy} after {self._steps} steps: held {readable_bytes(self.stored_bytes)}{budget}, "
+            f"{self._policy} after {self._steps} steps: held {held}{budget}{away}, "
             f"{self.ratio:.1f}× smaller{noise}\n"
             f"Of {readable_bytes(self.raw_bytes)} saved for backward: {parts}"
         )
+        if any(site.shape for site in self._sites):  # an idle pass records no sizes
+            lead += f"\n{self._peak}"
         return "\n\n".join(filter(None, [lead, *tables * bool(self._sites), "\n".join(self._notes)]))
 
     def __str__(self) -> str:

@@ -23,22 +23,22 @@ def readable_bytes(count: float) -> str:
     return f"{count:.3g} GiB"
 
 
-def budget_bytes(budget: object) -> int | None:
+def budget_bytes(budget: object, keyword: str = "budget") -> int | None:
     """None stands for "auto"."""
     if isinstance(budget, str):
         if (text := budget.strip().lower()) == "auto":
             return None
         found = re.fullmatch(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d\d?)?)\s*([a-z]*)", text)
         if found is None or (found[2] and found[2] not in _UNITS):
-            raise ValueError(f"budget must be {_FORMS}, not {budget!r}")
+            raise ValueError(f"{keyword} must be {_FORMS}, not {budget!r}")
         count = float(Decimal(found[1]) * _UNITS.get(found[2], 1))
         count = math.floor(count) if found[2] else count
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
         count = float(budget)
     else:
-        raise TypeError(f"budget must be {_FORMS}, not {type(budget).__name__}")
+        raise TypeError(f"{keyword} must be {_FORMS}, not {type(budget).__name__}")
     if not 0 <= count < math.inf:
-        raise ValueError(f"budget must be finite and not negative, and is {budget!r}")
+        raise ValueError(f"{keyword} must be finite and not negative, and is {budget!r}")
     if count < 1024 and count % 1:
-        raise ValueError(f"budget must be {_FORMS}, and not a share or a number of gigabytes: {budget!r}")
+        raise ValueError(f"{keyword} must be {_FORMS}, and not a share or a number of gigabytes: {budget!r}")
     return int(count)

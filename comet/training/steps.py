@@ -13,8 +13,10 @@ from comet import internals
 from comet.compiler.graph_call import WHOLE_MODEL
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
+from comet.offload.scheduler import Scheduler, TierOptions
 from comet.planning.sites import CAST, Site
 from comet.policies.base import Policy
+from comet.policies.measuring import EXACT_STEPS
 from comet.runtime.consumers import Knowledge
 from comet.runtime.deferral import DeferringStorer
 from comet.runtime.deriver import Derivations
@@ -26,6 +28,7 @@ from comet.runtime.idle import IdlePass
 from comet.runtime.modules import ModuleTracker
 from comet.runtime.plan_cache import PlanCache
 from comet.runtime.saves import Runtime
+from comet.runtime.sender import Sender
 from comet.runtime.site_cache import SiteCache
 from comet.runtime.storer import Storer
 from comet.runtime.tied import tied_weights
@@ -65,7 +68,7 @@ class Steps:
         policy: Policy,
         modules: ModuleTracker,
         seed: int,
-        offload: bool,
+        tier: TierOptions | None,
         verify: bool,
         rules: dict[type, tuple[str, ...]],
     ) -> None:
@@ -75,9 +78,9 @@ class Steps:
         known = Knowledge(tied_weights(model), modules.excluded_parameters, rules, self.hazards)
         plans = PlanCache()
         derivations = Derivations(policy.derives, self.warn_once, plans)
-        self.runtime = Runtime(
-            modules, Devices(offload), SiteCache(policy, verify), known, plans, derivations
-        )
+        self.runtime = Runtime(modules, Devices(), SiteCache(policy, verify), known, plans, derivations)
+        self.offload = None if tier is None else Scheduler(tier, self.warn_once)
+        self.exact_steps = 0  # in which tensors have waited for their bounds
         self.window = self.runtime.devices.window
         self.watch = Watch(self.runtime.devices)
         self.budget: Budget | None = None
@@ -91,6 +94,11 @@ class Steps:
         self._model, self._seed = weakref.ref(model), seed
         self._searched: set[object] = set()  # by idle passes
         self._lock = RLock()
+
+    @property
+    def offloads_exact_tensors(self) -> bool:
+        """Whether a settled step may."""
+        return self.offload is not None and (self.offload.options.is_requested or self.budget is not None)
 
     def _next_seed(self) -> int:
         """Of a forward pass, whose streams derive theirs from it, or of a measurement's probes."""
@@ -132,8 +140,13 @@ class Steps:
             return self._new_pass(self.runtime, first_node)
 
     def _new_pass(self, runtime: Runtime, first_node: int) -> ForwardPass:
-        executor = Executor(runtime.sites, self._next_seed(), self.measured)
+        offload, is_measuring = self.offload, self.policy.is_measuring
+        sender = None if offload is None else Sender(offload, is_measuring)
+        runtime.casts.are_doubted = is_measuring and self._steps_here < EXACT_STEPS
+        executor = Executor(runtime.sites, self._next_seed(), self.measured, sender)
         if (budget := self.budget) is None:
+            if offload is not None and sender is not None and (offload.options.is_requested or is_measuring):
+                executor.after_store = sender.send_stored
             return ForwardPass(runtime, first_node, Storer(executor, runtime.derivations))
         storer = DeferringStorer(executor, runtime.derivations, budget.ledger)
         budget.accounts.append(storer.account)
@@ -145,7 +158,10 @@ class Steps:
         if (budget := self.budget) is not None:
             budget.end_pass(self.sites)
             if self.measured is None:
-                self.sites = next((a.sites for a in budget.accounts if a.coded or a.bitpacked), self.sites)
+                self.sites = next((a.sites for a in budget.accounts if a.coded), self.sites)
+        if self.offload is not None:
+            self.offload.end_pass()
+        self.window.trim()
 
     def _drop_failed_backward(self, which: int | None = None) -> None:
         """If backward raised, its end callback never ran, so clear the stale state."""
@@ -153,7 +169,7 @@ class Steps:
             if self.backward != -1 and which in (None, self.backward):
                 self.backward = -1
                 self.stop_measuring()
-                if any(site.multiple and site.is_region_input for site in self.sites):
+                if any(site.is_lossy and site.is_region_input for site in self.sites):
                     self.warn_once(_FAILED_IN_CHECKPOINT)
 
     def stop_measuring(self) -> None:
@@ -202,7 +218,9 @@ class Steps:
                 )
             if self._is_put_off:
                 self.policy.put_off()
+            was_measuring = self.policy.is_measuring
             self.policy.learn(self.sites, findings)
+            self._after_learning(was_measuring)
             if self.budget is not None:
                 self.budget.end_step(self.is_calibrating)
             alarm, self.policy.alarm = self.policy.alarm, ""
@@ -212,7 +230,15 @@ class Steps:
         if self._steps_here == _PATIENCE and self.budget is None and WHOLE_MODEL not in self.warn_once:
             self._warn_of_no_saving()
 
+    def _after_learning(self, was_measuring: bool) -> None:
+        waiting = [site for site in self.sites if site.waiting_bytes is not None and site.multiple]
+        self.exact_steps += bool(waiting) and not self.is_calibrating
+        may_wait = self.policy.is_measuring or (self.policy.is_due() and not was_measuring)
+        self.hazards.inspects = may_wait and any(site.is_region_input for site in waiting)
+        if self.offload is not None:
+            self.offload.end_backward(is_oversized=was_measuring and not self.policy.is_measuring)
+
     def _warn_of_no_saving(self) -> None:
-        raw = sum(site.stored_bytes for site in self.sites)
+        raw = sum(site.stored_bytes - site.offloaded_bytes for site in self.sites)
         if raw > 1 << 20 and all(site.form in ("exact", CAST) for site in self.sites):
             self.warn_once("nothing is being compressed; print(compressor.report()) says why.")

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from comet.planning.sites import FITS, Site
+from comet.planning.sites import FITS, MEASURING, Site
 from comet.training.sizes import readable_bytes
 
 _MOST_GROUPS, _MOST_EXACT = 14, 4  # rows on one screen
@@ -26,6 +26,7 @@ _ADVICE = {
     "changed in place": "use the op that is not in place",
     "consumer was not found": "return its result, or use `with compressor:`",
     "it is small": "nothing",
+    MEASURING: "nothing",
 }
 _OTHER_ADVICE = "only checkpointing drops it"
 

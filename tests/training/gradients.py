@@ -86,7 +86,9 @@ def live_bytes():
         o for o in gc.get_referrers(torch.Tensor) if type(o) is torch.Tensor and o.layout == torch.strided
     )
     storages = [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
-    streams = sum(len(getattr(o, "on_cpu", b"")) for o in gc.get_referrers(Encoded) if type(o) is Encoded)
+    streams = sum(
+        len(o.data) for o in gc.get_referrers(Encoded) if type(o) is Encoded and type(o.data) is bytes
+    )
     sizes = {storage._cdata: storage.nbytes() for storage in storages}
     for gpu in (o for o in gc.get_referrers(Gpu) if type(o) is Gpu):
         for tensor in (gpu._receipts, gpu._workspace):

@@ -102,7 +102,7 @@ def test_a_stream_that_captures_gets_no_device(monkeypatch):
     monkeypatch.setattr(internals, "current_raw_stream", lambda index: 7)
     monkeypatch.setattr("comet.runtime.devices.is_capturing", lambda device: True)
     on_a_card = SimpleNamespace(is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
-    assert Devices(offload=False).current(on_a_card) is None
+    assert Devices().current(on_a_card) is None
 
 
 @pytest.mark.slow

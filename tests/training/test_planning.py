@@ -154,7 +154,7 @@ def test_a_gate_needs_thresholds_that_its_dtype_can_hold(thresholds):
 def test_a_buffer_that_is_not_one_stream_has_no_direct_job(consumers):
     (alone,) = buffers_of(save(0, RELU))
     (buffer,) = buffers_of(*(save(number, found, storage=0) for number, found in enumerate(consumers)))
-    assert direct_job(alone, False) and direct_job(buffer, False) is None
+    assert direct_job(alone) and direct_job(buffer) is None
 
 
 SQUARE = read_by("Pow", "self", arguments=(2,))
@@ -173,7 +173,7 @@ POSITIVE_ROWS = requirement_for(RuleContext(*NORM_IN_PARTS, torch.float32, 2, ar
 def test_the_native_call_measures_a_scale_only_if_it_is_a_plain_deviation(consumers):
     (alone,) = buffers_of(save(0, SQUARE))
     (buffer,) = buffers_of(*(save(number, found, storage=0) for number, found in enumerate(consumers)))
-    assert job_for(alone, (), False).deviation and job_for(buffer, (), False).deviation is None
+    assert job_for(alone, ()).deviation and job_for(buffer, ()).deviation is None
 
 
 def test_views_with_gaps_become_buffers_of_their_own():

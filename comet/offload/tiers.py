@@ -1,0 +1,224 @@
+"""The places to which bytes are offloaded. A tier only puts, gets and frees them, and waits for nothing."""
+
+import ctypes
+import errno
+import os
+import tempfile
+import weakref
+import zlib
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Protocol
+
+import torch
+from torch import Tensor
+
+from comet.offload.link import Link
+from comet.offload.space import Space
+
+_ALIGNMENT = 256
+# Pinning takes milliseconds however little is pinned, so each arena doubles the tier, within these limits.
+_SMALLEST_ARENA, _LARGEST_ARENA = 32 << 20, 1 << 30
+_STAGING_BYTES = 16 << 20  # through which a GPU's bytes pass on their way to a file and back
+
+
+class Transfer(Protocol):
+    """It keeps the device's tensor alive for as long as the copy needs it."""
+
+    def join(self) -> None:
+        """Whatever the device does next comes after the copy. Raises OSError if that failed."""
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+class Tier:
+    """Its transfers run in order. `stream` is the CUDA stream that owns `data`, which is a row of bytes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.size = capacity, 0
+        self._space = Space()
+        self._freed: deque[tuple[int, int]] = deque()
+        self._failure = ""
+
+    def reserve(self, nbytes: int, elsewhere: int) -> int:
+        """Returns an offset, or raises OSError. Other tiers have taken `elsewhere` of the capacity."""
+        if self._failure:
+            raise OSError(self._failure)
+        while self._freed:
+            self._space.give(*self._freed.popleft())
+        nbytes = _aligned(nbytes)
+        while (offset := self._space.take(nbytes)) is None:
+            self._grow(nbytes, self.capacity - self.size - elsewhere)
+        return offset
+
+    def free(self, offset: int, nbytes: int) -> None:
+        """The garbage collector calls this in any thread and at any time, so it only takes a note."""
+        self._freed.append((offset, offset + _aligned(nbytes)))
+
+    def close(self, error: OSError) -> None:
+        """It takes nothing more, since a write has failed."""
+        self._failure = str(error)
+
+    def _check_room(self, needed: int, room: int) -> None:
+        if needed > room:
+            raise OSError(f"it has reached its offload_budget of {self.capacity:,} bytes")
+
+    def _grow(self, nbytes: int, room: int) -> None:
+        raise NotImplementedError
+
+    def put(self, offset: int, data: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+        raise NotImplementedError
+
+    def get(self, offset: int, data: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+        raise NotImplementedError
+
+
+class _GpuCopy:
+    """Joining it makes the CUDA stream wait, and not the host. The allocator may then reuse the tensor's
+    memory, since it gives that only to later work on the same CUDA stream.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream, done: torch.cuda.Event, data: Tensor) -> None:
+        self._pending: tuple[torch.cuda.Stream, torch.cuda.Event, Tensor] | None = stream, done, data
+        self._owner = os.getpid()
+
+    def join(self) -> None:
+        if self._pending is not None and os.getpid() == self._owner:
+            stream, done, _ = self._pending
+            stream.wait_event(done)
+            self._pending = None
+
+    def __del__(self) -> None:
+        self.join()
+
+
+class PinnedTier(Tier):
+    def __init__(self, capacity: int, link: Link) -> None:
+        super().__init__(capacity)
+        self._link = link
+        self._starts: list[int] = []
+        self._arenas: list[Tensor] = []
+
+    def _grow(self, nbytes: int, room: int) -> None:
+        self._check_room(nbytes, room)
+        size = min(max(nbytes, _SMALLEST_ARENA, min(self.size, _LARGEST_ARENA)), room)
+        start = self.size + len(self._arenas)  # the gap keeps a free range from spanning two arenas
+        self._arenas.append(self._link.new_arena(size))
+        self._starts.append(start)
+        self._space.give(start, start + size)
+        self.size += size
+
+    def _at(self, offset: int, nbytes: int) -> Tensor:
+        index = bisect(self._starts, offset) - 1
+        return self._arenas[index].narrow(0, offset - self._starts[index], nbytes)
+
+    def put(self, offset: int, data: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+        assert stream is not None
+        done = self._link.copy(self._at(offset, data.nbytes), data, stream.record_event())
+        return _GpuCopy(stream, done, data)
+
+    def get(self, offset: int, data: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+        assert stream is not None
+        done = self._link.copy(data, self._at(offset, data.nbytes), stream.record_event())
+        return _GpuCopy(stream, done, data)
+
+
+def unnamed_file(folder: Path) -> IO[bytes]:
+    """Only this process can reach it, and the system deletes it however the process ends."""
+    return tempfile.TemporaryFile(buffering=0, dir=folder)
+
+
+def _memory_of(data: Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * data.nbytes).from_address(data.data_ptr())).cast("B")
+
+
+def _close(file: IO[bytes], worker: ThreadPoolExecutor, owner: int) -> None:
+    with file:
+        if os.getpid() == owner:
+            worker.shutdown(wait=False)
+            file.truncate(0)  # a data loader's forked workers may still have it open
+
+
+class _FileJob:
+    def __init__(self, future: Future[None], owner: int) -> None:
+        self._future, self._owner = future, owner
+
+    def join(self) -> None:
+        if os.getpid() != self._owner:  # the worker thread does not run here
+            raise OSError("the file belongs to the process that this one was forked from")
+        self._future.result()
+
+
+class FileTier(Tier):
+    """One thread reads and writes. It maps nothing, since mapped pages would count as the process's."""
+
+    def __init__(self, capacity: int, folder: Path, link: Link | None) -> None:
+        super().__init__(capacity)
+        self._file, self._owner = unnamed_file(folder), os.getpid()
+        self._worker = ThreadPoolExecutor(1, "comet-offload")
+        self._staging = None if link is None else (link, link.new_arena(_STAGING_BYTES))
+        self._checksums: dict[int, int] = {}  # by offset
+        weakref.finalize(self, _close, self._file, self._worker, self._owner).atexit = False
+
+    def _grow(self, nbytes: int, room: int) -> None:
+        """Allocating the blocks now shows a full disk in time to store the tensor in another way."""
+        more = nbytes - self._space.free_before(self.size)
+        self._check_room(more, room)
+        os.posix_fallocate(self._file.fileno(), self.size, more)
+        self._space.give(self.size, self.size + more)
+        self.size += more
+
+    def free(self, offset: int, nbytes: int) -> None:
+        self._checksums.pop(offset, None)
+        super().free(offset, nbytes)
+
+    def put(self, offset: int, data: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+        return self._submit(self._write, offset, data, stream)
+
+    def get(self, offset: int, data: Tensor, stream: torch.cuda.Stream | None) -> Transfer:
+        return self._submit(self._read, offset, data, stream)
+
+    def _submit(
+        self, work: Callable[..., None], offset: int, data: Tensor, stream: torch.cuda.Stream | None
+    ) -> Transfer:
+        # The worker takes the tensor out of the list, and so has let go of it by the time the job is done.
+        held, ready = [data], None if stream is None else stream.record_event()
+        return _FileJob(self._worker.submit(lambda: work(offset, held.pop(), ready)), self._owner)
+
+    def _parts(self, offset: int, data: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each with its offset, and with the host memory that it passes through."""
+        if self._staging is None:
+            yield offset, data, data
+            return
+        for index, part in enumerate(data.split(_STAGING_BYTES)):
+            yield offset + index * _STAGING_BYTES, part, self._staging[1][: len(part)]
+
+    def _write(self, start: int, data: Tensor, ready: torch.cuda.Event) -> None:
+        checksum = 0
+        for offset, part, host in self._parts(start, data):
+            if self._staging is not None:
+                self._staging[0].copy(host, part, ready).synchronize()
+            memory, done = _memory_of(host), 0
+            checksum = zlib.crc32(memory, checksum)
+            while done < len(memory):
+                done += os.pwrite(self._file.fileno(), memory[done:], offset + done)
+        self._checksums[start] = checksum
+
+    def _read(self, start: int, data: Tensor, ready: torch.cuda.Event) -> None:
+        checksum = 0
+        for offset, part, host in self._parts(start, data):
+            memory, done = _memory_of(host), 0
+            while done < len(memory):
+                if not (count := os.preadv(self._file.fileno(), [memory[done:]], offset + done)):
+                    raise OSError(errno.EIO, "the file has been cut short")
+                done += count
+            checksum = zlib.crc32(memory, checksum)
+            if self._staging is not None:
+                self._staging[0].copy(part, host, ready).synchronize()
+        if checksum != self._checksums.get(start):
+            raise OSError(errno.EIO, "the file does not hold what was written to it")
