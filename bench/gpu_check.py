@@ -1,4 +1,4 @@
-"""Checks comet on this machine's GPU, in three parts: kernels, training and tools.
+"""Checks comet on this machine's GPU, in four parts: kernels, training, offload and tools.
 
     python3 bench/gpu_check.py [PART ...]
 
@@ -19,7 +19,7 @@ import sysconfig
 import time
 import xml.etree.ElementTree as ElementTree
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -121,14 +121,14 @@ class Parts:
             self._tests("agreement with the CPU", self._on_device, tests, PART_SECONDS),
         ]
 
+    def _training(self, name: str, model: str, *options: str) -> Step:
+        few = ["--warmup=2", "--steps=1", "--device=cpu"] * self._rehearses
+        command = [PYTHON, "bench/gpu_training.py", model, *few, *options]
+        return Step(f"{model}, {name}", command, whole=True, packages=("transformers",), seconds=150)
+
     def training(self) -> list[Step]:
         models = ("small-resnet", "small-llama") if self._rehearses else ("resnet50", "llama")
-
-        def step(name: str, model: str, *options: str) -> Step:
-            few = ["--warmup=2", "--steps=1", "--device=cpu"] * self._rehearses
-            command = [PYTHON, "bench/gpu_training.py", model, *few, *options]
-            return Step(f"{model}, {name}", command, whole=True, packages=("transformers",), seconds=150)
-
+        step = self._training
         eager = [step("eager", m, "--methods=plain,checkpointing,comet,budget", "--limits") for m in models]
         # Compiling takes the longest, so it comes last. It is the same code for both models.
         compiled = [
@@ -140,6 +140,23 @@ class Parts:
             else "tests/training tests/integrations -k cuda"
         )
         return [*eager, self._tests("tests", [PYTHON], tests, 90), *compiled]
+
+    def offload(self) -> list[Step]:
+        size = ["--size=64K", "--device=cpu"] * self._rehearses
+        rates = Step("the tiers' rates", [PYTHON, "bench/tier_rates.py", *size], whole=True, seconds=60)
+        methods = "--methods=checkpointing,checkpointing-offload,comet-offload,exact-offload"
+        if self._rehearses:
+            return [rates, self._training("offloaded", "small-llama", methods)]
+        watched = self._training(
+            "torch's stream sanitizer", "deep-llama", "--methods=comet-offload", "--steps=1"
+        )
+        return [
+            rates,
+            self._training("offloaded", "llama", methods),
+            self._tests("tests", [PYTHON], "tests/integrations/test_offload.py", 60),
+            replace(watched, environment=(("TORCH_CUDA_SANITIZER", "1"),)),
+            self._training("offloaded", "resnet50", methods),
+        ]
 
     def tools(self) -> list[Step]:
         program = [*self._on_device, "bench/every_kernel.py"]
@@ -165,7 +182,7 @@ class Parts:
         return steps
 
 
-PARTS = {"kernels": Parts.kernels, "training": Parts.training, "tools": Parts.tools}
+PARTS = {"kernels": Parts.kernels, "training": Parts.training, "offload": Parts.offload, "tools": Parts.tools}
 
 
 def any_test_passed(results: Path) -> bool:

@@ -20,8 +20,12 @@ from comet.cli.bench import choose_device
 from comet.runtime.devices import Gpu
 
 SMALL_LLAMA = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+# An 8B model's depth and proportions, with logits as light as those of a chunked loss.
+DEEP_LLAMA = SMALL_LLAMA | {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 32}
+DEEP_LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 MODELS = {
     "llama": lambda: workloads.random_llama(4, 1024),
+    "deep-llama": lambda: workloads.random_llama(8, 256, **DEEP_LLAMA),
     "resnet50": lambda: workloads.random_resnet(128, 224),
     "small-llama": lambda: workloads.random_llama(
         4, 64, **SMALL_LLAMA, num_attention_heads=2, num_key_value_heads=1
@@ -88,18 +92,18 @@ def main() -> None:
         workload = MODELS[args.model]()
     print(f"{args.model}, batch {workload.batch}, on {device_name(device)}\n")
     print(
-        "| method | step, ms | over its twin's | host, ms | held, MiB | peak, MiB | noise |\n"
-        + "|---" * 7
+        "| method | step, ms | over its twin's | host, ms | held, MiB | peak, MiB | worst step's | noise |\n"
+        + "|---" * 8
         + "|"
     )
     peaks = []
     for name in args.methods:
-        found = measure(workload, METHODS[name], device, args.warmup, args.steps)
+        found = measure(workload, METHODS[name], device, args.warmup, args.steps, worst=True)
         times = f"{1e3 * found.seconds:.1f} | {found.slowdown:.2f} | {1e3 * found.host_seconds:.1f}"
-        print(
-            f"| {name} | {times} | {found.held / 2**20:.0f} | {found.peak / 2**20:.0f} | {found.noise:.3f} |",
-            flush=True,
+        sizes = " | ".join(
+            f"{(size or 0) / 2**20:.1f}" for size in (found.held, found.peak, found.worst_peak)
         )
+        print(f"| {name} | {times} | {sizes} | {found.noise:.3f} |", flush=True)
         peaks.append(found.peak)
         gc.collect()
     if args.limits:

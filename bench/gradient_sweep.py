@@ -4,8 +4,8 @@
     python bench/gradient_sweep.py --match norm    # those whose name has this word
 
 Their samples are tiny, so the size under which a tensor stays exact is lowered for the sweep. A sample fails
-if comet raises where plain torch does not, changes the loss, or gives too much noise once settled, or in
-the first step without the report showing it. The exit status is 1 if any fails.
+if comet raises where plain torch does not, changes the loss, or gives too much noise once settled, or any
+beyond rounding in the first step. The exit status is 1 if any fails.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from comet.policies.measuring import SETTLING
 
 SMALL = 16
 SETTLED_STEPS = 8
-MOST_FIRST, MOST_SETTLED = 0.5, 0.1
+MOST_FIRST, MOST_SETTLED = 1e-4, 0.1
 
 
 class Sample(nn.Module):
@@ -86,14 +86,12 @@ def judge(model: Sample) -> tuple[str, str]:
             if not torch.allclose(own, loss, rtol=1e-5, equal_nan=True):  # LAPACK rounds by alignment
                 return "failed", f"the loss is {own}, not {loss}"
             noises.append(float((lossy - exact).square().sum() / exact.square().sum()))
-            if len(noises) == 1:
-                most_first = max(MOST_FIRST, 2 * (compressor.report().noise or 0))
     except Exception as error:
         return "failed", repr(error)[:200]
     finally:
         compressor.detach()
     settled = statistics.mean(noises[SETTLING:])
-    if not (noises[0] <= most_first and settled <= MOST_SETTLED):
+    if not (noises[0] <= MOST_FIRST and settled <= MOST_SETTLED):
         return "failed", f"noise {noises[0]:.2g} in the first step, and {settled:.2g} once settled"
     return "lossy" if any(noises) else "exact", ""
 

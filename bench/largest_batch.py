@@ -45,8 +45,8 @@ class Trainer:
         return run
 
     def first_peak(self, batch: int) -> float:
-        """A first step has the tightest bounds, so it is what limits the batch."""
-        compressor = comet.attach(self.model) if self.compressed else None
+        """Without a tier, a first step has the tightest bounds, so it is what limits the batch."""
+        compressor = comet.attach(self.model, offload=False) if self.compressed else None
         peak = peak_of(self.step(batch), self.device)
         if compressor is not None:
             compressor.detach()

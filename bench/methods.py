@@ -4,9 +4,10 @@ import copy
 import gc
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from memory import allocated, keep_freed_memory, peak_of
@@ -24,12 +25,17 @@ class Method:
     recomputes: bool = False
     checkpoints: bool = False
     compiles: bool = False
+    offloads: bool = False  # with comet, or else a checkpoint's inputs with save_on_cpu
+    level: float = 0.05
 
 
 METHODS = {
     "plain": Method(),
     "checkpointing": Method(checkpoints=True),
+    "checkpointing-offload": Method(checkpoints=True, offloads=True),
     "comet": Method(True),
+    "comet-offload": Method(True, offloads=True),
+    "exact-offload": Method(True, offloads=True, level=0),
     "budget": Method(True, 0.4),
     "compiled": Method(compiles=True),
     "comet-compiled": Method(True, compiles=True),
@@ -46,6 +52,7 @@ class Figures(NamedTuple):
     host_seconds: float  # until the host has launched everything, which on a CPU is the whole step
     host_slowdown: float  # that time over the twin's
     noise: float
+    worst_peak: float | None = None  # of any step, the first ones included
 
 
 class Step(NamedTuple):
@@ -72,6 +79,11 @@ def run_step(model: nn.Module, batch: list[Tensor]) -> Step:
     return Step(held, time.perf_counter() - start, launched - start)
 
 
+def _offloaded_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return checkpoint(function, *args, **kwargs)
+
+
 def prepared(
     workload: Workload, method: Method, device: torch.device
 ) -> tuple[nn.Module, comet.ActivationCompressor | None]:
@@ -80,21 +92,36 @@ def prepared(
     run_step(model, batch := workload.batch_on(device, 0))
     budget = None if method.share is None else int(method.share * run_step(model, batch).held)
     blocks = blocks_of(model)
+    wrapper = _offloaded_checkpoint if method.offloads else checkpoint
     for block in blocks * method.checkpoints:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(wrapper, block.forward, use_reentrant=False)
     if method.compiles:
         model.compile()
-    attach = partial(comet.attach, model, budget=budget, recompute=blocks * method.recomputes)
-    return model, attach() if method.compresses else None
+    if not method.compresses:
+        return model, None
+    policy, recompute = comet.policies.GradientNoise(method.level), blocks * method.recomputes
+    return model, comet.attach(
+        model, policy, budget=budget, recompute=recompute, offload=method.offloads or None
+    )
 
 
-def measure(workload: Workload, method: Method, device: torch.device, warmup: int, steps: int) -> Figures:
-    """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled alike."""
+def measure(
+    workload: Workload, method: Method, device: torch.device, warmup: int, steps: int, worst: bool = False
+) -> Figures:
+    """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled alike. With
+    `worst`, the peak of each warm-up step is read too, which is slow on a CPU.
+    """
     keep_freed_memory()
     twin, _ = prepared(workload, Method(compiles=method.compiles), device)
     model, compressor = prepared(workload, method, device)
+    first_peaks = []
     for step in range(warmup if method.compresses else 1):
-        run_step(model, workload.batch_on(device, step))
+        run = partial(run_step, model, workload.batch_on(device, step))
+        if worst:
+            first_peaks.append(peak_of(run, device))
+        else:
+            run()
+    keep_freed_memory()
     run_step(twin, workload.batch_on(device, 0))
 
     ours, ratios, error, signal = [], [], 0.0, 0.0
@@ -113,4 +140,5 @@ def measure(workload: Workload, method: Method, device: torch.device, warmup: in
         compressor.detach()
     held, seconds, host_seconds = map(statistics.median, zip(*ours, strict=True))
     slowdown, host_slowdown = map(statistics.median, zip(*ratios, strict=True))
-    return Figures(held, peak, seconds, slowdown, host_seconds, host_slowdown, error / signal)
+    worst_peak = max([peak, *first_peaks]) if worst else None
+    return Figures(held, peak, seconds, slowdown, host_seconds, host_slowdown, error / signal, worst_peak)

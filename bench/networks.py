@@ -32,7 +32,6 @@ class Figures(NamedTuple):
     noise: float
     high: float  # the 90th percentile of the parameter tensors' noise
     bias: float
-    first_noise: float
 
 
 def build(name: str) -> nn.Module:
@@ -94,18 +93,17 @@ def measure(name: str, policy: str, files: list[Path], size: int, repeats: int) 
     compared, reports = [], []
     for step in range(SETTLING + MEASURED):
         ours = gradients(model, batch := photographs(files, size, step), step)
-        if not 0 < step < SETTLING:
+        if step >= SETTLING:
             compared.append(squares(ours, exact := gradients(twin, batch, step)))
             reports.append(compressor.report())
         optimizer.step()
-    first, (error, signal) = compared[0].sum(1), torch.stack(compared[1:]).sum(0)
+    error, signal = torch.stack(compared).sum(0)
     has_gradient = signal > 1e-12 * signal.sum()  # a bias in front of a norm has none
     return Figures(
-        sum(report.raw_bytes for report in reports[1:]) / sum(report.stored_bytes for report in reports[1:]),
+        sum(report.raw_bytes for report in reports) / sum(report.stored_bytes for report in reports),
         float(error.sum() / signal.sum()),
         float((error / signal)[has_gradient].quantile(0.9)),
         bias_of((gradients(model, batch, step) for _ in range(repeats)), exact),
-        float(first[0] / first[1]),
     )
 
 
@@ -126,13 +124,13 @@ def main(argv: list[str] | None = None) -> None:
     if args.repeats < 2:
         parser.error("--repeats must be at least 2, since the bias is taken from pairs of them")
     files = labelled_files(args.images, args.batch)
-    print("| network | policy | ratio | noise | p90 | bias | the first step's noise |\n" + "|---" * 7 + "|")
+    print("| network | policy | ratio | noise | p90 | bias |\n" + "|---" * 6 + "|")
     for name in args.networks:
         for policy in args.policies:
             found = measure(name, policy, files, args.batch, args.repeats)
             print(
                 f"| {name} | {policy} |",
-                "{:.1f} | {:.3f} | {:.2f} | {:.4f} | {:.3f} |".format(*found),
+                "{:.1f} | {:.3f} | {:.2f} | {:.4f} |".format(*found),
                 flush=True,
             )
 

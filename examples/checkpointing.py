@@ -27,7 +27,7 @@ model = Network()
 optimizer = torch.optim.AdamW(model.parameters())
 compressor = comet.attach(model)
 
-for _ in range(5):
+for _ in range(10):
     optimizer.zero_grad()
     model(torch.randn(256, 32)).square().mean().backward()
     optimizer.step()

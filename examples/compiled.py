@@ -22,7 +22,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 model = torch.compile(model)
 compressor = comet.attach(model)
 
-for _ in range(5):
+for _ in range(10):
     x = torch.randn(256, 64, device=device)
     optimizer.zero_grad()
     nn.functional.mse_loss(model(x), x.sin()).backward()

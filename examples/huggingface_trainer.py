@@ -19,7 +19,7 @@ with tempfile.TemporaryDirectory() as directory:
     arguments = TrainingArguments(
         directory,
         per_device_train_batch_size=4,
-        max_steps=6,
+        max_steps=10,
         learning_rate=1e-2,
         logging_steps=2,
         bf16=True,

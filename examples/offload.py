@@ -1,4 +1,4 @@
-"""`offload=True` keeps a GPU's compressed activations in pinned host memory. The CPU's stay put."""
+"""`offload=True` moves saved tensors off the device: to pinned host memory from a GPU, else to a file."""
 
 import torch
 from torch import nn
@@ -12,11 +12,9 @@ layers = [
 model = nn.Sequential(*layers).to(device)
 x = torch.randn(64 if device == "cuda" else 2, 16, 32, 32, device=device)
 
-for offload in (False, True):
-    compressor = comet.attach(model, offload=offload)
-    loss = model(x).square().mean()
-    report = compressor.report()
-    held = f", {torch.cuda.memory_allocated() / 2**20:.1f} MiB on the GPU" if device == "cuda" else ""
-    print(f"offload={offload}: {report.ratio:.1f} times smaller{held}")
-    loss.backward()
-    compressor.detach()
+compressor = comet.attach(model, offload=True)
+for _ in range(10):
+    model.zero_grad()
+    (model(x) - x).square().mean().backward()
+report = compressor.report()
+print(report)

@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from comet import _native
+from comet.training import compressor
+from comet.training.offloading import tier_options
 from tests.emulator.late import LateDevice
 
 settings.register_profile(
@@ -48,6 +50,14 @@ def fresh_heap():
 def interruptible():
     """A shell starts its background jobs with Ctrl-C ignored, and some tests press it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def without_tier(monkeypatch):
+    """Makes `offload=False` the default, for tests of what happens to compressed tensors. The first steps
+    would otherwise be exact, and such a test could not fail.
+    """
+    monkeypatch.setattr(compressor, "tier_options", lambda given, size: tier_options(given or False, size))
 
 
 def pytest_addoption(parser):

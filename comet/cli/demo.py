@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,14 @@ from comet.training.compressor import attach
 from comet.training.report import Report
 from comet.training.sizes import readable_bytes
 
-HELP = "train a small CNN with and without compression, and compare"
+HELP = "train a small CNN plainly, with compression and with offload, and compare"
 
 _BATCH, _TRAINING = 64, 1344
+_RUNS: dict[str, dict[str, Any] | None] = {
+    "plain": None,
+    "comet.attach(model)": {},
+    "offload=True": {"offload": True},
+}
 
 
 class Outcome(NamedTuple):
@@ -55,13 +60,13 @@ def _network() -> nn.Module:
 
 
 def _train(
-    images: Tensor, labels: Tensor, steps: int, compressed: bool, advance: Callable[[], None]
+    images: Tensor, labels: Tensor, steps: int, options: dict[str, Any] | None, advance: Callable[[], None]
 ) -> Outcome:
     torch.manual_seed(0)
     model = _network().to(images.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps, cycle_momentum=False)
-    compressor = attach(model) if compressed else None
+    compressor = None if options is None else attach(model, **options)
 
     seconds: list[float] = []
     while len(seconds) < steps:
@@ -77,8 +82,16 @@ def _train(
             advance()
     with torch.no_grad():
         right = model.eval()(images[_TRAINING:]).argmax(1) == labels[_TRAINING:]
-    report = None if compressor is None else compressor.report()
+    report = None
+    if compressor is not None:
+        report = compressor.report()
+        compressor.detach()
     return Outcome(statistics.median(seconds), float(right.float().mean()), report)
+
+
+def _held(report: Report) -> str:
+    held = max(report.stored_bytes - report.offloaded_bytes, 1)
+    return f"{readable_bytes(held)} ({report.raw_bytes / held:.1f}× less)"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -89,24 +102,16 @@ def run(args: argparse.Namespace) -> None:
     steps, errors = args.epochs * _TRAINING // _BATCH, Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
 
-        def train(title: str, compressed: bool) -> Outcome:
+        def train(title: str, options: dict[str, Any] | None) -> Outcome:
             task = progress.add_task(title, total=steps)
-            return _train(images, labels, steps, compressed, lambda: progress.advance(task))
+            return _train(images, labels, steps, options, lambda: progress.advance(task))
 
-        plain, ours = train("plain", False), train("compressed", True)
+        outcomes = [train(title, options) for title, options in _RUNS.items()]
 
-    report = ours.report
-    assert report is not None
+    reports = [outcome.report for outcome in outcomes if outcome.report is not None]
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    table = Table(
-        "",
-        "plain",
-        "comet.attach(model)",
-        title=f"A CNN on handwritten digits, on {where}",
-        box=box.SIMPLE_HEAD,
-    )
-    stored = f"{readable_bytes(report.stored_bytes)} ({report.ratio:.1f}× less)"
-    table.add_row("activation memory", readable_bytes(report.raw_bytes), stored)
-    table.add_row("step time", *(f"{1e3 * outcome.seconds:.1f} ms" for outcome in (plain, ours)))
-    table.add_row("test accuracy", *(f"{outcome.accuracy:.1%}" for outcome in (plain, ours)))
+    table = Table("", *_RUNS, title=f"A CNN on handwritten digits, on {where}", box=box.SIMPLE_HEAD)
+    table.add_row("activation memory", readable_bytes(reports[0].raw_bytes), *map(_held, reports))
+    table.add_row("step time", *(f"{1e3 * outcome.seconds:.1f} ms" for outcome in outcomes))
+    table.add_row("test accuracy", *(f"{outcome.accuracy:.1%}" for outcome in outcomes))
     Console().print(table)

@@ -22,4 +22,4 @@ def test_it_fails_a_wrong_gradient(script, monkeypatch):
     sweep = script("gradient_sweep")
     monkeypatch.setattr("comet.runtime.stored.Encoded.load", lambda *_: torch.zeros(64, 64))
     outcome, cause = sweep.judge(sweep.Sample(torch.square, [torch.randn(64, 64, requires_grad=True)], {}))
-    assert (outcome, cause[:7]) == ("failed", "noise 1")
+    assert outcome == "failed" and "1 once settled" in cause

@@ -21,5 +21,5 @@ def test_a_network_is_compared_with_its_twin(script, monkeypatch):
     monkeypatch.setattr(networks, "photographs", batch)
     found = networks.measure("tiny", "GradientNoise", [], 256, repeats=4)
     assert found.ratio > 4
-    assert 0 < found.first_noise < 0.1 and 0 < found.noise < 0.1 and 0 < found.high < 0.3
+    assert 0 < found.noise < 0.1 and 0 < found.high < 0.3
     assert abs(found.bias) < found.noise / 2

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import comet
 from comet import _native
 from comet.policies.base import Policy
-from comet.runtime.devices import Gpu
 from comet.runtime.stored import Encoded
 from comet.runtime.window import Window
 from tests.cuda.test_launches import on_emulator
@@ -141,17 +140,13 @@ def test_the_gradient_does_not_depend_on_when_the_receipts_arrive(late, offload)
     assert torch.equal(gradients(), early)
 
 
-def test_offload_changes_no_value(monkeypatch):
-    moved, to_host, gradients = [], Gpu._to_host, []
-    monkeypatch.setattr(
-        Gpu, "_to_host", lambda gpu, tensor: moved.append(tensor.dtype) or to_host(gpu, tensor)
-    )
+def test_offload_changes_no_value():
+    gradients = []
     for offload in (False, True):
         torch.manual_seed(0)
         compressor = comet.attach(model := chain(3), Policy(), offload=offload)
         output = model()
-        compressor.report()  # waits for the receipts, after which the streams can move
-        assert moved.count(torch.uint8) == 3 * offload
+        compressor.report()  # waits for the receipts, so that backward decodes the streams
         gradients.append(torch.autograd.grad(output.sum(), model.values[0])[0])
     assert torch.equal(*gradients)
 

@@ -24,24 +24,18 @@ class LateDevice:
         self._pending = deque()  # each write's address, and the function that lands it
         self._launched = self._landed = 0
         self._receipts = []  # a card's are kept alive for as long as a kernel may write to them
-        self._store, launch, hand_over = _native.cuda_store, Gpu._launch, Gpu.hand_over
+        self._store, launch = _native.cuda_store, Gpu._launch
 
         def launch_keeping_receipts(gpu, *arguments):
             if not any(receipts is gpu._receipts for receipts in self._receipts):
                 self._receipts.append(gpu._receipts)
             launch(gpu, *arguments)
 
-        def hand_over_in_order(gpu, tensor):
-            """The copy back follows the copy out on the stream."""
-            self._land_through(tensor.data_ptr())
-            return hand_over(gpu, tensor)
-
         monkeypatch.setattr(_native, "cuda_store", self._store_late)
         monkeypatch.setattr(_native, "cuda_wait", self._wait)
         monkeypatch.setattr(Gpu, "_launch", launch_keeping_receipts)
         monkeypatch.setattr(Gpu, "_to_host", lambda gpu, tensor: self._copy_late(tensor))
         monkeypatch.setattr(Gpu, "_event", lambda gpu: self._event())
-        monkeypatch.setattr(Gpu, "hand_over", hand_over_in_order)
 
     def _enqueue(self, address, land):
         self._pending.append((address, land))

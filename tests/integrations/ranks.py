@@ -28,7 +28,7 @@ from tests.integrations.common import (
 )
 from tests.training.setups import Scorer, ranking
 
-STEPS = 5
+STEPS = 9
 
 
 def whole_gradient(model):
@@ -63,7 +63,9 @@ def train(kind, where):
     model = wrap(kind, inner, inner)
     if where == "block":
         compressor = comet.ActivationCompressor(model, policy)
-    compressor = compressor or comet.attach(inner if where == "inner" else model, policy)
+    compressor = compressor or comet.attach(
+        inner if where == "inner" else model, policy, offload=where == "offload" or None
+    )
 
     noises, agree = [], True
     torch.manual_seed(1 + dist.get_rank())
@@ -106,7 +108,7 @@ def with_momentum(kind):
     model = stack(mlp_block)
     model = wrap(kind, model, model)
     optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.9)
-    compressor, ratios = comet.attach(model, comet.policies.COMET(optimizer, share=0.03)), []
+    compressor, ratios = comet.attach(model, comet.policies.COMET(optimizer, share=0.03), offload=False), []
     for _ in range(10):
         optimizer.zero_grad()
         loss_of(model(torch.randn(128, 64))).backward()
@@ -119,7 +121,7 @@ def dither():
     """The same model, seed and data on both ranks."""
     torch.manual_seed(0)
     model = stack(mlp_block)
-    comet.attach(model, seed=7)
+    comet.attach(model, seed=7, offload=False)
     loss_of(model(torch.randn(128, 64))).backward()
     return noise(*on_all_ranks(whole_gradient(model)))
 

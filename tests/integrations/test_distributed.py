@@ -20,9 +20,9 @@ DDP = [
         for kind in ("ddp", "static_graph")
         for where in ("wrapper", "inner", "before", "alone")
     ),
-    *("no_sync-wrapper", "no_sync-alone", "ddp-block", "static_graph-block"),
+    *("no_sync-wrapper", "no_sync-alone", "ddp-block", "static_graph-block", "ddp-offload"),
 ]
-CASES = [*DDP, "fsdp-wrapper", "fsdp-before", "fsdp-block"]
+CASES = [*DDP, "fsdp-wrapper", "fsdp-before", "fsdp-block", "fsdp-offload"]
 
 
 def write_images(folder):

@@ -44,4 +44,5 @@ def test_a_gpu_that_lags_far_behind_the_host(side_stream):
 
 
 def test_the_example():
-    assert run_example("offload.py")["report"].ratio > 4
+    report = run_example("offload.py")["report"]
+    assert report.ratio > 4 and report.offloaded_bytes > 0.8 * report.stored_bytes

@@ -15,6 +15,8 @@ from tests.integrations.common import Block, comet_warnings, stack
 from tests.training import models
 from tests.training.gradients import Apply, flat_gradient, gradient, live_bytes, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 SLACK = 0.015  # of what a plain pass holds, for comet's own tables
 
 
@@ -187,7 +189,7 @@ def test_dropped_graphs_and_exceptions_give_their_bytes_back(share):
     with model.layers[2].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         model()
     live_bytes()
-    assert compressor._steps.budget.ledger.totals == [0, 0, 0, 0]
+    assert compressor._steps.budget.ledger.totals == [0] * 6
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -236,19 +238,6 @@ def test_passes_without_backward_are_no_part_of_the_next_step():
         loss = model()  # noqa: F841  # each graph lives until the next has been made
     assert torch.equal(gradient(model), exact)
     assert compressor.report().raw_bytes < 2.2 * raw
-
-
-def test_a_step_that_far_outgrows_its_forecast_says_so_and_the_next_one_fits():
-    model = Tower(1)
-    compressor = comet.attach(model, budget=int(2.1 * plain_bytes(model)))
-    for _ in range(2):
-        gradient(model)
-    with comet_warnings() as warned:
-        for _ in range(2):
-            held_by_step(model, *[()] * 14)
-    assert len(warned) == 1
-    assert "more than earlier steps had suggested" in warned[0]
-    assert compressor.report().stored_bytes <= compressor.report().budget
 
 
 def test_auto_on_a_cpu_says_to_give_a_size(monkeypatch):

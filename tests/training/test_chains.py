@@ -11,6 +11,8 @@ from comet.policies.base import Policy
 from comet.runtime.stored import Encoded
 from tests.training.gradients import AtCap, errors, forms, gradient, live_bytes, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 WIDTH = 64
 
 

@@ -12,6 +12,8 @@ from comet.policies.base import Policy
 from comet.runtime import cross_entropy
 from tests.training.gradients import Apply, gradient, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 CLASSES = 300
 LABELS = torch.arange(64) * 7 % CLASSES
 LOSSES = {

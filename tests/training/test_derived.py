@@ -13,6 +13,8 @@ from comet.policies.base import Policy
 from comet.runtime import deriver
 from tests.training.gradients import Apply, AtCap, errors, forms, gradient, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 NORMS = {
     "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
     "channels last": lambda x, w, b: F.batch_norm(

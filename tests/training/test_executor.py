@@ -11,6 +11,8 @@ from comet.runtime.devices import Gpu, Host
 from tests.training import models
 from tests.training.gradients import Apply, errors, gradient
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

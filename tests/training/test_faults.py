@@ -13,6 +13,8 @@ from comet.runtime.devices import Host
 from tests.training import models
 from tests.training.gradients import Apply, gradient, live_bytes, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 @pytest.mark.parametrize("exception", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("method", ["encode", "decode"])

@@ -18,6 +18,8 @@ from comet.runtime.devices import Devices, Host
 from comet.runtime.window import Window
 from tests.training.gradients import Apply, errors, forms, gradient
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 def test_a_padded_mask_keeps_its_strides(monkeypatch, fresh_rules):
     for op, slot in PADDED:

@@ -16,6 +16,8 @@ from tests.integrations.common import comet_warnings, mlp_block, stack
 from tests.training.gradients import Apply, AtCap, errors, flat_gradient, forms, gradient, noise_between
 from tests.training.setups import Gate, Twins
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 def reasons(compressor):
     return {reader: site["reason"] for site in compressor.report().sites for reader in site["readers"]}

@@ -18,6 +18,8 @@ from comet.policies.base import Policy
 from tests.training import models
 from tests.training.gradients import Apply, errors, flat_gradient, forms, gradient, live_bytes, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 def matrices(count):
     return torch.randn(count, 64, 64)

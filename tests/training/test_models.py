@@ -8,6 +8,8 @@ import comet
 from tests.training import models
 from tests.training.gradients import Apply, errors, gradient, live_bytes, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 FAMILIES = {
     "cnn": (models.Cnn, 8),
     "transformer": (models.Transformer, 6),

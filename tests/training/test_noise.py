@@ -40,8 +40,8 @@ def test_an_ordinary_loss_settles_with_no_warning(device, setup):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_ranking_loss_over_two_calls_is_tightened_and_warned_of_once(device, setup):
-    run = Twins(Scorer(setup).to(device), rules={Gate: ("smooth", "linear")})
+def test_without_a_tier_a_ranking_loss_over_two_calls_is_tightened_and_warned_of_once(device, setup):
+    run = Twins(Scorer(setup).to(device), rules={Gate: ("smooth", "linear")}, offload=False)
     with comet_warnings() as messages:
         assert assert_held(run, ranking, 2)[0] > 10
     (message,) = messages
@@ -176,7 +176,7 @@ def test_layers_that_are_unfrozen_are_watched():
 
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_gradients_that_cancel_between_backward_passes_are_tightened(set_to_none):
-    run, noises = Twins(Scorer("plain")), []
+    run, noises = Twins(Scorer("plain"), offload=False), []
     with comet_warnings() as messages:
         for step in range(8):
             x, other, labels = batch(step)
@@ -230,7 +230,9 @@ def test_a_norm_that_no_probe_has_measured_is_not_loosened():
 @pytest.mark.parametrize("policy", [GradientNoise, ACGC, GACT, COMET])
 def test_every_adaptive_policy_gives_a_rough_noise_after_one_step(policy):
     model = Scorer("plain")
-    run = Twins(model, COMET(torch.optim.SGD(model.parameters(), 0.0)) if policy is COMET else policy())
+    run = Twins(
+        model, COMET(torch.optim.SGD(model.parameters(), 0.0)) if policy is COMET else policy(), offload=False
+    )
     (noise,) = run.noises(likelihood, 1)
     assert 1 / 3 < run.compressor.report().noise / noise < 3
     assert "rough" in str(run.compressor.report())

@@ -293,7 +293,7 @@ def test_a_wrong_state_is_refused_and_changes_nothing():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: GradientNoise(0), "level"),
+        (lambda: GradientNoise(-0.1), "level"),
         (lambda: GradientNoise("0.1"), "level"),
         (lambda: GradientNoise(True), "level must be a number"),
         (lambda: GradientNoise(repeatable=[nn.ReLU]), "repeatable"),

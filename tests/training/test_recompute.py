@@ -17,7 +17,7 @@ from tests.integrations.common import Block, comet_warnings, conv_block, mlp_blo
 from tests.training.gradients import flat_gradient, gradient, live_bytes, noise_between
 from tests.training.test_budget import SLACK, Tower, held_by_step, plain_bytes
 
-pytestmark = pytest.mark.filterwarnings("ignore:comet.*budget")
+pytestmark = [pytest.mark.filterwarnings("ignore:comet.*budget"), pytest.mark.usefixtures("without_tier")]
 
 
 def recomputed(compressor):

@@ -19,6 +19,8 @@ from comet.runtime.plan_cache import PlanCache
 from tests.training import models
 from tests.training.gradients import Apply, Wrapped, forms, gradient, live_bytes, noise_between
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 class Twins:
     """One model may replay. Its twin traces every step, with the same seeds, and a third is plain."""

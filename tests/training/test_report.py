@@ -12,6 +12,8 @@ from tests.training import models
 from tests.training.gradients import Apply, errors, gradient
 from tests.training.test_budget import Tower
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 def test_totals_match_what_autograd_would_hold(device):
     model, storages = models.Cnn().to(device), {}

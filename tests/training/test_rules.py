@@ -299,6 +299,7 @@ def test_a_constant_channel_stays_exact_and_a_tiny_one_is_safe(device):
 
 
 @pytest.mark.parametrize("form", ["values", "logarithm"])
+@pytest.mark.usefixtures("without_tier")
 def test_unpacked_probabilities_sum_to_one_and_masked_rows_stay_zero(device, form):
     nodes = []
 

@@ -10,6 +10,8 @@ from comet.policies.base import Policy
 from comet.runtime.stored import Encoded, SharedCopies
 from tests.training.gradients import gradient, live_bytes
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 class Projections(nn.Module):
     def __init__(self, between=lambda x: x):
