@@ -21,6 +21,7 @@ from comet.planning.trace import Consumer, consumer
 from comet.rules.requirements import Attention, Exact, Values
 from comet.runtime import scales
 from comet.runtime.handle import Activation, Handle, Operands
+from comet.runtime.kept import Kept
 from comet.runtime.modules import EXCLUDED, ModulePath
 from comet.runtime.saves import Saves
 from comet.runtime.stored import Encoded, Kinked
@@ -144,6 +145,9 @@ class GraphCall(CompiledCall):
     def unpack(handle: Handle) -> tuple[Tensor, bool]:
         """The tensor, and whether nothing else has its memory."""
         tensor = handle.unpack() if handle.region is None else handle.region.unpack(handle)
+        if handle.tensor is None and isinstance(handle.stored, Kept) and handle.stored.parcel is not None:
+            handle.stored.parcel.evict()
+            return tensor, internals.storage_users(tensor) == 1
         return tensor, handle.tensor is None and type(handle.stored) in (Encoded, Kinked)
 
     def see(self, number: int, x: Tensor, dy: Tensor) -> None:

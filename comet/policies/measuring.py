@@ -174,13 +174,13 @@ class MeasuringPolicy(Policy):
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         schedule, was_due = self._schedule, self.is_due()
-        was_measuring, waiting = (
+        was_measuring, has_waited = (
             self.is_measuring,
-            [site for site in sites if site.multiple and not site.is_lossy],
+            any([site.multiple for site in sites if site.waiting_bytes is not None]),
         )
         schedule.step += 1
         # Under a budget, a step shows that it needs measuring only by having to wait.
-        if was_measuring and (findings is not None or (waiting and not was_due)):
+        if was_measuring and (findings is not None or (has_waited and not was_due)):
             schedule.exact += 1
         if was_due:
             measured = sites if findings is None else findings.sites.values()
@@ -189,7 +189,7 @@ class MeasuringPolicy(Policy):
         if findings is not None:
             self._measured(findings)
         else:
-            self._not_measured(sites, was_due, bool(waiting))
+            self._not_measured(sites, was_due, has_waited)
         if was_due or was_measuring != self.is_measuring:
             self._revise()
 
@@ -216,7 +216,8 @@ class MeasuringPolicy(Policy):
         return [
             site
             for site in sites
-            if (e := known.get(site.name)) is None or (e.cap, e.is_origin) != (site.cap, site.is_origin)
+            if site.name not in known
+            or ((e := known[site.name]).cap, e.is_origin) != (site.cap, site.is_origin)
         ]
 
     def _follow_cancellation(self) -> None:

@@ -150,7 +150,7 @@ class ActivationCompressor:
         notes = notes if budget is None else budget.notes() + notes
         limit = None if budget is None else budget.ledger.limit
         weights = [p.nbytes for p in self._model.parameters() if p.requires_grad and internals.is_plain(p)]
-        peak = Peak.of(sites, max(weights, default=0), steps.offloads_exact_tensors)
+        peak = Peak.of(sites, max(weights, default=0), steps.packs_exact or budget is not None)
         if any(site.reason == MEASURING for site in sites):
             notes.insert(0, _MEASURING)
         return Report(sites, repr(steps.policy), steps.count, steps.exact_steps, noise, notes, limit, peak)

@@ -144,7 +144,7 @@ class Region:
     def hooked(self) -> Iterator[None]:
         try:
             steps, budget = self._steps, self._steps.budget
-            options = GraphOptions(steps.policy.derives is Scope.ALL, steps.offloads_exact_tensors)
+            options = GraphOptions(steps.policy.derives is Scope.ALL, steps.packs_exact)
             with (
                 steps.watching(),
                 leading_to(self.pack, (PACK_HOOKS[options], _UNPACK_HOOK)),

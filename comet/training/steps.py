@@ -96,9 +96,10 @@ class Steps:
         self._lock = RLock()
 
     @property
-    def offloads_exact_tensors(self) -> bool:
-        """Whether a settled step may."""
-        return self.offload is not None and (self.offload.options.is_requested or self.budget is not None)
+    def packs_exact(self) -> bool:
+        """Whether compiled graphs are to hand over their exact tensors too."""
+        is_requested = self.offload is not None and self.offload.options.is_requested
+        return is_requested or (self.budget is not None and self.budget.needs_graphs_tensors)
 
     def _next_seed(self) -> int:
         """Of a forward pass, whose streams derive theirs from it, or of a measurement's probes."""

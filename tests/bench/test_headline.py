@@ -23,7 +23,7 @@ def test_it_prints_a_row_for_each_method(script, capsys, monkeypatch):
             "--methods",
             "plain,comet",
             "--warmup",
-            "1",
+            "7",
             "--steps",
             "1",
         ]

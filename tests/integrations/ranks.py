@@ -28,7 +28,7 @@ from tests.integrations.common import (
 )
 from tests.training.setups import Scorer, ranking
 
-STEPS = 9
+STEPS = 8
 
 
 def whole_gradient(model):
@@ -144,7 +144,8 @@ def main(directory, cases):
         findings["calibrated"] = {kind: calibrated(kind) for kind in ("ddp", "fsdp")}
         findings["comet"] = [with_momentum(kind) for kind in ("ddp", "fsdp")]
     (directory / f"{os.environ['RANK']}.json").write_text(json.dumps(findings | {"warnings": messages}))
-    imagenet(directory)
+    with mock.patch.object(comet, "attach", partial(comet.attach, offload=False)):  # it has only four steps
+        imagenet(directory)
 
 
 if __name__ == "__main__":

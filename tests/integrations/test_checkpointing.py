@@ -17,6 +17,8 @@ from tests.integrations.common import (
     twins,
 )
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 PRODUCTS = [torch.ops.aten.addmm.default, torch.ops.aten.convolution.default]
 KINDS = {
     "reentrant": {"use_reentrant": True},

@@ -23,6 +23,8 @@ from tests.integrations.common import (
     twins,
 )
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 # Inductor's decompositions and partitioner, and so its backward graphs, without its C++ compiler.
 DECOMPOSED = "aot_eager_decomp_partition"
 

@@ -18,7 +18,10 @@ from comet.policies import ACGC
 from tests.integrations.common import noise
 from tests.integrations.test_whole_model import fresh_compiler  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore:comet. .*compiled as a whole")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:comet. .*compiled as a whole"),
+    pytest.mark.usefixtures("without_tier"),
+]
 
 
 def interpreted(graph, inputs):

@@ -68,7 +68,9 @@ def ranks(run):
 def test_the_gradient_is_right_and_memory_is_saved(ranks, case):
     for findings in ranks:
         assert findings[case]["agree"]
-        assert all(0 < noise < 0.08 for noise in findings[case]["noises"])
+        noises, offloads = findings[case]["noises"], case.endswith("offload")
+        assert noises[0] < 1e-10 < noises[-1] and max(noises) < 0.08
+        assert (findings[case]["offloaded_bytes"] > 0.8 * findings[case]["stored_bytes"]) == offloads
         assert findings[case]["ratio"] > (4 if case.endswith("block") else 5)
 
 

@@ -21,7 +21,10 @@ from tests.integrations.common import (
 lightning = pytest.importorskip("lightning")
 CompressionCallback = comet.integrations.lightning.CompressionCallback
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+    pytest.mark.usefixtures("without_tier"),
+]
 
 
 class Module(lightning.LightningModule):

@@ -20,6 +20,8 @@ from tests.integrations.common import (
     twins,
 )
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 
 def test_torch_func_around_the_model():
     (model, plain), x = twins(stack(mlp_block)), torch.randn(128, 64)

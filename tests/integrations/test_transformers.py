@@ -10,6 +10,8 @@ import torch
 import comet
 from tests.integrations.common import comet_warnings, flat_gradient, has_probed, noise, run_example, twins
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 accelerate = pytest.importorskip("accelerate")
@@ -232,3 +234,11 @@ def test_the_trainers_torch_compile(tmp_path):
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         trainer_of(tmp_path, plain, **options).train()
     assert 0 < max(map(noise, ours.gradients, plain.gradients)) < 0.1
+
+
+def test_the_callback_offloads(tmp_path):
+    callback = CompressionCallback(offload=tmp_path, offload_budget="1GiB")
+    with comet_warnings() as messages:
+        trainer_of(tmp_path, callback, max_steps=8).train()
+    report = callback.compressor.report()
+    assert report.ratio > 5 and report.offloaded_bytes > 0.7 * report.stored_bytes and not messages

@@ -354,6 +354,8 @@ PROGRAM = """
 import sys, torch, comet
 from torch._dynamo.utils import counters
 from tests.integrations.test_whole_model import X, products, inductor_config
+
+pytestmark = pytest.mark.usefixtures("without_tier")
 inductor_config.cpp.vec_isa_ok = False
 for attaches in sys.argv[1]:
     torch.compiler.reset()
