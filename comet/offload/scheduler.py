@@ -100,7 +100,7 @@ class Scheduler:
     def __init__(self, options: TierOptions, warn: Callable[[str], None]) -> None:
         self.options = options
         self.has_refused = options.capacity == 0  # to take something, for lack of room
-        self.unread: Shipment | None = None  # the latest, until backward has come to it
+        self.unread: Shipment | None = None  # the latest, until backward has come to any
         self.room: Callable[[], float] = lambda: math.inf  # on the device, for what is fetched ahead
         self._warn, self.has_warned = warn, False
         self._tiers: dict[torch.device, Tier] = {}
@@ -254,8 +254,7 @@ class Scheduler:
         with self._lock:
             if shipment.cursor is None:
                 self._put_in_order(shipment)
-            if self.unread is shipment:
-                self.unread = None
+            self.unread = None
             assert shipment.cursor is not None
             shipment.reads.setdefault(parcel.number, len(shipment.reads))
             self._last = shipment.numbers, shipment.reads

@@ -169,7 +169,11 @@ class FileTier(Tier):
         """Allocating the blocks now shows a full disk in time to store the tensor in another way."""
         more = nbytes - self._space.free_before(self.size)
         self._check_room(more, room)
-        os.posix_fallocate(self._file.fileno(), self.size, more)
+        try:
+            os.posix_fallocate(self._file.fileno(), self.size, more)
+        except OSError:
+            self._file.truncate(self.size)  # the part that it did get is the last of the disk
+            raise
         self._space.give(self.size, self.size + more)
         self.size += more
 

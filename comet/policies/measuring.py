@@ -174,10 +174,8 @@ class MeasuringPolicy(Policy):
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         schedule, was_due = self._schedule, self.is_due()
-        was_measuring, has_waited = (
-            self.is_measuring,
-            any([site.multiple for site in sites if site.waiting_bytes is not None]),
-        )
+        was_measuring = self.is_measuring
+        has_waited = any(site.multiple for site in sites if site.waiting_bytes is not None)
         schedule.step += 1
         # Under a budget, a step shows that it needs measuring only by having to wait.
         if was_measuring and (findings is not None or (has_waited and not was_due)):

@@ -11,6 +11,7 @@ from torch import nn
 
 import comet
 from comet.offload.scheduler import Scheduler
+from comet.offload.tiers import FileTier
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
 from tests.integrations.common import comet_warnings
@@ -67,6 +68,16 @@ def test_backward_finds_what_it_reads_fetched_ahead(monkeypatch, make):
     )
     gradient(model)
     assert len(missed) > 5 and not any(missed)
+
+
+def test_graphs_that_run_backward_in_their_own_order_read_each_byte_about_once(monkeypatch):
+    model, read, get = Tower(3), [], FileTier.get
+    compressor = comet.attach(model, Policy(), offload=True)
+    losses = [model(seed=seed) for seed in range(3)]
+    monkeypatch.setattr(FileTier, "get", lambda *given: read.append(given[2].nbytes) or get(*given))
+    for loss in losses:
+        loss.backward()
+    assert 2.5 < sum(read) / compressor.report().stored_bytes < 4
 
 
 def test_retain_graph_and_several_live_graphs(offload):
