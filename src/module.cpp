@@ -308,12 +308,12 @@ void bind_cuda(py::module_& module) {
       unlocked);
   module.def(
       "cuda_pin",
-      [](uintptr_t address, uint64_t bytes, int device) {
+      [](int device, uintptr_t address, uint64_t bytes) {
         return cuda::pin(at<void>(address), bytes, device);
       },
       unlocked);
   module.def(
-      "cuda_unpin", [](uintptr_t address, int device) { cuda::unpin(at<void>(address), device); }, unlocked);
+      "cuda_unpin", [](int device, uintptr_t address) { cuda::unpin(at<void>(address), device); }, unlocked);
   module.def("cuda_unavailable_reason", cuda::unavailable_reason);
   module.def("cuda_versions", cuda::versions);
   module.def(

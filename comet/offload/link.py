@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,10 +22,10 @@ def enqueue_copy(stream: torch.cuda.Stream, target: Tensor, source: Tensor) -> N
         target.copy_(source, non_blocking=True)
 
 
-def _unpin(stream: torch.cuda.Stream, arena: Tensor, index: int, owner: int) -> None:
+def _release(stream: torch.cuda.Stream, arena: Tensor, unpin: Callable[[int], None], owner: int) -> None:
     if os.getpid() == owner:  # a forked child cannot use CUDA
         stream.synchronize()
-        _native.cuda_unpin(arena.data_ptr(), index)
+        unpin(arena.data_ptr())
 
 
 class Link:
@@ -40,8 +41,9 @@ class Link:
         memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_DONTFORK)  # a data loader's workers have no use for a copy
         arena = torch.frombuffer(memory, dtype=torch.uint8)
-        if _native.cuda_pin(arena.data_ptr(), nbytes, self._index):
-            weakref.finalize(self, _unpin, self._side, arena, self._index, os.getpid()).atexit = False
+        if _native.cuda_pin(self._index, arena.data_ptr(), nbytes):
+            unpin = partial(_native.cuda_unpin, self._index)
+            weakref.finalize(self, _release, self._side, arena, unpin, os.getpid()).atexit = False
         else:
             self._warn(_NOT_PINNED)
         return arena

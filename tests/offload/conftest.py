@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from tests.offload.stand_in import StandInGpu
@@ -7,9 +5,7 @@ from tests.offload.stand_in import StandInGpu
 
 @pytest.fixture
 def gpu(monkeypatch):
-    stand_in = StandInGpu(monkeypatch)
-    yield stand_in
-    gc.collect()  # its arenas must be unpinned by the stand-in
+    return StandInGpu(monkeypatch)
 
 
 @pytest.fixture(params=["file", "pinned", "file from a GPU"])

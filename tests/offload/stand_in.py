@@ -139,7 +139,7 @@ class StandInGpu:
             "cuda_workspace_bytes": lambda job: 0,
             "cuda_wait": None,
             "cuda_pin": self._pin,
-            "cuda_unpin": lambda address, device, pinned=self.pinned: pinned.pop(address),
+            "cuda_unpin": lambda device, address: self.pinned.pop(address),
         }
         for name, kernel in kernels.items():
             monkeypatch.setattr(_native, name, kernel, raising=False)
@@ -157,7 +157,7 @@ class StandInGpu:
             devices._gpus[0, 0] = _Gpu(devices.window, self.compute)
         return devices._gpus[0, 0]
 
-    def _pin(self, address, nbytes, device):
+    def _pin(self, device, address, nbytes):
         if self.can_pin:
             self.pinned[address] = nbytes
         return self.can_pin
