@@ -111,7 +111,7 @@ class _Rewriter:
         layers = [use.op for use in uses.direct if use.op in self._layers]
         packed = Packed(
             required,
-            tuple(dict.fromkeys(map(self._module_of, uses.meetings))),
+            tuple(dict.fromkeys(map(self._module_of, uses.meetings or saved.users))),
             self._counts(source),
             any(behind(output, VIEWS) is behind(source, VIEWS) for output in partition.outputs),
             number,

@@ -16,12 +16,9 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-DispatchMode = TorchDispatchMode
 
 Gradients = tuple[Tensor | None, ...]
 """As a node's hooks get them."""
@@ -42,7 +39,7 @@ _NAMES = (
     "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls "
     "_C._functorch.get_interpreter_stack _C._functorch.TransformType.Jvp _C._DisableTorchDispatch "
     "_C._functions.MulBackward0._input_metadata _C._dynamo.eval_frame.get_eval_frame_callback "
-    "_log_softmax_backward_data utils._python_dispatch.TorchDispatchMode.ignore_compile_internals"
+    "_log_softmax_backward_data utils.checkpoint._CheckpointFrame"
 )
 _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
 _MISSING: Any = object()
@@ -310,6 +307,18 @@ def inspect_save(frame: FrameType | None) -> tuple[nn.Module | None, nn.Module |
     modules = running_modules(frame)
     is_input = frame is not None and frame.f_code.co_filename == _CHECKPOINT_FILE
     return next(modules, None), next(modules, None), is_input
+
+
+def wrap_second_run(
+    frame: FrameType | None, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> None:
+    """Wraps the function that runs a non-reentrant checkpoint again. `frame` is saving one of its inputs."""
+    while frame is not None and frame.f_code.co_filename in (_FUNCTION_FILE, _CHECKPOINT_FILE):
+        for value in frame.f_locals.values():
+            if type(value) is torch.utils.checkpoint._CheckpointFrame:
+                value.recompute_fn = wrap(value.recompute_fn)
+                return
+        frame = frame.f_back
 
 
 def innermost_module(frame: FrameType | None) -> nn.Module | None:

@@ -88,6 +88,10 @@ class MeasuredStep:
     def wants_probes(self) -> bool:
         return self._request.probes is not None and not self._findings.obstacle
 
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._lengths)
+
     def begin_pass(self) -> None:
         """Forgets the passes whose graphs were dropped, of which there may be any number."""
         self.passes += 1

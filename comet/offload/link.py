@@ -32,6 +32,7 @@ class Link:
     """Its copies run in order, so a range of host memory can be reused as soon as its last copy is queued."""
 
     def __init__(self, where: torch.device, warn: Callable[[str], None]) -> None:
+        self.where = where
         self._side, self._index, self._warn = torch.cuda.Stream(where), where.index or 0, warn
 
     def new_arena(self, nbytes: int) -> Tensor:

@@ -74,15 +74,21 @@ class Parcel:
         self.shipment, self.device, self.number, self.site = shipment, device, number, site
         self.data: Tensor | None = data
         self.nbytes = data.nbytes
-        self.place: tuple[Tier, int] | None = None  # None if the write failed, so that `data` must stay
+        self.place: tuple[Tier, int] | None = (
+            None  # None if the tier lacks the bytes, so that `data` must stay
+        )
         self.transfer: Transfer | None = None
         self.has_left = False
         self.version = internals.version(data)  # which changes if a consumer writes to what it was given
         self.position = 0  # in the shipment's order
 
-    def __del__(self) -> None:
+    def give_up_place(self) -> None:
         if self.place is not None:
-            self.place[0].free(self.place[1], self.nbytes)
+            (tier, offset), self.place = self.place, None
+            tier.free(offset, self.nbytes)
+
+    def __del__(self) -> None:
+        self.give_up_place()
 
     def get(self, keep: bool = True) -> Tensor:
         """The bytes, ready for the device's own CUDA stream. Unless `keep`, a later call reads them anew."""
@@ -100,14 +106,16 @@ class Scheduler:
     def __init__(self, options: TierOptions, warn: Callable[[str], None]) -> None:
         self.options = options
         self.has_refused = options.capacity == 0  # to take something, for lack of room
+        self.is_needed = options.is_requested  # by later steps, even if this one has not used it
         self.unread: Shipment | None = None  # the latest, until backward has come to any
         self.room: Callable[[], float] = lambda: math.inf  # on the device, for what is fetched ahead
         self._warn, self.has_warned = warn, False
         self._tiers: dict[torch.device, Tier] = {}
-        self._living: WeakSet[Tier] = WeakSet()  # with those that were given back and still hold parcels
+        self._parcels: WeakSet[Parcel] = WeakSet()
         self._resident: WeakKeyDictionary[Parcel, None] = WeakKeyDictionary()  # the least recently used first
         self._last: tuple[list[int], dict[int, int]] = [], {}  # the numbers and reads of the last backward
-        self._was_used, self._owner = False, os.getpid()
+        self._was_used = self._is_oversized = False
+        self._owner = os.getpid()
         self._lock = RLock()
 
     @property
@@ -117,7 +125,7 @@ class Scheduler:
 
     def _tier_for(self, device: Device) -> Tier:
         if os.getpid() != self._owner:  # a forked child must not write to its parent's tier
-            self._tiers, self._living, self._resident = {}, WeakSet(), WeakKeyDictionary()
+            self._tiers, self._parcels, self._resident = {}, WeakSet(), WeakKeyDictionary()
             self._owner = os.getpid()
         if device.where not in self._tiers:
             _, folder, capacity = self.options
@@ -129,7 +137,6 @@ class Scheduler:
                 folder = folder or room.default_folder()
                 tier = FileTier(room.room_on_disk(folder) if capacity is None else capacity, folder, link)
             self._tiers[device.where] = tier
-            self._living.add(tier)
         return self._tiers[device.where]
 
     def _refuse(self, error: OSError) -> None:
@@ -147,7 +154,7 @@ class Scheduler:
             parcel = Parcel(shipment, data, device, number, site)
             try:
                 tier = self._tier_for(device)
-                elsewhere = sum(other.size for other in self._living if other is not tier)
+                elsewhere = sum(other.size for other in self._tiers.values() if other is not tier)
                 parcel.place = tier, tier.reserve(parcel.nbytes, elsewhere)
             except OSError as error:
                 self._refuse(error)
@@ -155,6 +162,7 @@ class Scheduler:
             device.borrow(data)
             parcel.transfer = tier.put(parcel.place[1], data, device.cuda)
             self._resident[parcel] = None
+            self._parcels.add(parcel)
             parcel.position = len(shipment.parcels)
             shipment.parcels.append(ref(parcel))
             shipment.numbers.append(number)
@@ -187,9 +195,8 @@ class Scheduler:
             parcel.data = None
             return failure
         if failure is not None and parcel.place is not None:
-            (tier, offset), parcel.place = parcel.place, None
-            tier.free(offset, parcel.nbytes)
-            tier.close(failure)
+            parcel.place[0].close(failure)
+            parcel.give_up_place()
             self._refuse(failure)
         return None
 
@@ -279,10 +286,28 @@ class Scheduler:
             return data
 
     def end_backward(self, is_oversized: bool) -> None:
-        """Gives back a tier that the step did not use, or that `is_oversized` for the steps to come."""
+        """Gives back tiers that are no longer used, or that the next steps will need much less of.
+
+        A few parcels, as of a metric that was not detached, do not keep them: those return to the device.
+        """
         with self._lock:
             self.unread = None
             self._trim(0)
-            if is_oversized or not self._was_used:
-                self._tiers = {}  # the parcels of a live graph keep theirs
-            self._was_used = False
+            self._is_oversized |= is_oversized and bool(self._tiers)
+            is_spare, self._was_used = self._is_oversized or not (self._was_used or self.is_needed), False
+            if not (is_spare and self._tiers):
+                return
+            alive = [parcel for parcel in self._parcels if parcel.place is not None]
+            size = sum(tier.size for tier in self._tiers.values())
+            if sum(parcel.nbytes for parcel in alive) <= _KEPT_BACK * size:
+                self._fetch(alive, 0)
+                for parcel in alive:
+                    if self._join(parcel) is None:
+                        parcel.give_up_place()
+                self.release()
+
+    def release(self) -> None:
+        """The parcels of a live graph keep their tier until they are gone."""
+        with self._lock:
+            self._trim(0)
+            self._tiers, self._parcels, self._is_oversized = {}, WeakSet(), False

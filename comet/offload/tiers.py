@@ -9,8 +9,11 @@ import zlib
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import IO, Protocol
 
 import torch
@@ -137,10 +140,29 @@ def _memory_of(data: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * data.nbytes).from_address(data.data_ptr())).cast("B")
 
 
-def _close(file: IO[bytes], worker: ThreadPoolExecutor, owner: int) -> None:
+_Jobs = SimpleQueue[tuple[Future[None], Callable[[], None]] | None]
+
+
+def _work(jobs: _Jobs, device: torch.device | None) -> None:
+    """A ThreadPoolExecutor would refuse the jobs of a thread that trains on after the main one has ended."""
+    if device is not None and device.type == "cuda":
+        torch.cuda.set_device(device)  # or leaving a stream's context would make a context on the first GPU
+    while job := jobs.get():
+        future, work = job
+        try:
+            work()
+        except Exception as error:
+            future.set_exception(error)
+        del job, work  # so that the tensor is free by the time that anyone hears of it
+        if not future.done():
+            future.set_result(None)
+        del future
+
+
+def _close(file: IO[bytes], jobs: _Jobs, owner: int) -> None:
     with file:
         if os.getpid() == owner:
-            worker.shutdown(wait=False)
+            jobs.put(None)
             file.truncate(0)  # a data loader's forked workers may still have it open
 
 
@@ -160,10 +182,12 @@ class FileTier(Tier):
     def __init__(self, capacity: int, folder: Path, link: Link | None) -> None:
         super().__init__(capacity)
         self._file, self._owner = unnamed_file(folder), os.getpid()
-        self._worker = ThreadPoolExecutor(1, "comet-offload")
+        self._jobs = _Jobs()
         self._staging = None if link is None else (link, link.new_arena(_STAGING_BYTES))
         self._checksums: dict[int, int] = {}  # by offset
-        weakref.finalize(self, _close, self._file, self._worker, self._owner).atexit = False
+        weakref.finalize(self, _close, self._file, self._jobs, self._owner).atexit = False
+        where = None if link is None else link.where
+        Thread(target=_work, args=(self._jobs, where), name="comet-offload", daemon=True).start()
 
     def _grow(self, nbytes: int, room: int) -> None:
         """Allocating the blocks now shows a full disk in time to store the tensor in another way."""
@@ -190,9 +214,12 @@ class FileTier(Tier):
     def _submit(
         self, work: Callable[..., None], offset: int, data: Tensor, stream: torch.cuda.Stream | None
     ) -> Transfer:
-        # The worker takes the tensor out of the list, and so has let go of it by the time the job is done.
-        held, ready = [data], None if stream is None else stream.record_event()
-        return _FileJob(self._worker.submit(lambda: work(offset, held.pop(), ready)), self._owner)
+        future: Future[None] = Future()
+        if os.getpid() == self._owner:
+            self._jobs.put(
+                (future, partial(work, offset, data, None if stream is None else stream.record_event()))
+            )
+        return _FileJob(future, self._owner)
 
     def _parts(self, offset: int, data: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each with its offset, and with the host memory that it passes through."""

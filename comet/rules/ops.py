@@ -34,30 +34,6 @@ SELECTING = _nodes(
 )
 """The ops whose indices may have come from comparing values, as a router's do."""
 
-DECIDING = frozenset(
-    [
-        "argmax",
-        "argmin",
-        "max.dim",
-        "min.dim",
-        "sort",
-        "sort.stable",
-        "topk",
-        "kthvalue",
-        "median.dim",
-        "mode",
-        "multinomial",
-        "bucketize.Tensor",
-        "searchsorted.Tensor",
-        "nonzero",
-        "masked_select",
-        "bincount",
-        "_unique2",
-        "unique_consecutive",
-    ]
-)
-"""ATen's ops whose indices or sizes come from comparing values. They may leave no node in the graph."""
-
 LOGARITHMS = _nodes("Log0 Log20 Log100 Xlogy0")
 """Their gradient is divided by their input."""
 

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 from weakref import ref
 
@@ -49,7 +50,7 @@ class Hazards:
     warn: Callable[[str], None]
     exact: dict[Place, str] = field(default_factory=dict)  # with the reason
     never_safe: set[Place] = field(default_factory=set)  # softmaxes that feed more than a matmul
-    inspects: bool = False  # this step can afford to look at every op of its checkpointed regions
+    inspects: bool = False  # this backward pass can afford to look at every call in its checkpointed regions
 
     def state(self) -> dict[str, Any]:
         exact = [[*place, reason] for place, reason in self.exact.items()]
@@ -96,6 +97,44 @@ def _softmaxes_mixed_into(logarithm: Node) -> list[Node]:
     return [node for node in nodes if type(node) in _SOFTMAXES]
 
 
+class _Region:
+    """A checkpointed one."""
+
+    def __init__(self, hazards: Hazards) -> None:
+        self._hazards = hazards
+        self.inputs: list[tuple[Place, ref[Activation]]] = []
+        self.is_compiled = False  # in part, so that a mode would compile it again
+
+    def alive(self) -> list[Activation]:
+        return [handle for _, reference in self.inputs if (handle := reference())]
+
+    def watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The region's second run shows what its graph does not. A reentrant one has no graph until then."""
+
+        def run(*args: Any) -> Any:
+            if all(place in self._hazards.exact for place, _ in self.inputs):
+                return function(*args)
+            inspects = self._hazards.inspects and not self.is_compiled
+            with SelectionMode(self._selects) if inspects else nullcontext():
+                outputs = function(*args)
+            listed = outputs if isinstance(outputs, tuple | list) else [outputs]
+            graph = nodes_behind(output.grad_fn for output in listed if isinstance(output, Tensor))
+            if any(type(node) in _SELECTING for node in graph):
+                self._selects()
+            return outputs
+
+        return run
+
+    def _selects(self) -> None:
+        self._hazards.exact |= {place: _SELECTS for place, _ in self.inputs}
+        if not all(handle.is_exact for handle in self.alive()):
+            self._hazards.warn(
+                f"{_SELECTS}, so in this step its compressed input may have selected differently in "
+                "backward. From the next step on it stays exact. With use_reentrant=False, comet sees "
+                "this in time."
+            )
+
+
 class HazardSearch:
     """Of one forward pass."""
 
@@ -103,7 +142,7 @@ class HazardSearch:
         self.hazards = hazards
         self.awaited: set[int] = set()  # the saves of inputs whose region has not been walked yet
         self._starts: list[int] = []  # the sequence number of each checkpointed region's first node
-        self._inputs: list[list[ref[Activation]]] = []
+        self._regions: list[_Region] = []
 
     @property
     def has_regions(self) -> bool:
@@ -114,15 +153,14 @@ class HazardSearch:
         start = internals.next_sequence_number()
         if not self._starts or self._starts[-1] != start:
             self._starts.append(start)
-            self._inputs.append([])
-        self._inputs[-1].append(ref(handle))
+            self._regions.append(_Region(self.hazards))
+        self._regions[-1].inputs.append((handle.place, ref(handle)))
         self.awaited.add(handle.number)
 
-    def see_selection(self) -> None:
-        """The latest checkpointed region selects by value."""
-        for reference in self._inputs[-1] if self._inputs else ():
-            if (handle := reference()) is not None:
-                self.hazards.keep_exact(handle, _SELECTS)
+    def watch_second_run(self, frame: FrameType | None) -> None:
+        """`frame` is saving an input of the latest region."""
+        if len((region := self._regions[-1]).inputs) == 1:
+            internals.wrap_second_run(frame, region.watched)
 
     def see(self, node: Node, number: int) -> None:
         kind = type(node)
@@ -148,40 +186,15 @@ class HazardSearch:
         is_reentrant = internals.is_reentrant_checkpoint(node)
         if not (index := bisect_right(self._starts, number + is_reentrant)):
             return
-        inputs = [handle for reference in self._inputs[index - 1] if (handle := reference())]
+        region = self._regions[index - 1]
+        inputs = region.alive()
         self.awaited.difference_update(handle.number for handle in inputs)
+        region.is_compiled |= internals.is_compiled(internals.function_of(node))
         if is_reentrant:
-            self._see_in_backward(node, inputs)
+            node.run_function = region.watched(node.run_function)  # type: ignore[attr-defined]
         elif type(node) in _SELECTING and is_packed_elsewhere(node):
             for handle in inputs:
                 self.hazards.keep_exact(handle, _SELECTS)
-
-    def _see_in_backward(self, node: Any, inputs: list[Activation]) -> None:
-        """A reentrant region has no graph until backward computes it again."""
-        function, hazards = node.run_function, self.hazards
-        places, references = [handle.place for handle in inputs], list(map(ref, inputs))
-
-        def found() -> None:
-            if set(places) <= set(hazards.exact):
-                return
-            hazards.exact |= dict.fromkeys(places, _SELECTS)
-            if not all(handle.is_exact for reference in references if (handle := reference())):
-                hazards.warn(
-                    f"{_SELECTS}, so in this step its compressed input may have selected differently in "
-                    "backward. From the next step on it stays exact. With use_reentrant=False, comet sees "
-                    "this in time."
-                )
-
-        def run(*args: Any) -> Any:
-            with SelectionMode(lambda: True, found) if hazards.inspects else nullcontext():
-                outputs = function(*args)
-            listed = outputs if isinstance(outputs, tuple | list) else [outputs]
-            graph = nodes_behind(output.grad_fn for output in listed if isinstance(output, Tensor))
-            if not set(places) <= set(hazards.exact) and any(type(each) in _SELECTING for each in graph):
-                found()
-            return outputs
-
-        node.run_function = run
 
     def _second_consumer(self, softmax: Node, node: Node | None) -> None:
         for handle in internals.saved_in(softmax, "result"):

@@ -68,7 +68,7 @@ class Account:
 class Charge:
     """The bytes of one storage, which count until its last handle is gone."""
 
-    __slots__ = ("__weakref__", "_tab", "nbytes", "pool")
+    __slots__ = ("__weakref__", "_away", "_tab", "nbytes", "pool")
 
     def __init__(self, tab: Tab, pool: Pool, nbytes: int) -> None:
         self._tab, self.pool, self.nbytes = tab, pool, nbytes
@@ -81,6 +81,11 @@ class Charge:
         self._tab.totals[self.pool] -= self.nbytes
         self._tab.totals[pool] += nbytes
         self.pool, self.nbytes = pool, nbytes
+
+    def split_off(self, away: int) -> None:
+        """These bytes have left the device, and the rest will not."""
+        self._away = Charge(self._tab, Pool.AWAY, away)
+        self.move(Pool.FINAL, self.nbytes - away)
 
     def shrink(self) -> None:
         """Takes the storage out of its pool of exact ones."""
@@ -95,18 +100,15 @@ class _Movable(NamedTuple):
 
 def departure(charge: Charge, parcels: Sequence[Parcel | None]) -> Callable[[], None]:
     """A function that waits for the charge's copies, and then counts whatever has not got away."""
-    return partial(_leave, ref(charge), [ref(parcel) for parcel in parcels if parcel], all(parcels))
+    return partial(_leave, ref(charge), [ref(parcel) for parcel in parcels if parcel])
 
 
-def _leave(reference: ref[Charge], parcels: Sequence[ref[Parcel]], is_whole: bool) -> None:
+def _leave(reference: ref[Charge], parcels: Sequence[ref[Parcel]]) -> None:
     alive = [parcel for each in parcels if (parcel := each()) is not None]
     for parcel in alive:
         parcel.evict()
     if (charge := reference()) is not None:
-        if is_whole and all(parcel.has_left for parcel in alive):
-            charge.move(Pool.AWAY, charge.nbytes)
-        else:
-            charge.move(Pool.FINAL, charge.nbytes - sum(parcel.nbytes for parcel in alive if parcel.has_left))
+        charge.split_off(min(sum(parcel.nbytes for parcel in alive if parcel.has_left), charge.nbytes))
 
 
 class Ledger:

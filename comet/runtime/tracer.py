@@ -167,6 +167,8 @@ class Tracer:
         handle.token = handle.sought_by = saves.graph.token
         saves.graph.sought += 1
         saves.apply(stack, handle)
+        if handle.number in saves.graph.search.awaited:
+            saves.graph.search.watch_second_run(frame)
         self._values += tensor.numel()
         if (pending := self._add(handle)).first == number:
             handle.provenance = saves.formulas.read(base, None)

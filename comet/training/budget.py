@@ -22,6 +22,7 @@ from comet.training.sizes import readable_bytes
 _BACKWARD_COPIES = 4  # of the largest saved tensor, or recomputed block, that backward may hold at once
 _LITTLE = 5  # times its input, up to which what a block saves may compress to less than that input does
 _LEEWAY = 1.03  # on the least budget, since sizes vary from step to step
+_CANNOT_LEAVE = "cannot be met, since small tensors and norms' statistics stay on the device."
 _CACHE = (
     "Checkpointed blocks fill a cache, which the budget does not count, and which adds to the peak: train "
     "with use_cache=False."
@@ -208,10 +209,13 @@ class Budget:
                 f"a step held {held}, over the budget of {limit}, since it saved more than earlier steps had "
                 "suggested. Later steps like it will compress, checkpoint or offload more."
             )
-        text = (
-            f"the budget of {limit} cannot be met at the policy's noise level, which holds. The least budget "
-            f'that would do is "{readable_bytes(_LEEWAY * self.most_held)}".'
+        cause = (
+            _CANNOT_LEAVE
+            if self._tier_has_room
+            else "cannot be met at the policy's noise level, which holds."
         )
+        least = readable_bytes(_LEEWAY * self.most_held)
+        text = f'the budget of {limit} {cause} The least budget that would do is "{least}".'
         if self._steps <= 1 and not self._is_calibrated and self._offload is None:
             text += " The first steps usually need the most, unless you call compressor.calibrate() first."
         return f"{text} {self._advice()}"

@@ -195,7 +195,7 @@ class ActivationCompressor:
         self._steps.policy.release()
         self._steps.window.drain()
         if self._steps.offload is not None:
-            self._steps.offload.end_backward(is_oversized=True)
+            self._steps.offload.release()
 
     def __enter__(self) -> "ActivationCompressor":
         with ExitStack() as block:

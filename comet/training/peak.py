@@ -30,7 +30,7 @@ class Peak(NamedTuple):
     @classmethod
     def of(cls, sites: Sequence[Site], largest_weight: int, uses_tier: bool) -> "Peak":
         """Each weight's gradient is a temporary too, until it has been added to `.grad`."""
-        saved = sum(site.stored_bytes - site.offloaded_bytes for site in sites)
+        saved = max(sum(site.stored_bytes - site.offloaded_bytes for site in sites), 0)
         logits = max((site.raw_bytes for site in sites if _is_logits(site)), default=0)
         blocks = [site.raw_bytes for site in sites if site.form == RECOMPUTED]
         sizes = [

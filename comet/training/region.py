@@ -17,11 +17,10 @@ from comet.planning.sites import Scope
 from comet.runtime.forward import ForwardPass
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.hazards import PLAIN_GRAPH, is_plain_graph
-from comet.runtime.hooks import Hook, SavedInBackward, active_pack_hook, leading_to, pack_in_backward
+from comet.runtime.hooks import Hook, SavedInBackward, leading_to, pack_in_backward
 from comet.runtime.idle import IdlePass
 from comet.runtime.nodes import nodes_behind
 from comet.runtime.saves import Saves
-from comet.runtime.selections import SelectionMode
 from comet.training.arguments import tensors_in
 from comet.training.steps import Steps
 
@@ -133,13 +132,6 @@ class Region:
             with internals.without_overrides():
                 self._steps.end_forward(forward)
 
-    def _is_in_checkpoint(self) -> bool:
-        return internals.backward_id() == -1 and active_pack_hook() not in (None, self.pack)
-
-    def _see_selection(self) -> None:
-        if isinstance(self._forward, ForwardPass):
-            self._forward.saves.graph.search.see_selection()
-
     @contextmanager
     def hooked(self) -> Iterator[None]:
         try:
@@ -149,9 +141,6 @@ class Region:
                 steps.watching(),
                 leading_to(self.pack, (PACK_HOOKS[options], _UNPACK_HOOK)),
                 budget.recomputing(self.pack) if budget else nullcontext(),
-                SelectionMode(self._is_in_checkpoint, self._see_selection)
-                if steps.hazards.inspects
-                else nullcontext(),
             ):
                 yield
             self.end()

@@ -53,9 +53,10 @@ class Report:
         self._sites = sites
         self._policy, self._steps, self._notes = policy, steps, notes
         self._exact_steps, self._peak = exact_steps, peak
-        self.offloaded_bytes = sum(site.offloaded_bytes for site in sites)
         self.raw_bytes = sum(site.raw_bytes for site in sites)
         self.stored_bytes = sum(site.stored_bytes for site in sites)
+        # A GPU offloads a stream with its buffer's margin, which no longer counts once the stream is freed.
+        self.offloaded_bytes = min(sum(site.offloaded_bytes for site in sites), self.stored_bytes)
         self.ratio = max(self.raw_bytes, 1) / max(self.stored_bytes, 1)
         self.noise, self.budget = noise, budget
 

@@ -35,6 +35,7 @@ from comet.runtime.tied import tied_weights
 from comet.training.budget import Budget
 
 _PATIENCE = 16  # steps in which probes may yet admit a tensor, before a warning that nothing is compressed
+_MOST_BARREN = 128  # backward passes in a row for inputs alone, from which no training step is expected
 _FAILED_IN_CHECKPOINT = (
     "a backward pass raised while the inputs of checkpointed regions were compressed. If that was a "
     "CheckpointError, a region selects by value in a way that its graph does not show: list the module that "
@@ -88,6 +89,8 @@ class Steps:
         self.sites: list[Site] = []  # of the latest forward pass, or the first that a budget has compressed
         self.count = 0  # of steps, with those of the run that this one resumes
         self._steps_here = 0
+        self._is_new_pass = False  # no backward pass has followed the latest forward pass
+        self._barren = 0  # measured backward passes in a row that have reached no parameter
         self.seeds = 0  # drawn so far
         self.backward = -1  # the id of the user's running backward pass
         self.measured: MeasuredStep | None = None
@@ -155,7 +158,7 @@ class Steps:
         return ForwardPass(runtime, first_node, storer)
 
     def end_forward(self, forward: ForwardPass | IdlePass) -> None:
-        self.sites = forward.finish()
+        self.sites, self._is_new_pass = forward.finish(), True
         if (budget := self.budget) is not None:
             budget.end_pass(self.sites)
             if self.measured is None:
@@ -194,6 +197,10 @@ class Steps:
         internals.after_backward(callback := partial(self._end_backward, current))
         weakref.finalize(callback, self._drop_failed_backward, current).atexit = False
         self.watch.begin_backward()
+        waiting = [site for site in self.sites if site.waiting_bytes is not None and site.multiple]
+        self.hazards.inspects = any(site.is_region_input for site in waiting)
+        self.exact_steps += bool(waiting) and self._is_new_pass and not self.is_calibrating
+        self._is_new_pass = False
         if self.budget is not None and not self.is_calibrating:
             self.budget.warn_if_unmet(self.warn_once)
         if measured is not None:
@@ -217,13 +224,16 @@ class Steps:
                 findings = measured.finish(
                     kappa, {} if model is None else internals.sharded_parameters(model)
                 )
+            was_measuring = self.policy.is_measuring
             if self._is_put_off:
                 self.policy.put_off()
-            was_measuring = self.policy.is_measuring
-            self.policy.learn(self.sites, findings)
-            self._after_learning(was_measuring)
+            if measured is None or not self._precedes_a_step(measured):
+                self.policy.learn(self.sites, findings)
             if self.budget is not None:
                 self.budget.end_step(self.is_calibrating)
+            if self.offload is not None:
+                self.offload.is_needed |= self.budget is not None and self.budget.ledger.has_spilled
+                self.offload.end_backward(is_oversized=was_measuring and not self.policy.is_measuring)
             alarm, self.policy.alarm = self.policy.alarm, ""
         if alarm and not (self.is_calibrating or self._has_alarmed):
             self._has_alarmed = True
@@ -231,13 +241,12 @@ class Steps:
         if self._steps_here == _PATIENCE and self.budget is None and WHOLE_MODEL not in self.warn_once:
             self._warn_of_no_saving()
 
-    def _after_learning(self, was_measuring: bool) -> None:
-        waiting = [site for site in self.sites if site.waiting_bytes is not None and site.multiple]
-        self.exact_steps += bool(waiting) and not self.is_calibrating
-        may_wait = self.policy.is_measuring or (self.policy.is_due() and not was_measuring)
-        self.hazards.inspects = may_wait and any(site.is_region_input for site in waiting)
-        if self.offload is not None:
-            self.offload.end_backward(is_oversized=was_measuring and not self.policy.is_measuring)
+    def _precedes_a_step(self, measured: MeasuredStep) -> bool:
+        """Whether the pass gave only an input's gradient, as those do that make an adversarial example."""
+        self._barren = 0 if measured.has_gradients else self._barren + 1
+        model = self._model()
+        is_trained = model is not None and any(parameter.requires_grad for parameter in model.parameters())
+        return is_trained and 0 < self._barren <= _MOST_BARREN
 
     def _warn_of_no_saving(self) -> None:
         raw = sum(site.stored_bytes - site.offloaded_bytes for site in self.sites)

@@ -1,5 +1,7 @@
 """Warns when an attached model is trained and comet sees nothing of it."""
 
+from weakref import ref
+
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
@@ -21,7 +23,8 @@ class Tripwire:
     def __init__(self, steps: Steps) -> None:
         self.was_called = False  # since the last backward pass
         self.note = ""
-        self._steps, self._count, self._unseen = steps, 0, _PATIENCE - 1
+        # The garbage collector does not see through a parameter's hook, so that must not hold the steps.
+        self._steps, self._count, self._unseen = ref(steps), 0, _PATIENCE - 1
         self._hook: RemovableHandle | None = None
 
     def install(self, model: nn.Module) -> None:
@@ -35,9 +38,8 @@ class Tripwire:
             self._hook = None
 
     def _fire(self, parameter: Tensor) -> None:
-        if is_compiling():
+        if is_compiling() or (steps := self._steps()) is None:
             return
-        steps = self._steps
         is_seen = self.was_called or steps.count != self._count or steps.backward != -1
         self.was_called, self._count, self._unseen = False, steps.count, 0 if is_seen else self._unseen + 1
         if self._unseen >= _PATIENCE:

@@ -83,7 +83,7 @@ def test_a_model_that_inductor_has_compiled(level):
 
 class Exponential(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x).neg().exp().log1p()
+        return super().forward(x).neg().exp().log1p().sin()
 
 
 @pytest.mark.parametrize("options", [{"offload": True}, {"budget": "100kB"}])

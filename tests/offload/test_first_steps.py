@@ -1,6 +1,7 @@
 """By default a tensor stays exact, in the tier, until its bound has been measured."""
 
 import copy
+import gc
 import statistics
 from functools import partial
 
@@ -15,7 +16,7 @@ from comet.policies.measuring import EXACT_STEPS
 from tests.integrations.common import comet_warnings, mlp_block, stack
 from tests.offload.common import gradients, on_device, open_files
 from tests.training import models
-from tests.training.gradients import flat_gradient, gradient, noise_between
+from tests.training.gradients import Apply, flat_gradient, gradient, noise_between
 from tests.training.setups import Scorer, Twins, likelihood, ranking
 
 ROUNDING = 1e-10  # a derived tensor is computed again
@@ -152,6 +153,7 @@ class Mixture(nn.Module):
 
     def block(self, x):
         scores = self.router(x).detach()
+        assert scores.isfinite().all() and x.new_ones(2, dtype=torch.long).sum() == 2  # no selections
         gates = nn.functional.one_hot(scores.argmax(1), 2) if self.routes else scores.softmax(1)
         return sum(expert(x) * gates[:, index, None] for index, expert in enumerate(self.experts))
 
@@ -169,6 +171,52 @@ def test_a_router_that_no_graph_shows_keeps_its_checkpoint_s_input_exact(is_reen
         noises = [noise_between(gradient(model, x), exact) for _ in range(9)]
     assert (max(noises) == 0) == routes == ("selects by value" in str(compressor.report()))
     assert not warned
+
+
+def test_looking_for_routers_changes_nothing_that_a_checkpoint_saves():
+    """CTC's loss saves other tensors under a dispatch mode."""
+    labels, lengths = torch.randint(1, 64, (4, 5)), (torch.full((4,), 16), torch.full((4,), 5))
+
+    def region(x):
+        return nn.functional.ctc_loss(x.log_softmax(-1), labels, *lengths)
+
+    model = Apply(lambda x: checkpoint(region, x, use_reentrant=False), torch.randn(16, 4, 64))
+    exact = gradient(model)
+    comet.attach(model)
+    assert all(torch.equal(gradient(model), exact) for _ in range(3))
+
+
+def test_backward_passes_that_reach_only_the_input_do_not_use_them_up():
+    def adversarial(model, step):
+        x = torch.randn(64, 64, generator=torch.Generator().manual_seed(step), requires_grad=True)
+        for _ in range(20):
+            torch.autograd.grad(model(x).sum(), x)
+        return model(x).square().mean()
+
+    assert max(Twins(mlp_block()).noises(adversarial, 2)) < ROUNDING
+
+
+def test_a_metric_that_was_not_detached_does_not_keep_the_tier(folder):
+    model, x = stack(mlp_block, 8), torch.randn(1024, 64)
+    compressor = comet.ActivationCompressor(model)
+    for step in range(EXACT_STEPS):
+        with compressor:
+            output = model(x)
+            if not step:
+                metric = (leaf := torch.randn(2048, requires_grad=True)).exp().sum()
+        output.sum().backward()
+    assert not open_files(folder)
+    metric.backward()
+    assert torch.equal(leaf.grad, leaf.exp())
+
+
+def test_a_model_that_is_dropped_takes_its_tier_with_it(folder):
+    comet.attach(model := mlp_block())
+    gradient(model, torch.randn(64, 64))
+    assert open_files(folder)
+    del model
+    gc.collect()
+    assert not open_files(folder)
 
 
 @pytest.mark.parametrize("options", [{}, {"offload": True}, {"budget": "1GiB"}, {"budget": 30_000}])

@@ -268,6 +268,15 @@ def test_no_forecast_lets_a_longer_step_go_over(offload):
         loss.backward()
 
 
+def test_what_a_norm_leaves_on_the_device_counts_against_the_budget():
+    blocks = [models.conv_block(32, 32, lambda width: nn.GroupNorm(4, width)) for _ in range(8)]
+    model, x = nn.Sequential(*blocks), torch.randn(16, 32, 4, 4)
+    compressor = comet.attach(model, Policy(), budget=100_000, offload=True)
+    gradient(model, x)
+    assert compressor.report().offloaded_bytes
+    assert on_device(compressor.report()) <= compressor._steps.budget.most_held
+
+
 def test_a_dropped_graph_gives_everything_back():
     model = Tower(2)
     gradient(model)

@@ -116,6 +116,17 @@ def test_the_safety_net_is_a_few_large_arenas_that_are_unpinned_once_the_policy_
     assert arenas == [1] * 6 + [0] * 3
 
 
+def test_a_second_backward_pass_pins_nothing_anew(gpu):
+    model, arenas = Tower(1), set()
+    compressor = comet.attach(model, Policy(), offload=True)
+    for _ in range(3):
+        first, second = model(), model()
+        first.backward()
+        second.backward()
+        arenas.add(compressor._steps.offload._tiers[torch.device("cpu")])
+    assert len(arenas) == len(gpu.pinned) == 1
+
+
 def test_a_tensor_that_is_larger_than_the_staging_buffer(gpu, monkeypatch, tmp_path):
     expected, _ = gradients(models.Cnn, policy=POLICIES["exact"], offload=False)
     monkeypatch.setattr(tiers, "_STAGING_BYTES", 50_000)

@@ -57,14 +57,22 @@ def test_the_file_has_no_name_is_private_and_is_closed_by_detach(tmp_path):
     assert not open_files(tmp_path)
 
 
-def test_a_kill_leaves_nothing_behind(tmp_path):
-    code = (
-        "import comet, os, sys, torch; model = torch.nn.Tanh()\n"
-        "compressor = comet.attach(model, offload=sys.argv[1])\n"
-        "loss = model(torch.randn(9999, requires_grad=True))\n"
-        "assert compressor.report().offloaded_bytes; os.kill(os.getpid(), 9)"
-    )
-    assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == -9
+KILLED = """
+import comet, os, sys, threading, torch
+
+def train():
+    threading.main_thread().join()
+    compressor = comet.attach(model := torch.nn.Tanh(), offload=sys.argv[1])
+    loss = model(torch.randn(9999, requires_grad=True))
+    assert compressor.report().offloaded_bytes
+    os.kill(os.getpid(), 9)
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_thread_may_outlive_the_main_one_and_a_kill_leaves_nothing_behind(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -9
     assert not list(tmp_path.iterdir())
 
 
