@@ -69,10 +69,22 @@ class Executor:
         lead = handles[buffer.lead]
         prepared, site = self._cache.open(lead.place, buffer, self.observer is not None)
         self.sites.append(site)
-        if prepared.direct is not None and buffer is buffers[-1] and lead.gate is None:
-            self._store_directly(buffer, prepared, site, handles, nbytes)
-        else:
+        if (job := prepared.direct) is None or buffer is not buffers[-1] or lead.gate is not None:
             self._store_slowly(buffers, prepared, site, handles, nbytes)
+        else:  # most storages are one stream of values, which one native call measures and encodes
+            site.raw_bytes, bounds, statistics, device, x = nbytes, None, None, lead.device, lead.tensor
+            assert x is not None
+            if job.deviation is None:
+                bounds = scales.table_of(buffer, handles) if buffer.measures else None
+            elif job.deviation.operands:
+                statistics = scales.norm_statistics(lead, job.deviation)
+            stored, seed = Encoded(job, device, self.shared), self._seed_of(lead)
+            device.encode(
+                stored, job.native, x, bounds, statistics, prepared.bound, seed, prepared.table, site
+            )
+            for restore in buffer.restores:
+                handle = handles[restore.member]
+                handle.stored, handle.restore, handle.tensor, handle.operands = stored, restore, None, None
         if self.after_store is not None:
             self.after_store(handles, site)
 
@@ -80,23 +92,6 @@ class Executor:
         """Whether `store` will be done with the values when the device has encoded them."""
         prepared, _ = self._cache.open(lead.place, buffers[0], self.observer is not None)
         return len(buffers) == 1 and prepared.direct is not None
-
-    def _store_directly(
-        self, buffer: Buffer, prepared: Prepared, site: Site, handles: list[Activation], nbytes: int
-    ) -> None:
-        """Most storages are one stream of values, which one native call measures and encodes."""
-        lead, job = handles[buffer.lead], prepared.direct
-        site.raw_bytes, bounds, statistics, device, x = nbytes, None, None, lead.device, lead.tensor
-        assert x is not None and job is not None
-        if job.deviation is None:
-            bounds = scales.table_of(buffer, handles) if buffer.measures else None
-        elif job.deviation.operands:
-            statistics = scales.norm_statistics(lead, job.deviation)
-        stored, seed = Encoded(job, device, self.shared), self._seed_of(lead)
-        device.encode(stored, job.native, x, bounds, statistics, prepared.bound, seed, prepared.table, site)
-        for restore in buffer.restores:
-            handle = handles[restore.member]
-            handle.stored, handle.restore, handle.tensor, handle.operands = stored, restore, None, None
 
     def _store_slowly(
         self, buffers: Sequence[Buffer], first: Prepared, site: Site, handles: list[Activation], nbytes: int

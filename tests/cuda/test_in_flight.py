@@ -83,7 +83,7 @@ def test_a_stream_that_does_not_fit_keeps_its_bound(rooms, late, spread, arrives
 def test_memory_that_is_freed_while_its_receipt_is_on_the_way_is_not_read(monkeypatch):
     storages = []
     model = Apply(lambda x: storages.append(x.untyped_storage()) or F.gelu(x), torch.randn(160, 128))
-    monkeypatch.setattr(Window, "advance", lambda *_: None)
+    monkeypatch.setattr(Window, "advance", lambda *_, **__: None)
     comet.attach(model, Policy())
     output = model()
     storages[0].resize_(0)
@@ -152,7 +152,8 @@ def test_offload_changes_no_value():
 
 
 @pytest.mark.parametrize(("capacity", "in_flight"), [(1 << 30, 12), (6 * 64 * 64 * 4, 6), (0, Window.FEWEST)])
-def test_the_host_waits_only_when_it_is_a_whole_window_ahead(late, capacity, in_flight):
+def test_the_host_waits_only_when_it_is_a_whole_window_ahead(late, monkeypatch, capacity, in_flight):
+    monkeypatch.setattr(Window, "trim", lambda window: None)  # to see the window as it is during the pass
     model = chain(12)
     compressor = comet.attach(model, Policy())
     window = compressor._steps.window

@@ -78,7 +78,7 @@ def test_what_a_saved_tensor_takes_there_and_back(monkeypatch, name):
     # A step checks one derived tensor however many there are, so that is no cost of each.
     monkeypatch.setattr(PlanCache, "turn_of", lambda plans, plan: -1)
     policy = comet.policies.GradientNoise(probes=False)
-    comet.attach(model, policy)
+    comet.attach(model, policy, offload=False)  # a norm's sum has no exact gradient to measure
     while policy.request() is not None:
         model().sum().backward()
     model().sum().backward()  # which plans for the bounds as they have settled

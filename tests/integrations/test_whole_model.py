@@ -33,6 +33,8 @@ from tests.integrations.common import (
 )
 from tests.training.gradients import live_bytes
 
+pytestmark = pytest.mark.usefixtures("without_tier")
+
 X = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
 
 
@@ -354,8 +356,6 @@ PROGRAM = """
 import sys, torch, comet
 from torch._dynamo.utils import counters
 from tests.integrations.test_whole_model import X, products, inductor_config
-
-pytestmark = pytest.mark.usefixtures("without_tier")
 inductor_config.cpp.vec_isa_ok = False
 for attaches in sys.argv[1]:
     torch.compiler.reset()

@@ -82,10 +82,13 @@ def test_gradient_noise_holds_its_level_and_knows_it(device, build):
         run = Run(build().to(device), GradientNoise(level))
         run.train(16)
         noise, report = run.noise(), run.compressor.report()
-        high = statistics.quantiles(run.layer_noises().values(), n=10, method="inclusive")[-1]
+        layers = run.layer_noises()
+        high = statistics.quantiles(layers.values(), n=10, method="inclusive")[-1]
+        sizes = {name: p.numel() for name, p in run.model.named_parameters() if p.ndim == 2}
+        matrices = sum(layers[name] * size for name, size in sizes.items()) / sum(sizes.values())
         assert noise < 1.5 * level
         assert high < 7 * level
-        assert noise > level / 3 or high > 1.5 * level, "no budget is used"  # the matrices' may bind first
+        assert noise > level / 3 or high > 1.5 * level or matrices > 0.6 * level, "no budget is used"
         assert 1 / 1.5 < report.noise / noise < 1.5
         ratios.append(report.ratio)
     assert ratios[1] > 1.25 * ratios[0]

@@ -90,8 +90,9 @@ def test_a_deep_models_report_fits_one_screen_and_the_whole_table_is_one_call_aw
     assert "of a budget of 4 MiB" in lines[0]
     assert "noise" in lines[0]
     assert all(word in lines[1] for word in ("kept", "derived", "compressed", "recomputed"))
-    assert "it is excluded" in lines[5]
-    assert "narrow `exclude`" in lines[5]
+    assert lines[2].startswith("The peak is about")
+    assert "it is excluded" in lines[7]
+    assert "narrow `exclude`" in lines[7]
     assert any(line.startswith("layers.* ") and " 30 " in line for line in lines)
     parts = [totals[f"{name}_bytes"] for name in ("kept", "derived", "compressed", "recomputed")]
     assert sum(parts) == report.raw_bytes
