@@ -1,4 +1,4 @@
-"""Step time, peak and noise of one model with random weights in bfloat16, for each way of training it. Also
+"""Step time, peak and noise of one model with random weights, for each way of training it. Also
 the largest batch, and how often the host waits in a settled step.
 """
 
@@ -85,11 +85,12 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=10)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--limits", action="store_true", help="also find the waits and the largest batch")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--device")
     args = parser.parse_args()
     device = choose_device(args.device)
     with device:  # where a large model's weights are drawn in no time
-        workload = MODELS[args.model]()
+        workload = replace(MODELS[args.model](), dtype=getattr(torch, args.dtype))
     print(f"{args.model}, batch {workload.batch}, on {device_name(device)}\n")
     print(
         "| method | step, ms | over its twin's | host, ms | held, MiB | peak, MiB | worst step's | noise |\n"

@@ -25,7 +25,7 @@ HELP = "train a small CNN plainly, with compression and with offload, and compar
 _BATCH, _TRAINING = 64, 1344
 _RUNS: dict[str, dict[str, Any] | None] = {
     "plain": None,
-    "comet.attach(model)": {},
+    "comet": {},
     "offload=True": {"offload": True},
 }
 
@@ -91,7 +91,7 @@ def _train(
 
 def _held(report: Report) -> str:
     held = max(report.stored_bytes - report.offloaded_bytes, 1)
-    return f"{readable_bytes(held)} ({report.raw_bytes / held:.1f}× less)"
+    return f"{readable_bytes(held)} ({report.raw_bytes / held:.0f}× less)"
 
 
 def run(args: argparse.Namespace) -> None:

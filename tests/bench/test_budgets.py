@@ -8,6 +8,7 @@ SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_h
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_tier")
 def test_the_sweep_measures_each_budget_and_draws_it(script, tmp_path, capsys, monkeypatch):
     budgets, workloads = script("budgets"), script("workloads")
     monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda: None)  # it lasts for the process

@@ -19,6 +19,7 @@ def command(script, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_tier")
 def test_it_pairs_runs_and_resumes(command, tmp_path):
     out = tmp_path / "out"
     command("--seeds 1 --methods plain,GradientNoise")

@@ -163,6 +163,7 @@ def test_networks_that_are_trained_in_turns_are_both_watched_and_measured():
     assert any("gradient noise was" in message for message in messages)
 
 
+@pytest.mark.usefixtures("without_tier")
 def test_layers_that_are_unfrozen_are_watched():
     run = Twins(Scorer("plain"))
     for model in (run.model, run.twin):
@@ -190,6 +191,7 @@ def test_gradients_that_cancel_between_backward_passes_are_tightened(set_to_none
     assert len(messages) == 1
 
 
+@pytest.mark.usefixtures("without_tier")
 def test_ordinary_gradient_accumulation_changes_no_bound():
     first = Twins(Scorer("plain"))
     second = Twins(copy.deepcopy(first.twin))

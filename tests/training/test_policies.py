@@ -94,6 +94,7 @@ def test_gradient_noise_holds_its_level_and_knows_it(device, build):
     assert ratios[1] > 1.25 * ratios[0]
 
 
+@pytest.mark.usefixtures("without_tier")
 def test_the_first_step_of_every_policy_is_at_the_starting_bounds():
     for policy in (None, COMET, ACGC(), GACT()):
         run = Run(models.Cnn(), policy)
@@ -198,6 +199,7 @@ def test_comet_minds_a_loss_scale_and_accumulation():
     assert all(0.5 < scaled.bounds()[name] / bound < 1.2 for name, bound in plain.bounds().items())
 
 
+@pytest.mark.usefixtures("without_tier")
 def test_comet_says_when_its_optimizer_is_another_models():
     run = Run(models.Cnn(), COMET(optimizer := torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)))
     run.train(2)
@@ -273,6 +275,7 @@ def test_a_resumed_run_starts_settled(measured_steps, policy):
     assert second.compressor.state_dict() == first.compressor.state_dict()
 
 
+@pytest.mark.usefixtures("without_tier")
 def test_a_wrong_state_is_refused_and_changes_nothing():
     run = Run(models.Cnn(), None)
     run.train(1)

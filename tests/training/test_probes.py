@@ -31,6 +31,7 @@ def settle(model, policy=None, steps=10, **options):
     return compressor, lossy
 
 
+@pytest.mark.usefixtures("without_tier")
 def test_the_users_gradients_are_the_same_with_and_without_probes(device):
     """The second step's bounds come from the first, which has no probes."""
     original, results, passes = models.Transformer().to(device), [], []
