@@ -112,16 +112,18 @@ class MeasuringPolicy(Policy):
         """A new site takes the bound of its kin. Without any, it waits for a measurement."""
         if (estimate := self._estimate(site)) is not None:
             return Choice(estimate.multiple, waits=self.is_measuring)
-        kin = _kin(site.name, site.cap, site.is_origin)
-        multiple = (self._kin.get(kin) or self._unmeasured(site)) * site.known
-        return Choice(multiple, waits=self.is_measuring or kin not in self._kin)
+        kin, start = _kin(site.name, site.cap, site.is_origin), self._unmeasured(site)
+        multiple = self._kin.get(kin) or start
+        if site.role not in self._seen_roles:  # the same op may serve another purpose there
+            multiple = min(multiple, start)
+        return Choice(multiple * site.known, waits=self.is_measuring or kin not in self._kin)
 
     def _revise(self) -> None:
         """Follows any change of the multiples."""
         self._kin = dict.fromkeys(self._kin)
         for name, estimate in self._estimates.items():
             kin = _kin(name, estimate.cap, estimate.is_origin)
-            self._kin[kin] = min(self._kin.get(kin) or math.inf, estimate.multiple or math.inf, estimate.cap)
+            self._kin[kin] = min(filter(None, [self._kin.get(kin), estimate.multiple]), default=None)
         self.revision += 1
 
     def is_due(self) -> bool:

@@ -102,6 +102,18 @@ def test_a_new_site_takes_the_bound_of_its_kin(folder, kind):
     assert not open_files(folder)
 
 
+def test_another_use_of_a_known_op_does_not_take_a_bound_that_was_loosened_for_the_first():
+    uses = [nn.functional.gelu]
+    model = Apply(lambda x: sum(use(x + 1) for use in uses), torch.randn(128, 64))
+    compressor = comet.attach(model)
+    for _ in range(9):
+        gradient(model)
+    uses.append(nn.functional.gelu)
+    gradient(model)
+    known, new = sorted(compressor._steps.sites, key=lambda site: site.occurrence)
+    assert new.is_lossy and new.multiple <= new.start < known.multiple
+
+
 def test_only_a_site_of_a_new_kind_waits(folder):
     model, x = stack(mlp_block), torch.randn(128, 64)
     compressor = comet.attach(model)
