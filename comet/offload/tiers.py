@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -136,7 +136,15 @@ def unnamed_file(folder: Path) -> IO[bytes]:
     return tempfile.TemporaryFile(buffering=0, dir=folder)
 
 
+class _Part(NamedTuple):
+    offset: int  # in the file
+    data: Tensor
+    host: Tensor  # the memory that it passes through, which on the CPU is its own
+    memory: memoryview  # of that
+
+
 def _memory_of(data: Tensor) -> memoryview:
+    """`data.numpy()` would mark the storage as not resizable, for good."""
     return memoryview((ctypes.c_char * data.nbytes).from_address(data.data_ptr())).cast("B")
 
 
@@ -215,41 +223,39 @@ class FileTier(Tier):
         self, work: Callable[..., None], offset: int, data: Tensor, stream: torch.cuda.Stream | None
     ) -> Transfer:
         future: Future[None] = Future()
+        parts = list(self._parts(offset, data))
         if os.getpid() == self._owner:
-            self._jobs.put(
-                (future, partial(work, offset, data, None if stream is None else stream.record_event()))
-            )
+            self._jobs.put((future, partial(work, parts, None if stream is None else stream.record_event())))
         return _FileJob(future, self._owner)
 
-    def _parts(self, offset: int, data: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each with its offset, and with the host memory that it passes through."""
+    def _parts(self, offset: int, data: Tensor) -> Iterator[_Part]:
         if self._staging is None:
-            yield offset, data, data
+            yield _Part(offset, data, data, _memory_of(data))
             return
         for index, part in enumerate(data.split(_STAGING_BYTES)):
-            yield offset + index * _STAGING_BYTES, part, self._staging[1][: len(part)]
+            host = self._staging[1][: len(part)]
+            yield _Part(offset + index * _STAGING_BYTES, part, host, _memory_of(host))
 
-    def _write(self, start: int, data: Tensor, ready: torch.cuda.Event) -> None:
+    def _write(self, parts: list[_Part], ready: torch.cuda.Event) -> None:
         checksum = 0
-        for offset, part, host in self._parts(start, data):
+        for offset, data, host, memory in parts:
             if self._staging is not None:
-                self._staging[0].copy(host, part, ready).synchronize()
-            memory, done = _memory_of(host), 0
-            checksum = zlib.crc32(memory, checksum)
+                self._staging[0].copy(host, data, ready).synchronize()
+            checksum, done = zlib.crc32(memory, checksum), 0
             while done < len(memory):
                 done += os.pwrite(self._file.fileno(), memory[done:], offset + done)
-        self._checksums[start] = checksum
+        self._checksums[parts[0].offset] = checksum
 
-    def _read(self, start: int, data: Tensor, ready: torch.cuda.Event) -> None:
+    def _read(self, parts: list[_Part], ready: torch.cuda.Event) -> None:
         checksum = 0
-        for offset, part, host in self._parts(start, data):
-            memory, done = _memory_of(host), 0
+        for offset, data, host, memory in parts:
+            done = 0
             while done < len(memory):
                 if not (count := os.preadv(self._file.fileno(), [memory[done:]], offset + done)):
                     raise OSError(errno.EIO, "the file has been cut short")
                 done += count
             checksum = zlib.crc32(memory, checksum)
             if self._staging is not None:
-                self._staging[0].copy(part, host, ready).synchronize()
-        if checksum != self._checksums.get(start):
+                self._staging[0].copy(data, host, ready).synchronize()
+        if checksum != self._checksums.get(parts[0].offset):
             raise OSError(errno.EIO, "the file does not hold what was written to it")
