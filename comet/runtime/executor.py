@@ -96,11 +96,12 @@ class Executor:
     def _store_slowly(
         self, buffers: Sequence[Buffer], first: Prepared, site: Site, handles: list[Activation], nbytes: int
     ) -> None:
-        work, lead = [(first, site)], handles[buffers[0].lead]
+        work, lead, waits = [(first, site)], handles[buffers[0].lead], first.choice.waits
         for buffer in buffers[1:]:
             work.append(self._cache.open(handles[buffer.lead].place, buffer, self.observer is not None))
             self.sites.append(work[-1][1])
-        waits = self.sender is not None and any(each.choice.waits for each, _ in work)
+            waits |= work[-1][0].choice.waits
+        waits &= self.sender is not None
         exact, self._trials = list(map(exact_form, handles)) if waits else [], {}
         if lead.gate is not None and site.multiple:
             self._store_with_gaps(buffers[0], first, site, lead, nbytes)
