@@ -144,8 +144,8 @@ class Executor:
     def _store_with_gaps(
         self, buffer: Buffer, prepared: Prepared, site: Site, lead: Activation, nbytes: int
     ) -> None:
-        x, device, job = lead.held, lead.device, job_for(buffer, ())
-        assert lead.gate is not None and lead.lines is not None
+        x, device, job = lead.tensor, lead.device, job_for(buffer, ())
+        assert x is not None and lead.gate is not None and lead.lines is not None
         table = scales.table_of(buffer, [lead])
         assert table is not None
         site.raw_bytes, site.stored_bytes = nbytes, table.nbytes
