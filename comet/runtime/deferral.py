@@ -96,7 +96,6 @@ class DeferringStorer(Storer):
     def count(self, sites: list[Site]) -> object:
         super().count(sites)
         charge = Charge(self._tab, Pool.FINAL, sum([site.stored_bytes for site in sites]))
-        self.account.graphs_keep_tensors |= charge.nbytes > 0
         self._ledger.make_room()
         return charge
 

@@ -48,7 +48,6 @@ class Account:
     sites: list[Site]  # all but the spared
     spared: dict[int, tuple[Site, Pool]] = field(default_factory=dict)  # by the number of the first save
     coded: list[Site] = field(default_factory=list)  # those of the lossy pool that are as small as they get
-    graphs_keep_tensors: bool = False  # exact ones, which no storer has seen
 
     @property
     def lossless(self) -> int:

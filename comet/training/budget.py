@@ -59,7 +59,6 @@ class Budget:
         self.is_roomy = False  # the next pass can keep everything
         self.is_tight = False  # this step is expected to need lossy compression
         self.has_idled = False  # a pass of this step has kept everything for good
-        self._has_graphs_tensors = False  # this step gets the exact tensors of compiled graphs too
         self._is_auto, self._model = limit is None, weakref.ref(model)
         self._recomputer = Recomputer(blocks, runtime) if blocks else None
         self._forecast, self._size = Forecast(), 0
@@ -76,11 +75,6 @@ class Budget:
         self.prepare()
         needs_no_checkpoint = self.is_roomy or (self._has_tier_first and self._tier_has_room)
         return None if needs_no_checkpoint else self.ledger.least
-
-    @property
-    def needs_graphs_tensors(self) -> bool:
-        """Whether the exact tensors that compiled graphs keep must go to the tier too."""
-        return self._has_graphs_tensors or (self.most_held > self.ledger.limit and self._could_offload_more())
 
     @property
     def _tier_has_room(self) -> bool:
@@ -114,7 +108,6 @@ class Budget:
 
     def _begin(self, size: int) -> None:
         ledger, recomputer = self.ledger, self._recomputer
-        self._has_graphs_tensors = self.needs_graphs_tensors
         expected = self._expected = self._forecast.range_for(size)
         ledger.reserved, ledger.has_spilled = 0, False
         self.has_idled, self._most_needed = False, 0.0
@@ -181,11 +174,7 @@ class Budget:
 
     def _could_do_better(self) -> bool:
         has_released = self._recomputer is not None and self._recomputer.chooser.has_released
-        return self.has_idled or has_released or self._could_offload_more()
-
-    def _could_offload_more(self) -> bool:
-        is_kept = any(account.graphs_keep_tensors for account in self.accounts)
-        return is_kept and self._tier_has_room and not (self._has_graphs_tensors or self._has_tier_first)
+        return self.has_idled or has_released
 
     def notes(self) -> list[str]:
         shortfall, recomputer = self.shortfall(), self._recomputer

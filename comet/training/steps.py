@@ -101,8 +101,7 @@ class Steps:
     @property
     def packs_exact(self) -> bool:
         """Whether compiled graphs are to hand over their exact tensors too."""
-        is_requested = self.offload is not None and self.offload.options.is_requested
-        return is_requested or (self.budget is not None and self.budget.needs_graphs_tensors)
+        return self.offload is not None and (self.offload.options.is_requested or self.budget is not None)
 
     def _next_seed(self) -> int:
         """Of a forward pass, whose streams derive theirs from it, or of a measurement's probes."""

@@ -95,7 +95,7 @@ def test_the_exact_tensors_of_compiled_blocks_leave_too(options):
         compressor = comet.attach(model, GradientNoise(0), **options)
         for _ in range(2):
             assert noise(gradient(model, X), gradient(plain, X)) < 1e-10
-    assert on_device(compressor.report()) <= 100_000 < compressor.report().stored_bytes
+            assert on_device(compressor.report()) <= 100_000 < compressor.report().stored_bytes
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "compiled"])
