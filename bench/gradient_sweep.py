@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import comet
-from comet.policies.measuring import SETTLING
+from comet.policies.tuning import EXACT_STEPS
 
 SMALL = 16
 SETTLED_STEPS = 8
@@ -81,7 +81,7 @@ def judge(model: Sample) -> tuple[str, str]:
         return "skipped", ""
     compressor, noises = comet.attach(model, seed=0), []
     try:
-        for _ in range(SETTLING + SETTLED_STEPS):
+        for _ in range(EXACT_STEPS + SETTLED_STEPS):
             own, lossy = step(model)
             if not torch.allclose(own, loss, rtol=1e-5, equal_nan=True):  # LAPACK rounds by alignment
                 return "failed", f"the loss is {own}, not {loss}"
@@ -90,7 +90,7 @@ def judge(model: Sample) -> tuple[str, str]:
         return "failed", repr(error)[:200]
     finally:
         compressor.detach()
-    settled = statistics.mean(noises[SETTLING:])
+    settled = statistics.mean(noises[EXACT_STEPS:])
     if not (noises[0] <= MOST_FIRST and settled <= MOST_SETTLED):
         return "failed", f"noise {noises[0]:.2g} in the first step, and {settled:.2g} once settled"
     return "lossy" if any(noises) else "exact", ""

@@ -8,7 +8,8 @@ small gradients drown, and in the second a transformer's many biases and norms w
 import statistics
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +17,16 @@ from torch import Tensor
 from comet.measure.curves import Array, Curve
 from comet.planning.sites import Site
 
+K = TypeVar("K")
+
 NOISE_PARTS = 3
+WHOLE, MEAN, MATRICES = range(NOISE_PARTS)
+
+ROUNDING = 0.05
+"""A gradient that moves by this much when only the roundings change is rounding error, and is left out."""
+
+_VANISHED = 1e-9  # of the median parameter's mean square. In float32, what lies below it is rounding error
+_MOST_IN_MEAN = 2.0  # that one tensor counts for, lest a gradient that happens to vanish rule the rest
 
 
 class Probe(NamedTuple):
@@ -25,20 +35,28 @@ class Probe(NamedTuple):
     twice: bool  # a second draw shows the bias
 
 
+class Probing(NamedTuple):
+    choose: Callable[[list[Site]], list[Probe]]  # asked when the sites are known
+    repeatable: Collection[type]
+    baseline: bool  # False saves a pass, by comparing with the user's own gradient
+    is_stepwise: bool  # every node starts afresh from the user's own gradient
+    rounding: bool  # one more pass shows how much of each gradient is rounding error
+
+
 class Request(NamedTuple):
     wants_curve: Callable[[Site], bool]
     closed_forms: bool = True
-    probes: Callable[[list[Site]], list[Probe]] | None = None  # asked when the sites are known
-    repeatable: Collection[type] = ()
-    baseline: bool = True  # False saves a pass, by comparing with the user's own gradient
-    short: bool = False  # stretches are cut short, to start afresh from the user's own gradient
+    probing: Probing | None = None
+    negligible: Collection[str] = ()  # the parameters whose noise does not count
+    usual_shares: Mapping[str, float] = MappingProxyType({})  # each parameter's, of the gradient's square
 
 
 class ProbeResult(NamedTuple):
     label: str
     multiples: Mapping[str, float]  # of the sites that backward read
     noise: Array
-    high: float  # the tensors' 90th percentile
+    each: dict[str, float]  # the noise in each parameter
+    high: float  # their 90th percentile
     bias: float | None
     concentration: float  # the sum of the tensors' squared shares of the noise: 1 if one has all of it
 
@@ -48,6 +66,7 @@ class ClosedForm:
     """Of one site, at the multiple that it had."""
 
     layers: dict[Tensor, float]  # each parameter that it feeds: the error over that gradient's ‖g‖²
+    each: dict[str, float]  # the same, by their names
     noise: Array  # of those errors
     passed_on: float  # relative noise that a norm hands to the layers before it
     complete: bool  # whether every consumer of the site has a closed form
@@ -58,22 +77,42 @@ class ClosedForm:
 class Findings:
     sites: dict[str, Site]
     kappa: float | None = None  # the step's cancellation, if that was seen
+    factor: float = 1.0  # the step's own noises, over those that are stated here
+    shares: dict[str, float] = field(default_factory=dict)  # each parameter's, of the gradient's square
     curves: dict[str, Curve] = field(default_factory=dict)
     closed_forms: dict[str, ClosedForm] = field(default_factory=dict)
     probes: list[ProbeResult] = field(default_factory=list)
+    unreached: set[str] = field(default_factory=set)  # the sites with a consumer that the probes did not run
+    is_rounding: dict[str, bool] = field(default_factory=dict)  # for each parameter that was looked at
     obstacle: str = ""  # why probes that were asked for gave nothing
     opaque: str = ""  # what probes had to step over
-    strayed: bool = False  # their gradient was not the user's, so they need short stretches
-    missed: float | None = None  # ‖baseline - the user's gradient‖² / ‖g‖², if there was a baseline
+    has_strayed: bool = (
+        False  # they gave nothing, since a consumer had another gradient than in the user's pass
+    )
+    is_reproduced: bool | None = None  # whether the baseline gave the user's whole gradient, if there was one
     direction: Array | None = None  # a sketch of the whole gradient, if probes were asked for
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the user's own gradient, which noises are measured against, had no noise."""
+        return not any(site.is_lossy for site in self.sites.values())
 
     def rescale(self, factor: float) -> None:
         """To what a step would have shown whose gradient had `factor` times the cancellation."""
+
+        def scaled(noises: dict[K, float]) -> dict[K, float]:
+            return {key: factor * noise for key, noise in noises.items()}
+
+        self.factor /= factor
         for form in self.closed_forms.values():
-            form.layers = {parameter: factor * error for parameter, error in form.layers.items()}
-            form.noise = factor * form.noise
+            form.layers, form.each, form.noise = scaled(form.layers), scaled(form.each), factor * form.noise
         self.probes = [
-            p._replace(noise=factor * p.noise, high=factor * p.high, bias=p.bias and factor * p.bias)
+            p._replace(
+                noise=factor * p.noise,
+                each=scaled(p.each),
+                high=factor * p.high,
+                bias=p.bias and factor * p.bias,
+            )
             for p in self.probes
         ]
 
@@ -81,26 +120,36 @@ class Findings:
 class Gradient:
     """The squared lengths of one backward pass's gradients, which errors are measured against."""
 
-    def __init__(self, squares: dict[Tensor, float], epsilon: float, cancelled: Collection[Tensor]) -> None:
-        """`epsilon` is that of the coarsest dtype that the step computed in. The `cancelled` parameters are
-        known to have no gradient but noise.
-        """
-        self.squares = squares
-        self.total = sum(squares.values())
-        # A bias in front of a norm or of a softmax has no gradient but rounding, and no relative error.
+    def __init__(self, squares: dict[Tensor, float], names: Mapping[Tensor, str], request: Request) -> None:
+        self.squares, self.total = squares, sum(squares.values())
+        self.names = {
+            p: names.get(p) or f"a parameter of shape {list(p.shape)} outside the model" for p in squares
+        }
         means = [square / parameter.numel() for parameter, square in squares.items() if square]
-        least = max(2 * epsilon**2, 1e-9) * statistics.median(means) if means else 0
-        self._alive = {
-            parameter for parameter, square in squares.items() if square > least * parameter.numel()
-        } - set(cancelled)
-        self._matrix_values = sum(parameter.numel() for parameter in self._alive if parameter.dim() == 2)
+        least = _VANISHED * statistics.median(means) if means else 0
+        # Adam divides by a gradient's usual size, so a batch in which it happens to be small adds no noise.
+        self._sizes = {
+            p: max(square, request.usual_shares.get(self.names[p], 0) * self.total)
+            for p, square in squares.items()
+            if square > least * p.numel()
+        }
+        self.leave_out(request.negligible)
+
+    def leave_out(self, names: Collection[str]) -> None:
+        self._sizes = {p: size for p, size in self._sizes.items() if self.names[p] not in names}
+        self._matrix_values = sum(p.numel() for p in self._sizes if p.dim() == 2)
+
+    def shares(self) -> dict[str, float]:
+        return {self.names[p]: self.squares[p] / self.total for p in self._sizes}
 
     def relative(self, errors: Mapping[Tensor, float]) -> dict[Tensor, float]:
-        return {p: error / self.squares[p] for p, error in errors.items() if p in self._alive}
+        return {p: error / self._sizes[p] for p, error in errors.items() if p in self._sizes}
+
+    def by_name(self, errors: Mapping[Tensor, float]) -> dict[str, float]:
+        return {self.names[p]: noise for p, noise in self.relative(errors).items()}
 
     def noise(self, errors: Mapping[Tensor, float]) -> Array:
-        """One tensor counts up to 2 in the means, lest a gradient that happens to vanish rule the rest."""
-        each = {p: min(ratio, 2.0) for p, ratio in self.relative(errors).items()}
+        each = {p: min(ratio, _MOST_IN_MEAN) for p, ratio in self.relative(errors).items()}
         matrices = sum(p.numel() * ratio for p, ratio in each.items() if p.dim() == 2)
         sums = sum(errors.values()), sum(each.values()), matrices
-        return np.divide(sums, (self.total, max(len(self._alive), 1), max(self._matrix_values, 1)))
+        return np.divide(sums, (self.total, max(len(self._sizes), 1), max(self._matrix_values, 1)))

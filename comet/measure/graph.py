@@ -9,12 +9,14 @@ from torch.autograd.graph import Node
 
 from comet import internals
 from comet.codec.statistics import is_freed
+from comet.rules.ops import REARRANGING
 from comet.runtime.casts import CastAgain
 from comet.runtime.consumers import parameter_behind
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.nodes import all_saved, is_packed_elsewhere, nodes_behind
 from comet.runtime.tokens import compiled_call_of
 
+_REARRANGING = internals.node_types(REARRANGING)
 _IN_PLACE_ON_VIEW = "torch::autograd::CopySlices"
 _BUILT_IN = _IN_PLACE_ON_VIEW, "torch::autograd::CopyBackwards"
 _CHECKPOINTING = "gradient checkpointing"
@@ -75,6 +77,17 @@ class HiddenSaves:
         return _CHECKPOINTING * self._has_checkpoints
 
 
+def reads_sites(node: Node) -> bool:
+    """Whether it may unpack a compressed tensor."""
+    is_hidden = node.name() == _IN_PLACE_ON_VIEW or compiled_call_of(node) is not None
+    return is_hidden or Activation in map(type, all_saved(node))
+
+
+def is_view_of_parameter(node: Node) -> bool:
+    """Such a node is part of an edge, and of no stretch."""
+    return type(node) in _REARRANGING and parameter_behind(node, 0) is not None
+
+
 class Edge(NamedTuple):
     output: int  # of the node that it leaves
     parent: Node
@@ -101,9 +114,7 @@ class Stretch(NamedTuple):
     def is_idle(self) -> bool:
         """Whether no error can arise in it, or reach a parameter."""
         return not any(
-            any(edge.parameter is not None for edge in edges)
-            or Activation in map(type, all_saved(node))
-            or compiled_call_of(node)
+            reads_sites(node) or any(edge.parameter is not None for edge in edges)
             for node, edges in self.nodes.items()
         )
 

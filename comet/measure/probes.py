@@ -7,11 +7,14 @@ Each stretch starts from the gradient that the user's own pass brings to its hea
 parameters' gradients add up over stretches, and over calls of the model. Of the error that leaves a stretch
 only the energy is kept. An opaque node is taken to pass on the same relative energy, and the next stretch
 starts with that much random noise.
+
+A gradient may also enter a stretch from the side, as that of a loss on an inner tensor does, and a hook may
+change one. The baseline shows that, and later probes then make a stretch of every single node.
 """
 
 import math
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,17 +26,21 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.internals import Gradients
 from comet.measure.closed_forms import length
-from comet.measure.graph import HiddenSaves, Stretch, edges_of, obstacle_at, stretch_from
+from comet.measure.fidelity import Fidelity
+from comet.measure.findings import Probing
+from comet.measure.graph import (
+    HiddenSaves,
+    Stretch,
+    edges_of,
+    is_view_of_parameter,
+    obstacle_at,
+    stretch_from,
+)
 from comet.measure.rerun import Inputs, rerun
-from comet.measure.sketch import Sketcher, Sketches
+from comet.measure.sketch import Sketcher, Sketches, is_measurable
 from comet.runtime.handle import Perturbation
 
-_SHORT = 48  # nodes in a stretch, where the user's gradient must be consulted often
 _MOST_RERUNS = 3  # of a node on average, as when several outputs of the model share it
-
-
-def is_measurable(gradient: Tensor | None) -> bool:
-    return gradient is not None and gradient.is_floating_point() and internals.is_plain(gradient)
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Draw:
 
     multiples: Mapping[str, float]
     seed: int
+    scale: float = 1.0  # on the gradient, which changes nothing but how it is rounded
     reached: set[str] = field(default_factory=set)  # the sites that it has read
     sketches: Sketches = field(default_factory=dict)
 
@@ -54,27 +62,22 @@ class Running(threading.local):
 
 
 class Prober:
-    def __init__(
-        self,
-        draws: Sequence[Draw],
-        baseline: bool,
-        repeatable: Collection[type],
-        cuts: Collection[int] | None,
-    ) -> None:
-        """With `cuts`, stretches are short, and end before the nodes with these sequence numbers."""
+    def __init__(self, draws: Sequence[Draw], probing: Probing) -> None:
         self.draws, self.running = draws, Running()
-        self.baseline: Draw | None = Draw({}, 0) if baseline or cuts is not None else None
+        self.baseline: Draw | None = Draw({}, 0) if probing.baseline or probing.is_stepwise else None
+        self.fidelity = Fidelity()
         self.obstacle = ""  # at the first opaque node
         self.failure = ""  # what a probe raised; the user's own pass may well go through
-        self.is_spoilt = False  # the draws cannot be used, though short stretches would serve
+        self.is_spoilt = False  # the draws cannot be used, though stepwise ones would serve
         # The relative noise of each draw at the opaque nodes: by the parameter that one feeds, and for those
         # that may hide parameters.
         self.passed: dict[Tensor, Tensor] = {}
         self.hidden: list[Tensor] = []
-        self._repeatable, self._cuts = repeatable, cuts
+        self._repeatable, self._is_stepwise = probing.repeatable, probing.is_stepwise
         self._sketch = Sketcher()
         self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
         self._covered: set[Node] = set()
+        self._repeated: set[Node] = set()  # those of them that have run
         self._entered: list[Node] = []
         self._hidden_saves = HiddenSaves()
         self._runs = 0
@@ -82,39 +85,44 @@ class Prober:
 
     def close(self) -> None:
         self._hooks.close()
-        self._heads, self._covered, self._entered = {}, set(), []
+        self._heads, self._covered, self._repeated, self._entered = {}, set(), set(), []
+        self.fidelity.close()
 
     @internals.never_compiled
     def enter(self, gradients: Gradients) -> None:
-        """The user's pass is about to run a result of the model, or a node that a stretch has led to."""
+        """The user's pass is about to run a node. Unless a stretch has covered that, a new one begins."""
         node = internals.running_node()
+        given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         with self._lock, internals.without_overrides():
-            if self.is_spoilt or (node in self._covered and node not in self._heads):
+            if self.is_spoilt or is_view_of_parameter(node):
                 return
-            self._entered.append(node)
-            energy = self._heads.pop(node, None)
-            given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
-            is_plain = bool(given) and all(map(internals.is_plain, given.values()))
-            relative = None if energy is None or not is_plain else _relative(energy, given)
-            stretch = stretch_from(node, self._heads, self._may_run) if is_plain else Stretch({}, [])
-            if stretch.is_idle():
-                self._pass_through(node, relative)
-                return
-            try:
-                self._probe(stretch, given, relative)
-            except (RuntimeError, MemoryError) as error:
-                self.failure, self.is_spoilt = str(error).partition("\n")[0] or repr(error), True
+            if node in self._heads or node not in self._covered:
+                self._begin_stretch(node, given)
+            self.fidelity.compare(node, given)
+
+    def has_repeated(self, node: Node) -> bool:
+        return node in self._repeated
+
+    def _begin_stretch(self, head: Node, given: Inputs) -> None:
+        self._entered.append(head)
+        energy = self._heads.pop(head, None)
+        is_plain = bool(given) and all(map(internals.is_plain, given.values()))
+        relative = None if energy is None or not is_plain else _relative(energy, given)
+        stretch = stretch_from(head, self._heads, self._may_run) if is_plain else Stretch({}, [])
+        if not stretch.nodes or (relative is None and stretch.is_idle()):
+            self._pass_through(head, relative)
+            return
+        try:
+            self._probe(stretch, given, relative)
+        except (RuntimeError, MemoryError) as error:
+            self.failure, self.is_spoilt = str(error).partition("\n")[0] or repr(error), True
 
     @property
     def has_run(self) -> bool:
         return self._runs > 0
 
     def _may_run(self, node: Node, count: int) -> bool:
-        if (
-            count
-            and self._cuts is not None
-            and (count >= _SHORT or internals.sequence_number(node) in self._cuts)
-        ):
+        if count and self._is_stepwise:
             return False
         obstacle = obstacle_at(node, self._repeatable) or self._hidden_saves.obstacle_at(node, self._entered)
         self.obstacle = self.obstacle or obstacle
@@ -146,17 +154,20 @@ class Prober:
         with self._lock, internals.without_overrides():
             for edge in edges_of(internals.running_node()):
                 if edge.parameter is None and is_measurable(result := results[edge.output]):
-                    self._wait_for(edge.parent, relative * length(result).to(relative).square())  # type: ignore[arg-type]
+                    self._wait_for(edge.parent, relative * length(result).to(relative).square())
 
     def _probe(self, stretch: Stretch, given: Inputs, relative: Tensor | None) -> None:
         if self.baseline is None and stretch.exits and not self._runs:
             self.baseline = Draw({}, 0)
         self._covered.update(stretch.nodes)
+        self._repeated.update(stretch.nodes)
         self._runs += len(stretch.nodes)
-        too_often = self._cuts is None and self._runs > _MOST_RERUNS * len(self._covered)
+        too_often = self._runs > _MOST_RERUNS * len(self._covered)
         if too_often or (self.baseline is None and stretch.exits):
             self.is_spoilt = True
             return
+        if self.baseline is not None and not self._is_stepwise:
+            self.fidelity.expect(stretch.nodes)
         origin = {} if self.baseline is None else self._run(stretch, self.baseline, given, None)
         ends = [
             self._run(stretch, draw, given, None if relative is None else relative[number])
@@ -175,19 +186,23 @@ class Prober:
 
         def take(parameter: Tensor, gradient: Tensor) -> None:
             if is_measurable(gradient):
-                self._sketch.add(draw.sketches, parameter, gradient)
+                self._sketch.add(draw.sketches, parameter, gradient, 1 / draw.scale)
 
-        def before(node: Node) -> None:
+        def before(node: Node, inputs: Inputs) -> None:
+            if draw is self.baseline:
+                self.fidelity.add(node, inputs)
             function = internals.function_of(node)
             self.running.in_function = function is not None and not internals.is_compiled(function)
 
+        if draw.scale != 1:
+            given = {index: gradient * draw.scale for index, gradient in given.items()}
         self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached)
         try:
             ends = rerun(stretch, _with_noise(given, relative, draw.seed + self._runs), take, before)
         finally:
             self.running.perturbation = None
         return {
-            (node, index): self._sketch(gradient)
+            (node, index): self._sketch(gradient) / draw.scale
             for node, inputs in ends.items()
             for index, gradient in inputs.items()
             if is_measurable(gradient)

@@ -75,7 +75,7 @@ def rerun(
     stretch: Stretch,
     head: Inputs,
     take: Callable[[Tensor, Tensor], None],
-    before: Callable[[Node], None],
+    before: Callable[[Node, Inputs], None],
 ) -> dict[Node, Inputs]:
     """Returns the exits' gradients. take(parameter, gradient) gets each term of a parameter's gradient."""
     waiting = {next(iter(stretch.nodes)): head}
@@ -83,7 +83,7 @@ def rerun(
     for node, edges in stretch.nodes.items():
         if node not in waiting:
             continue
-        before(node)
+        before(node, waiting[node])
         results = list(_call(node, waiting.pop(node)))
         for edge in edges:
             gradient, results[edge.output] = results[edge.output], None

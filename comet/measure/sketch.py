@@ -1,11 +1,13 @@
 """A small linear image of a gradient that keeps its length, on average, so that no second copy is needed."""
 
 from math import sqrt
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from comet import internals
 from comet.codec.recipe import real_dtype
 
 _COLUMNS, _ROWS = 4, 128
@@ -14,6 +16,10 @@ _SIGNS = 4093  # they repeat along a longer side, at a length that no layer's wi
 
 Sketches = dict[Tensor, Tensor]
 """By parameter."""
+
+
+def is_measurable(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    return gradient is not None and gradient.is_floating_point() and internals.is_plain(gradient)
 
 
 class Sketcher:
@@ -30,9 +36,10 @@ class Sketcher:
         signs = self._signs[key]
         return signs[:count] if count <= len(signs) else signs.repeat(-(-count // len(signs)), 1)[:count]
 
-    def add(self, sketches: Sketches, parameter: Tensor, term: Tensor) -> None:
+    def add(self, sketches: Sketches, parameter: Tensor, term: Tensor, factor: float = 1.0) -> None:
         """Adds one term of a parameter's gradient."""
-        sketches[parameter] = sketches[parameter] + self(term) if parameter in sketches else self(term)
+        sketch = self(term) if factor == 1 else self(term).mul_(factor)
+        sketches[parameter] = sketches[parameter] + sketch if parameter in sketches else sketch
 
     def __call__(self, gradient: Tensor) -> Tensor:
         gradient, real = gradient.detach(), real_dtype(gradient.dtype)

@@ -7,161 +7,30 @@ the tokens' gradients are unrelated, and large if they cancel. At fixed bounds, 
 Gradients can also cancel in `.grad`, between backward passes. What `.grad` already holds then adds its own
 squared length, times its κ, to the numerator, and the denominator is that of the sum.
 
-Only a module's hook sees the layers within a checkpointed region. Those hooks are in place only while the
-model runs, so that copies and pickles of it stay plain.
+The modules' hooks are in place only while the model runs, so that copies and pickles of it stay plain.
 """
 
 import math
 import threading
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
-from torch.utils.hooks import RemovableHandle
+from torch.autograd.graph import Node
 
 from comet import internals
-from comet.internals import Gradients
+from comet.measure import layers
 from comet.measure.closed_forms import length
+from comet.measure.layers import WatchedLayer
 from comet.planning.sites import CALLS, Site
 from comet.runtime.devices import Devices
-from comet.runtime.tied import tied_weights
+from comet.runtime.nodes import nodes_behind
 
-_LAYERS = 6
 _STANDS_OUT = 2.0  # times a backward pass's own κ, from which that of the accumulated gradient counts
-_NO_LAYERS = (
-    nn.Embedding,
-    nn.EmbeddingBag,
-    nn.LayerNorm,
-    nn.RNNBase,
-    nn.MultiheadAttention,
-    ParametrizationList,
-)
-
-_Weight = tuple[nn.Module, str]
-"""The module that holds it, and its name there. FSDP puts other tensors in that place."""
-
-
-def _modules(module: nn.Module, is_compiled: bool = False) -> Iterator[tuple[nn.Module, bool]]:
-    """Each with whether it lies within a compiled block."""
-    if not isinstance(module, _NO_LAYERS):
-        yield module, is_compiled
-        for child in module.children():
-            is_block = (
-                internals.compiled_original(child) is not None or internals.call_override(child) is not None
-            )
-            yield from _modules(child, is_compiled or is_block)
-
-
-def _trained_matrices(module: nn.Module) -> list[_Weight]:
-    """Its own, the largest first. Those of a parametrization such as weight_norm count as the module's."""
-    owners = [module, *(module.parametrizations.values() if is_parametrized(module) else ())]  # type: ignore[operator,union-attr]
-    own = [(p, owner, name) for owner in owners for name, p in owner.named_parameters(recurse=False)]
-    matrices = [each for each in own if each[0].requires_grad and not is_lazy(each[0]) and each[0].ndim > 1]
-    return [(owner, name) for _, owner, name in sorted(matrices, key=lambda each: -each[0].numel())]
-
-
-def _chosen_layers(model: nn.Module, active: Collection[str]) -> dict[nn.Module, _Weight]:
-    """Spread over the depth, and if possible among the `active` modules. A module that is more than one layer
-    gives κ only up to a factor, so it serves only if there is no other.
-    """
-    names, tied = {module: name for name, module in model.named_modules()}, tied_weights(model)
-    ranked: dict[tuple[bool, bool], dict[nn.Module, _Weight]] = defaultdict(dict)
-    for module, _ in _modules(model):
-        if matrices := _trained_matrices(module):
-            is_single = is_parametrized(module) or (
-                len(matrices) == 1 and next(module.children(), None) is None
-            )
-            is_layer = is_single and id(internals.own_parameters(matrices[0][0])[matrices[0][1]]) not in tied
-            ranked[names[module] in active, is_layer][module] = matrices[0]
-    found = list(ranked[max(ranked)].items()) if ranked else []
-    if len(found) <= _LAYERS:
-        return dict(found)
-    # Every other one is moved on by one, since layers come in pairs, as LoRA's do.
-    return dict(found[(2 * i + 1) * (len(found) - 1) // (2 * _LAYERS) + i % 2] for i in range(_LAYERS))
-
-
-def _nothing(*arguments: object) -> None:
-    return None
-
-
-class _Layer:
-    """It is the module's forward hook."""
-
-    def __init__(self, weight: _Weight, is_compiled: bool) -> None:
-        self.is_compiled = is_compiled  # so an op of its graph shows it, and a hook would recompile that
-        self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
-        self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
-        self.accumulation: tuple[Tensor, Tensor] | None = None  # the length of `.grad`, before and after
-        self.replays = 0  # calls that a reentrant checkpoint will make again in backward
-        self._owner, self._name = weight
-        self._hook: RemovableHandle | None = None
-
-    def __reduce__(self) -> Any:
-        return partial, (_nothing,)
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> None:
-        if not torch.compiler.is_compiling():
-            x = args[0] if args else next(iter(kwargs.values()), None)
-            self._see_call(self.weight, x, y)
-
-    @property
-    def weight(self) -> Tensor | None:
-        own = internals.own_parameters(self._owner)  # a scripted module's has no `get`
-        return own[self._name] if self._name in own else None  # noqa: SIM401
-
-    @internals.never_compiled
-    def _see_call(self, weight: Any, x: Any, y: Any) -> None:
-        if not torch.is_grad_enabled():
-            self.replays += 1
-            return
-        if type(x) is not Tensor or type(y) is not Tensor or not isinstance(weight, Tensor):
-            return
-        if not (weight.requires_grad and x.is_floating_point() and x.numel() and y.ndim and y.numel()):
-            return
-        base = internals.viewed(y)  # a view loses its node if it is changed in place
-        output = y if base is None or base.numel() != y.numel() else base
-        if output.grad_fn is None or not (internals.is_plain(x) and internals.is_plain(weight)):
-            return
-        fan_in = weight.numel() / y.shape[-1 if weight.ndim == 2 or y.ndim < 2 else 1]
-        with internals.without_dispatch_modes():  # selective checkpointing counts a region's ops
-            size = length(x)
-        hook = partial(self._see_dy, weight, fan_in / x.numel(), size, output.output_nr)
-        output.grad_fn.register_prehook(hook)
-
-    def _see_dy(self, weight: Tensor, factor: float, size: Tensor, index: int, gradients: Gradients) -> None:
-        if not torch.compiler.is_compiling() and _is_real(dy := gradients[index]) and weight.requires_grad:
-            self.see(weight, factor, size, dy)  # type: ignore[arg-type]
-
-    def see(self, weight: Tensor, factor: float, size: Tensor, dy: Tensor) -> None:
-        self.terms.append((factor, size, length(dy)))
-        if self._hook is None:
-            self._hook = internals.register_first_hook(weight, partial(self._see_weight_gradient, weight))
-
-    def _see_weight_gradient(self, weight: Tensor, gradient: Tensor) -> None:
-        if torch.compiler.is_compiling() or not _is_real(gradient):
-            return
-        if self.replays < 2:
-            self.gradient = length(gradient)
-            if weight.is_leaf and (earlier := weight.grad) is not None and _is_real(earlier):
-                self.accumulation = length(earlier), length(earlier + gradient)
-        else:  # each reentrant region delivers its own part
-            self.gradient = gradient.detach().clone() if self.gradient is None else self.gradient + gradient
-
-    def clear(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self.terms, self.gradient, self.accumulation, self._hook = [], None, None, None
-
-
-def _is_real(gradient: Tensor | None) -> bool:
-    return internals.is_final(gradient) and gradient.is_floating_point()
 
 
 @dataclass
@@ -172,6 +41,7 @@ class KappaReading:
     kappa: float | None = None  # None if the gradient overflowed or vanished
     tilt: float | None = None  # the first layer's term of κ's numerator, over the last one's
     accumulated: float | None = None  # κ of `.grad` if that stands out, and else the pass's own
+    share: float | None = None  # the pass's own, of the error in `.grad`, if that κ stands out
     has_arrived: bool = False
     _sums: tuple[float, float, float] = (0, 0, 0)  # κ's numerator, and `.grad` squared, before and after
 
@@ -195,18 +65,23 @@ class KappaReading:
             return 0.0
         own, before, after = self._sums
         kappa = (earlier * before + own) / after if before > 0 and 0 < after < math.inf else self.kappa
-        self.accumulated = kappa if kappa > _STANDS_OUT * self.kappa else self.kappa
+        self.accumulated = self.kappa
+        if kappa > _STANDS_OUT * self.kappa:
+            self.accumulated, self.share = kappa, own / (earlier * before + own)
         return kappa
 
 
 class Watch:
     def __init__(self, devices: Devices) -> None:
         self.is_blind = True  # no layer was seen in the latest step
+        self.searches = False  # the graph, since the modules' hooks show nothing
         self._devices = devices
-        self._layers: dict[nn.Module, _Layer] = {}
+        self._matrices: dict[Tensor, WatchedLayer] = {}  # that the search has found
+        self._layers: dict[nn.Module, WatchedLayer] = {}
         self._readings: deque[KappaReading] = deque()
         self._kappa = 0.0  # of what `.grad` holds
         self._phases: set[int] = set()  # the hashes of the sets of trained parameters that have been seen
+        self._has_looked = False  # at any backward pass
         self._users, self._in_backward, self._lock = 0, False, threading.RLock()
 
     @property
@@ -227,19 +102,38 @@ class Watch:
             phase = hash(tuple([parameter.requires_grad for parameter in model.parameters()]))
             if phase not in self._phases:
                 self._phases.add(phase)
-                chosen = _chosen_layers(model, ())
+                chosen = layers.chosen_modules(model, ())
             elif self.is_frozen or (self.is_blind and is_due):
-                chosen = _chosen_layers(model, {site.module.rpartition(CALLS)[2] for site in sites} - {""})
+                chosen = layers.chosen_modules(
+                    model, {site.module.rpartition(CALLS)[2] for site in sites} - {""}
+                )
             else:
                 return
             earlier, self._layers = self._layers, {}
-            for module, is_compiled in _modules(model):
-                if module in earlier and (module in chosen or not _trained_matrices(module)):
+            for module, is_compiled in layers.candidates(model):
+                if module in earlier and (module in chosen or not layers.trained_matrices(module)):
                     self._layers[module] = earlier[module]
                 elif module in chosen:
-                    self._layers[module] = _Layer(chosen[module], is_compiled)
+                    self._layers[module] = WatchedLayer(chosen[module], is_compiled)
+            # Hooks that have shown nothing get another try only if they are on other modules.
+            is_fruitless = self.is_blind and self._has_looked and self._layers.keys() == earlier.keys()
+            self.searches = not self._layers or is_fruitless
 
-    def compiled_layers(self, weights: Sequence[Tensor]) -> dict[int, _Layer]:
+    def search(self, results: Sequence[Node], since: int) -> None:
+        """Looks for the watched matrices behind a forward pass's results, from the node numbered `since`."""
+        uses = layers.matrix_uses(nodes_behind(results, since))
+        with self._lock:
+            if self.is_blind and not any(matrix in self._matrices for _, matrix in uses):
+                self._matrices |= {matrix: WatchedLayer(None) for matrix in layers.chosen_matrices(uses)}
+            for node, matrix in uses:
+                if (layer := self._matrices.get(matrix)) is not None:
+                    node.register_prehook(partial(layer.see_node, matrix))
+
+    def unobserved(self, sites: list[Site]) -> float | None:
+        """The κ of the step with these sites, if it has arrived and is still to be handed on."""
+        return next((reading.kappa for reading in self._readings if reading.sites is sites), None)
+
+    def compiled_layers(self, weights: Sequence[Tensor]) -> dict[int, WatchedLayer]:
         """Those among a compiled graph's weights that are watched, by their index."""
         watched = {id(layer.weight): layer for layer in self._layers.values()}
         found = {index: watched[id(weight)] for index, weight in enumerate(weights) if id(weight) in watched}
@@ -274,12 +168,14 @@ class Watch:
         if self._in_backward:
             self._in_backward = False
             self.__exit__()
-        for layer in self._layers.values():
+        for layer in [*self._layers.values(), *self._matrices.values()]:
             layer.clear()
 
     def end_backward(self, sites: list[Site], wait: bool) -> list[KappaReading]:
         """Returns the readings that are due. Unless `wait`, a GPU's is a step late, whenever it arrives."""
         seen = [layer for layer in self._layers.values() if layer.gradient is not None]
+        self.searches &= not seen
+        seen = seen or [layer for layer in self._matrices.values() if layer.gradient is not None]
         by_layer = [layer.terms for layer in seen]
         lengths = [size for terms in by_layer for term in terms for size in term[1:]]
         lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
@@ -288,7 +184,7 @@ class Watch:
         self.abandon()
         for layer in self._layers.values():
             layer.replays = 0
-        self.is_blind, late = not seen, 0
+        self.is_blind, self._has_looked, late = not seen, True, 0
         if seen and (device := self._devices.current(lengths[0])) is not None:
             self._readings.append(reading := KappaReading(sites))
             factors = [[term[0] for term in terms] for terms in by_layer]

@@ -2,8 +2,11 @@
 
 from torch import Tensor
 
+from comet.policies import tuning
 from comet.policies.base import positive
 from comet.policies.layerwise import LayerwisePolicy
+
+_LONGEST_INTERVAL = 100  # steps
 
 
 class ACGC(LayerwisePolicy):
@@ -21,8 +24,8 @@ class ACGC(LayerwisePolicy):
     def _budget(self, parameter: Tensor) -> float:
         return self._level
 
-    def _next_interval(self, movement: float) -> int:
-        return min(max(2 * self._schedule.interval, 8), 100)
+    def _next_interval(self, interval: int, movement: float) -> int:
+        return min(max(2 * interval, tuning.SHORTEST_INTERVAL), _LONGEST_INTERVAL)
 
     def __repr__(self) -> str:
         return f"ACGC(tolerance={self._level})"

@@ -5,6 +5,9 @@ from numpy.typing import NDArray
 
 from comet.measure.curves import Array
 
+_WEIGHINGS = 5
+_LEAST_WEIGHT = 0.03  # from which a budget can still come to bind in the next weighing
+
 
 def allocate(minimise: Array, spend: Array, budget: float) -> NDArray[np.intp]:
     """Both tables have a row for each site. An infinite entry of either rules that bound out.
@@ -41,3 +44,20 @@ def allocate(minimise: Array, spend: Array, budget: float) -> NDArray[np.intp]:
             break
         picks[site] = pick
     return picks
+
+
+def allocate_within_all(bits: Array, errors: Array, shares: Array) -> NDArray[np.intp]:
+    """The fewest bits that keep several budgets. `shares` has a row for each site, with the share of each
+    budget that a unit of its error takes.
+
+    One price serves all the budgets, whose weights move towards those that bind.
+    """
+    sites, count = np.arange(len(bits)), shares.shape[1]
+    weights, found = np.full(count, 1 / count), []
+    for _ in range(_WEIGHINGS):
+        spend = (shares @ weights)[:, np.newaxis] * errors
+        used = errors[sites, allocate(bits, spend, 1.0)] @ shares
+        found.append(allocate(bits, spend, float(used @ weights) / max(float(used.max()), 1.0)))
+        weights = weights * (used + 1e-9) ** 2
+        weights = np.clip(weights / weights.sum(), _LEAST_WEIGHT, 1)
+    return min(found, key=lambda picks: float(bits[sites, picks].sum()))

@@ -3,10 +3,13 @@
 import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from comet.measure.findings import Findings, Request
 from comet.planning.sites import Choice, Scope, Site
+
+_STATE_VERSION = 2
 
 
 def positive(name: str, value: object) -> float:
@@ -15,6 +18,15 @@ def positive(name: str, value: object) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, and is {value}")
     return float(value)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """An estimate of ‖δ‖²/‖g‖²."""
+
+    whole: float
+    each: dict[str, float]  # by the parameter's name
+    is_rough: bool  # it rests largely on assumptions
 
 
 class Policy:
@@ -48,9 +60,6 @@ class Policy:
         """Whether the next step will be measured."""
         return False
 
-    def put_off(self) -> None:
-        """The step that is ending was not measured, since a budget left it no need to be."""
-
     def calibration(self) -> range:
         """Starts over, and numbers the steps that it takes to settle."""
         return range(0)
@@ -61,13 +70,9 @@ class Policy:
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         """Called at the end of every step."""
 
-    def noise(self, sites: list[Site]) -> float | None:
-        """An estimate of ‖δ‖²/‖g‖² for these sites at the multiples that they had."""
+    def noise(self, sites: list[Site], kappa: float | None) -> Noise | None:
+        """Of these sites at the multiples that they had. `kappa` is their step's, unless it is observed."""
         return None
-
-    def is_rough(self, sites: list[Site]) -> bool:
-        """Whether that estimate rests largely on assumptions."""
-        return False
 
     def notes(self) -> list[str]:
         """For the report."""
@@ -78,12 +83,12 @@ class Policy:
 
     def state_dict(self) -> dict[str, Any]:
         """What the policy has learned, as plain numbers, strings, lists and dicts."""
-        return {"policy": type(self).__name__, "version": 1}
+        return {"policy": type(self).__name__, "version": _STATE_VERSION}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()` of the same kind of policy, so that a resumed run starts settled."""
         found = state.get("policy") if isinstance(state, Mapping) else None
         if found != type(self).__name__:
             raise ValueError(f"this is the state of {found or 'no policy'}, not of {type(self).__name__}")
-        if state.get("version") != 1:
+        if state.get("version") not in (1, _STATE_VERSION):
             raise ValueError(f"the policy's state has version {state.get('version')}: upgrade cometz")

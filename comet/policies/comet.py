@@ -4,11 +4,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from comet.measure.findings import Findings, Request
+from comet.policies import tuning
 from comet.policies.base import positive
+from comet.policies.estimates import Tuned
 from comet.policies.layerwise import LayerwisePolicy
 from comet.policies.momentum import Momentum
 
-_USUAL_NOISE = 0.05
+_LONGEST_INTERVAL = 1000  # steps
+_STILL = 0.15  # octaves, under which the bounds count as not moving
 
 
 class COMET(LayerwisePolicy):
@@ -29,30 +32,28 @@ class COMET(LayerwisePolicy):
             )
         self._share = positive("share", share)
         self._momentum = Momentum(optimizer)
-        self._unmatched, self._level = False, _USUAL_NOISE
+        self._unmatched, self._level = False, tuning.USUAL_LEVEL
 
     def request(self) -> Request | None:
         self._momentum.watch()
         # The momentum is read one optimizer step ahead of the measurement that needs it.
-        self._momentum.wanted |= self._schedule.due - self._schedule.step <= 1
+        self._momentum.wanted |= self._wait <= 1
         return super().request()
 
     def _budget(self, parameter: Tensor) -> float | None:
         ratio = self._momentum.ratios.get(parameter)
         return None if ratio is None else self._share**2 * ratio
 
-    def _take(self, findings: Findings) -> None:
-        super()._take(findings)
+    def _take(self, tuned: Tuned, findings: Findings) -> None:
+        super()._take(tuned, findings)
         layers = [parameter for form in findings.closed_forms.values() for parameter in form.layers]
         self._unmatched = bool(layers) and not any(parameter in self._momentum.ratios for parameter in layers)
-        self._level = max([_USUAL_NOISE, *filter(None, map(self._budget, layers))])
+        self._level = max([tuning.USUAL_LEVEL, *filter(None, map(self._budget, layers))])
 
-    def _next_interval(self, movement: float) -> int:
+    def _next_interval(self, interval: int, movement: float) -> int:
         """More often while the bounds still move."""
-        interval = self._schedule.interval
-        return (
-            max(interval // 2, 8) if movement > 0.15 or self._unmatched else min(max(2 * interval, 8), 1000)
-        )
+        interval = interval // 2 if movement > _STILL or self._unmatched else 2 * interval
+        return min(max(interval, tuning.SHORTEST_INTERVAL), _LONGEST_INTERVAL)
 
     def notes(self) -> list[str]:
         if not self._unmatched:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from comet.measure.curves import BOUND_GRID, Array, Curve
 from comet.measure.findings import NOISE_PARTS
 from comet.planning.sites import Site
+from comet.policies import tuning
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Average:
     value: Array = field(default_factory=lambda: np.zeros(NOISE_PARTS))
     count: int = 0
 
-    def add(self, value: Array | float, weight: float = 0.2) -> None:
+    def add(self, value: Array | float, weight: float = tuning.ESTIMATE_WEIGHT) -> None:
         self.count += 1
         self.value = self.value + (value - self.value) * max(1 / self.count, weight)
 
@@ -29,21 +29,40 @@ class Average:
 
 @dataclass
 class Estimate:
-    """Noises are per unit of the curve's error, so they hold at any multiple.
-
-    The fields' names are keys of the policy's state.
-    """
+    """Noises are per unit of the curve's error and at the unit of κ, so they hold at any multiple."""
 
     curve: Curve
     cap: float
+    is_origin: bool  # the noise is that of derived tensors too
+    consumers: frozenset[str]  # empty if a loaded state did not have them
     multiple: float  # 0 keeps the site exact
     limit: float = math.inf  # where bias was seen
     direct: Average = field(default_factory=Average)  # by closed forms, in the parameters that the site feeds
     onward: Average = field(default_factory=Average)  # in all others
     own: Average = field(default_factory=Average)  # the worst of those parameters', on the policy's own scale
-    modelled: bool = False  # the two together cover every consumer
-    probed: bool = False
-    is_origin: bool = False  # the noise is that of derived tensors too
+    feeds: dict[str, float] = field(default_factory=dict)  # the direct noise in each of them, by its name
+    modelled: bool = False  # its noise is known well enough to tighten it
+    probed: bool = False  # by a probe that ran all its consumers, so that it may be loosened too
+
+    @classmethod
+    def of(cls, site: Site, curve: Curve) -> "Estimate":
+        return cls(curve, site.cap, site.is_origin, frozenset(site.consumers), site.multiple)
+
+    def fits(self, site: Site) -> bool:
+        """Whether the site is still what was measured."""
+        has_no_new_reader = not self.consumers or self.consumers.issuperset(site.consumers)
+        return self.cap == site.cap and self.is_origin == site.is_origin and has_no_new_reader
+
+    def doubt(self) -> None:
+        """Keeps what is known only until it has been measured again."""
+        self.limit = math.inf
+        for average in (self.direct, self.onward, self.own):
+            average.reset()
+
+    def add_direct(self, noise: Array, each: dict[str, float]) -> None:
+        self.direct.add(noise)
+        weight = max(1 / self.direct.count, tuning.ESTIMATE_WEIGHT)
+        self.feeds = {name: weight * n + (1 - weight) * self.feeds.get(name, n) for name, n in each.items()}
 
     @property
     def multiples(self) -> Array:
@@ -58,11 +77,6 @@ class Estimate:
         below = min(multiple / (self.cap * BOUND_GRID[0]), 1.0)
         return math.exp(self._at(np.log(self.curve.error), multiple)) * float(below) ** 2
 
-    def rescale(self, factor: float) -> None:
-        """For a gradient with `factor` times the cancellation."""
-        for average in (self.direct, self.onward, self.own):
-            average.value = factor * average.value
-
     def noise(self, multiple: float) -> Array:
         return (self.direct.value + self.onward.value) * self.error(multiple)
 
@@ -71,27 +85,12 @@ class Estimate:
         shift = 0.0
         if site.multiple:
             shift = 8 * site.stored_bytes / site.values - self._at(self.curve.bits, site.multiple)
-        floor = 0.25 * self.curve.bits  # a predictor's gain shrinks with the bits
+        floor = tuning.LEAST_BITS * self.curve.bits
         return self.up_to(site.values * np.maximum(self.curve.bits + shift, floor), self.limit)
 
     def up_to(self, bits: Array, most: float) -> Array:
         """Rules out the wider multiples."""
         return np.where(self.multiples <= max(most, self.multiples[0]), bits, np.inf)
 
-    def to_state(self) -> dict[str, Any]:
-        averages = {name: getattr(self, name) for name in ("direct", "onward", "own")}
-        return (
-            vars(self)
-            | {"curve": [table.tolist() for table in self.curve], "limit": min(self.limit, self.cap)}
-            | {name: [average.value.tolist(), average.count] for name, average in averages.items()}
-        )
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Estimate":
-        curve = Curve(*(np.array(table, dtype=float).reshape(BOUND_GRID.shape) for table in state["curve"]))
-        averages = {
-            name: Average(np.array(state[name][0], dtype=float).reshape(NOISE_PARTS), int(state[name][1]))
-            for name in ("direct", "onward", "own")
-        }
-        fields: dict[str, Any] = {**state, **averages, "curve": curve}
-        return cls(**fields)
+Tuned = list[tuple[Site, Estimate]]

@@ -8,14 +8,13 @@ import numpy as np
 
 from comet.measure.curves import Array
 from comet.measure.findings import Findings
-from comet.planning.sites import Site
+from comet.policies import tuning
 from comet.policies.allocator import allocate
 from comet.policies.base import positive
-from comet.policies.estimates import Average, Estimate
+from comet.policies.estimates import Average, Tuned
 from comet.policies.probing import ProbingPolicy
 
 _WEIGHTS = np.array([1.0, 0.3, 0.0])  # of the parts of a noise
-_ASSUMED_NOISE = 0.05  # of all the starting bounds together, until probes say more
 _VARIANCE_SHARE = 0.1
 
 
@@ -30,20 +29,20 @@ class GACT(ProbingPolicy):
 
     def __init__(self, bits: float = 4, *, probes: bool = True, repeatable: Iterable[type] = ()) -> None:
         self._bits = positive("bits", bits)
-        super().__init__(probes, repeatable, closed_forms=False, level=_ASSUMED_NOISE)
+        super().__init__(probes, repeatable, closed_forms=False, level=tuning.USUAL_LEVEL)
         self._direction: Array | None = None
         self._variance = Average()  # between batches, over ‖g‖²
         self._warned = False
 
-    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+    def _allocate(self, tuned: Tuned, findings: Findings) -> None:
         lossy = [(site, estimate) for site, estimate in tuned if estimate.multiple]
         if not lossy:
             return
         values = sum(site.values for site, _ in lossy)
+        cancellation = self._learned.cancellation
+        assumed = self._level * cancellation.hardness / cancellation.factor(cancellation.tuned)
         sensitivities = [
-            e.onward.value @ _WEIGHTS
-            if e.modelled
-            else _ASSUMED_NOISE * self._cancellation.hardness * site.values / values / e.error(site.start)
+            e.onward.value @ _WEIGHTS if e.modelled else assumed * site.values / values / e.error(site.start)
             for site, e in lossy
         ]
         noise = np.array(sensitivities)[:, np.newaxis] * np.array(
@@ -62,8 +61,10 @@ class GACT(ProbingPolicy):
         if earlier is not None:
             self._variance.add(1 - float(earlier @ self._direction))
         as_compressed = [replace(site, waiting_bytes=None) for site in findings.sites.values()]
-        noise, variance = self.noise(as_compressed), self._variance.value[0]
-        if noise and self._checks.count >= 3 and noise > _VARIANCE_SHARE * variance and not self._warned:
+        estimate, variance = self.noise(as_compressed, None), self._variance.value[0]
+        is_known = self._learned.checks.gain.count >= tuning.CHECK_STEPS
+        noise = estimate.whole if estimate and is_known else 0.0
+        if noise > _VARIANCE_SHARE * variance and not self._warned:
             self._warned = True
             warnings.warn(
                 f"comet: at {self._bits:g} bits the compression's noise ({noise:.2g} of ‖g‖²) is "

@@ -4,19 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from comet.measure.findings import Findings
+from comet.measure.findings import WHOLE, Findings
 from comet.planning.sites import Choice, Site
-from comet.policies.allocator import allocate
+from comet.policies import tuning
+from comet.policies.allocator import allocate_within_all
 from comet.policies.base import positive
-from comet.policies.estimates import Estimate
+from comet.policies.estimates import Tuned
 from comet.policies.probing import ProbingPolicy
 
-# In units of `level`: for the parts of a noise (see measure/findings.py), and for any one tensor.
-_BUDGETS = np.array([1.0, 2.5, 0.8])
-_ONE_TENSOR = 4.0
-
-# The most of the budget that is set aside for sites whose noise is not known.
-_UNMEASURED_SHARE = 0.5
+_MOST_HELD = 6  # parameters with a budget of their own. If yet another is too noisy, all bounds shrink for it
 
 
 class GradientNoise(ProbingPolicy):
@@ -52,17 +48,17 @@ class GradientNoise(ProbingPolicy):
         if self._level:
             super().learn(sites, findings)
 
-    def _take(self, findings: Findings) -> None:
-        super()._take(findings)
-        for site, estimate in self._tuned(findings.sites):
+    def _take(self, tuned: Tuned, findings: Findings) -> None:
+        super()._take(tuned, findings)
+        for site, estimate in tuned:
             if (form := findings.closed_forms.get(site.name)) and form.layers:
                 estimate.own.add(max(form.layers.values()) / estimate.error(site.multiple))
 
     def _unmeasured(self, site: Site) -> float:
         """The starting bounds suit the default level."""
-        return super()._unmeasured(site) * float(min(self._level / 0.05, 1) ** 0.5)
+        return super()._unmeasured(site) * float(min(self._level / tuning.USUAL_LEVEL, 1) ** 0.5)
 
-    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+    def _allocate(self, tuned: Tuned, findings: Findings) -> None:
         lossy = [(site, estimate) for site, estimate in tuned if estimate.multiple]
         free = [(site, estimate) for site, estimate in lossy if estimate.modelled]
         for site, estimate in lossy:
@@ -70,32 +66,35 @@ class GradientNoise(ProbingPolicy):
                 estimate.multiple = min(self._unmeasured(site), estimate.limit)
         if not free:
             return
+        cancellation = self._learned.cancellation
+        level = self._level / cancellation.factor(
+            cancellation.tuned
+        )  # at the unit of κ, as the estimates are
         measured = sum(s.values for s, e in free if s.terminal or e.probed) / sum(s.values for s, _ in lossy)
-        budgets = self._level * _BUDGETS * max(measured, 1 - _UNMEASURED_SHARE)
-        # A few checks mostly miss the rare noisy batches, the more so if the noise lies in few tensors.
-        budgets[0] /= 1.2 + self._probe_schedule.concentration
+        whole = 1 / (tuning.WHOLE_MARGIN + self._learned.checks.concentration)
+        budgets = level * np.array([whole, tuning.MEAN_BUDGET, tuning.MATRIX_BUDGET])
+        budgets *= max(measured, 1 - tuning.UNMEASURED_SHARE)
 
         errors = np.array([estimate.curve.error for _, estimate in free])
         # What a norm passes on can line up with the layer before it, so its closed form alone may fall short.
         widest = [s.cap if s.terminal or e.probed else self._unmeasured(s) for s, e in free]
         bits = np.array([e.up_to(e.bits(s), most) for (s, e), most in zip(free, widest, strict=True)])
-        too_noisy = errors * np.array([e.own.value[:1] for _, e in free]) > _ONE_TENSOR * self._level
+        too_noisy = errors * np.array([[e.own.value[WHOLE]] for _, e in free]) > tuning.LAYER_BUDGET * level
         bits[:, 1:][too_noisy[:, 1:]] = np.inf
         shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._gain / budgets
+        singles = self._in_parameters(free)[1] / (tuning.PARAMETER_BUDGET * level)
 
-        # One price for all budgets, whose weights move towards the one that binds.
-        weights, best, sites = np.full(len(budgets), 1 / len(budgets)), None, np.arange(len(free))
-        for _ in range(5):
-            spend = (shares @ weights)[:, np.newaxis] * errors
-            used = errors[sites, allocate(bits, spend, 1.0)] @ shares
-            picks = allocate(bits, spend, float(used @ weights) / max(float(used.max()), 1.0))
-            if best is None or bits[sites, picks].sum() < bits[sites, best].sum():
-                best = picks
-            weights = np.clip(weights * (used + 1e-9) ** 2 / (weights @ (used + 1e-9) ** 2), 0.03, 0.95)
-        assert best is not None
+        # Few parameters ever bind, so each gets a budget of its own only once it has proved too noisy.
+        for _ in range(_MOST_HELD + 1):
+            picks = allocate_within_all(bits, errors, shares)
+            picked = errors[np.arange(len(free)), picks]
+            used = np.append(picked @ singles, 0)
+            if used.max() <= max(float((picked @ shares).max()), 1.0):
+                break
+            shares = np.column_stack([shares, singles[:, used.argmax()]])
         # Even the finest bounds of the grid may be too coarse.
-        excess = max(float((errors[sites, best] @ shares)[0]), 1.0)
-        for (_, estimate), pick in zip(free, best, strict=True):
+        excess = max(float(picked @ shares[:, WHOLE]), float(used.max()), 1.0)
+        for (_, estimate), pick in zip(free, picks, strict=True):
             estimate.multiple = float(estimate.multiples[pick]) / excess**0.5
 
     def __repr__(self) -> str:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from comet.measure.curves import BOUND_GRID
 from comet.measure.findings import Findings
-from comet.planning.sites import Scope, Site
+from comet.planning.sites import Scope
+from comet.policies import tuning
 from comet.policies.allocator import allocate
-from comet.policies.estimates import Estimate
+from comet.policies.estimates import Tuned
 from comet.policies.measuring import MeasuringPolicy
 
 
@@ -25,12 +26,13 @@ class LayerwisePolicy(MeasuringPolicy):
         """The error allowed in a parameter's gradient, over that gradient's ‖g‖²; None if not known yet."""
         raise NotImplementedError
 
-    def _take(self, findings: Findings) -> None:
-        forms = findings.closed_forms
+    def _take(self, tuned: Tuned, findings: Findings) -> None:
+        forms, cancellation = findings.closed_forms, self._learned.cancellation
+        hardness = cancellation.hardness / cancellation.factor(cancellation.tuned)
         norms = sum(form.passed_on > 0 for form in forms.values())
         # A shared layer's errors add up.
         sites_of = Counter(parameter for form in forms.values() for parameter in form.layers)
-        for site, estimate in self._tuned(findings.sites):
+        for site, estimate in tuned:
             if (form := forms.get(site.name)) is None:
                 continue
             budgets = {parameter: budget for parameter in form.layers if (budget := self._budget(parameter))}
@@ -39,16 +41,17 @@ class LayerwisePolicy(MeasuringPolicy):
             used = max(
                 form.layers[parameter] * sites_of[parameter] / budget for parameter, budget in budgets.items()
             )
-            passed_on = form.passed_on * norms * self._cancellation.hardness
+            passed_on = form.passed_on * norms * hardness
             used = max(used, passed_on / (self._passed_on_share * min(budgets.values())))
-            estimate.own.add(used / estimate.error(site.multiple), weight=0.4)  # budgets move too
+            estimate.own.add(used / estimate.error(site.multiple), tuning.CHECK_WEIGHT)  # budgets move too
 
-    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+    def _allocate(self, tuned: Tuned, findings: Findings) -> None:
+        cancellation = self._learned.cancellation
         for site, estimate in tuned:
             if (form := findings.closed_forms.get(site.name)) is None or not estimate.own.value[0]:
                 estimate.multiple = self._unmeasured(site) * site.known
                 continue
-            spend = estimate.own.value[0] * estimate.curve.error
+            spend = cancellation.factor(cancellation.tuned) * estimate.own.value[0] * estimate.curve.error
             pick = allocate(estimate.bits(site)[np.newaxis], spend[np.newaxis], 1.0)[0]
             # One site has no others to trade with, so the rest of its budget takes it between grid points.
             widest = min(

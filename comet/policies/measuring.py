@@ -1,59 +1,37 @@
-"""What the policies that measure share: their estimates, and when they measure."""
+"""The controller of the adaptive policies: when they measure, and what moves them from phase to phase."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from comet.measure.curves import Array
-from comet.measure.findings import NOISE_PARTS, Findings, Request
-from comet.planning.sites import Choice, Site, layer_of
-from comet.policies.base import Policy
-from comet.policies.cancellation import Cancellation
-from comet.policies.estimates import Estimate
-
-SETTLING = 8
-"""Measured steps in a row, at the start and after a sudden change."""
-
-EXACT_STEPS = 7
-"""At the start: one for the closed forms, three to probe the roles, and three to check all the bounds."""
-
-_PATIENCE = 16  # steps in a row that show nothing, as when GradScaler lowers its first scale
-_CURVES_EVERY = 6  # measurements
-_RISE, _FALL = 1.6, 0.4  # of the cancellation, at which the bounds follow it without waiting for their turn
-_MOST_SITES = 0.75  # of the known ones. A step with fewer may be one of several networks' turns
-_MANY_NEW = 0.02  # of a step's values, from which new sites are measured without waiting for their turn
-_ALARM = 10  # times the level
-_ASSUMED = 2.0  # the noise over κ of sites that have not been measured, for a mean square error of 1
+from comet.measure.findings import MATRICES, NOISE_PARTS, WHOLE, Findings, Request
+from comet.planning.sites import Choice, Site
+from comet.policies import state, tuning
+from comet.policies.base import Noise, Policy
+from comet.policies.cancellation import saturation
+from comet.policies.estimates import Estimate, Tuned
+from comet.policies.learned import Learned, kin_of
+from comet.policies.phases import Doubting, Measuring, Settled
 
 
-@dataclass
-class Schedule:
-    """Its fields' names are keys of the policy's state."""
-
-    step: int = 0
-    due: int = 0
-    interval: int = 1
-    measured: int = 0  # since the last sudden change
-    failures: int = 0  # in a row
-    exact: int = 0  # of the first steps, which wait for their bounds
+def _kin(site: Site) -> str:
+    return kin_of(site.name, site.cap, site.is_origin)
 
 
-_Kin = tuple[str, float, bool]
+def _values(sites: Iterable[Site]) -> int:
+    return sum(site.values for site in sites)
 
 
-def _kin(name: str, cap: float, is_origin: bool) -> _Kin:
-    """Shared by the sites of one op in repeated layers or experts, and in the turns of a loop."""
-    module, _, op = name.rpartition("#")[0].rpartition(":")
-    return f"{layer_of(module)}:{op}", cap, is_origin
-
-
-def _true(noise: float) -> float:
-    """From a noise that is relative to the noisy gradient. Past a half, that shows little more."""
-    return noise / (1 - min(noise, 0.5))
+def _movement(tuned: Tuned) -> float:
+    """The bounds' mean change, in octaves."""
+    moved = [(site, estimate) for site, estimate in tuned if site.multiple and estimate.multiple]
+    total = sum(site.values * abs(math.log2(estimate.multiple / site.multiple)) for site, estimate in moved)
+    return total / max(_values(site for site, _ in moved), 1)
 
 
 class MeasuringPolicy(Policy):
@@ -67,277 +45,321 @@ class MeasuringPolicy(Policy):
     _advice = "The bounds have been tightened. To be safe from the first step, call compressor.calibrate()"
 
     def __init__(self) -> None:
-        self._estimates: dict[str, Estimate] = {}
-        self._schedule = Schedule()
-        self._cancellation = Cancellation()
-        # The tightest multiple of each kin that a measured step has met; None if it has no estimate.
-        self._kin: dict[_Kin, float | None] = {}
-        self._seen_roles: set[str] = set()
+        self._learned = Learned()
+        self._tightest: dict[str, float] = {}  # the multiple of each kin
+        self._has_new_sites = False  # one without an estimate has asked for its bound
+        self._has_requested = False  # a budget with room to spare asks for no request
 
-    @property
-    def is_measuring(self) -> bool:
-        return self._schedule.exact < EXACT_STEPS and self._schedule.failures <= _PATIENCE
-
-    def _take(self, findings: Findings) -> None:
+    def _take(self, tuned: Tuned, findings: Findings) -> None:
         """Takes the findings into the estimates."""
 
-    def _allocate(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
+    def _allocate(self, tuned: Tuned, findings: Findings) -> None:
         """Sets the estimates' multiples."""
         raise NotImplementedError
 
-    def _next_interval(self, movement: float) -> int:
-        """Steps to the next measurement, once settled. `movement` is the bounds' mean change in octaves."""
+    def _next_interval(self, interval: int, movement: float) -> int:
+        """Steps to the next measurement. `movement` is the bounds' mean change in octaves."""
         raise NotImplementedError
 
-    def _start_over(self) -> None:
-        self._schedule.due, self._schedule.measured, self._schedule.interval = self._schedule.step, 0, 1
-        for estimate in self._estimates.values():
-            for average in (estimate.direct, estimate.onward, estimate.own):
-                average.reset()
+    # ---- Bounds
+
+    @property
+    def is_measuring(self) -> bool:
+        phase = self._learned.phase
+        is_exact = phase.is_exact if isinstance(phase, Measuring) else isinstance(phase, Doubting)
+        return is_exact and not self._has_given_up
+
+    @property
+    def _has_given_up(self) -> bool:
+        return self._learned.failures > tuning.PATIENCE
 
     def _estimate(self, site: Site) -> Estimate | None:
-        estimate = self._estimates.get(site.name)
-        fits = estimate is not None and (estimate.cap, estimate.is_origin) == (site.cap, site.is_origin)
-        return estimate if fits else None
+        estimate = self._learned.estimates.get(site.name)
+        return estimate if estimate is not None and estimate.fits(site) else None
 
-    def _tuned(self, sites: Mapping[str, Site]) -> list[tuple[Site, Estimate]]:
-        return [(site, estimate) for site in sites.values() if (estimate := self._estimate(site))]
+    def _tuned(self, sites: Iterable[Site]) -> Tuned:
+        return [(site, estimate) for site in sites if (estimate := self._estimate(site))]
 
     def _unmeasured(self, site: Site) -> float:
         """The multiple of a site whose noise is not known, which is never wider than its rule's start."""
-        amplification = self._cancellation.amplification if site.is_region_input else 1.0
-        return site.start / math.sqrt(self._cancellation.hardness * amplification)
+        cancellation = self._learned.cancellation
+        amplification = cancellation.amplification if site.is_region_input else 1.0
+        return site.start / math.sqrt(cancellation.hardness * amplification)
 
     def choose(self, site: Site) -> Choice:
         """A new site takes the bound of its kin. Without any, it waits for a measurement."""
+        learned, kin = self._learned, _kin(site)
+        waits = self.is_measuring or not (kin in learned.trusted or self._has_given_up)
         if (estimate := self._estimate(site)) is not None:
-            return Choice(estimate.multiple, waits=self.is_measuring)
-        kin, start = _kin(site.name, site.cap, site.is_origin), self._unmeasured(site)
-        multiple = self._kin.get(kin) or start
-        if site.role not in self._seen_roles:  # the same op may serve another purpose there
-            multiple = min(multiple, start)
-        return Choice(multiple * site.known, waits=self.is_measuring or kin not in self._kin)
+            return Choice(estimate.multiple, waits=waits)
+        self._has_new_sites = True
+        start = self._unmeasured(site) if site.known else 0
+        multiple = self._tightest.get(kin, start)
+        # In another role, or with another reader, the same op may serve another purpose.
+        is_alike = site.known and site.role in learned.roles and site.name not in learned.estimates
+        return Choice(multiple if is_alike else min(multiple, start), waits=waits)
 
     def _revise(self) -> None:
-        """Follows any change of the multiples."""
-        self._kin = dict.fromkeys(self._kin)
-        for name, estimate in self._estimates.items():
-            kin = _kin(name, estimate.cap, estimate.is_origin)
-            self._kin[kin] = min(filter(None, [self._kin.get(kin), estimate.multiple]), default=None)
+        """Follows any change of the multiples or of the phase."""
+        self._tightest = {}
+        for name, estimate in self._learned.estimates.items():
+            if estimate.multiple:
+                kin = kin_of(name, estimate.cap, estimate.is_origin)
+                self._tightest[kin] = min(self._tightest.get(kin, math.inf), estimate.multiple)
         self.revision += 1
+
+    # ---- Phases
+
+    @property
+    def _wait(self) -> int:
+        """Steps before the next measured one."""
+        phase = self._learned.phase
+        return phase.wait if isinstance(phase, Settled) else 0
 
     def is_due(self) -> bool:
-        return self._schedule.step >= self._schedule.due
-
-    def put_off(self) -> None:
-        self._schedule.due = max(self._schedule.due, self._schedule.step + 1)
+        return not self._wait
 
     def calibration(self) -> range:
-        self._start_over()
-        self._schedule.exact = self._schedule.failures = 0
-        self.revision += 1
-        return range(SETTLING + 2)
+        self._learned.failures = 0
+        self._measure_again(is_exact=True)
+        return range(tuning.EXACT_STEPS + 2)  # the first ones may overflow
 
     def request(self) -> Request | None:
         if not self.is_due():
             return None
-        refresh = self._schedule.measured % _CURVES_EVERY == 0
+        self._has_requested, learned = True, self._learned
+        is_first = isinstance(learned.phase, Measuring) and not learned.phase.steps
+        refresh = is_first or learned.measurements % tuning.CURVES_EVERY == 0
         return Request(lambda site: refresh or self._estimate(site) is None)
 
+    def _measure_again(self, is_exact: bool) -> None:
+        self._learned.phase = Measuring(is_exact)
+        for estimate in self._learned.estimates.values():
+            estimate.doubt()
+        self._revise()
+
+    def _check_next_step(self) -> None:
+        if isinstance(self._learned.phase, Settled):
+            self._learned.phase.wait = 0
+
+    def _doubt(self) -> None:
+        """Errors may be amplified more than they were, which only a probe can tell."""
+
     def observe(self, kappa: float, tilt: float | None, sites: list[Site]) -> None:
-        cancellation = self._cancellation
+        cancellation = self._learned.cancellation
         if tilt and cancellation.has_tilted(tilt):
-            self._expect_change()
+            self._doubt()
         cancellation.add(kappa)
-        if kappa > 2 * cancellation.reference:  # this runs in every step, so the sites are seldom looked at
-            self._judge(sites, kappa / cancellation.reference)
+        if kappa > tuning.RISE * cancellation.tuned and self._is_loud(sites):
+            self._raise_alarm()
 
-    def _expect_change(self) -> None:
-        """Backward has begun to amplify gradients, and so perhaps errors. Only a probe can tell."""
+    def _is_loud(self, sites: Iterable[Site]) -> bool:
+        """Judges the step that the watch has seen last, and words the warning if it was far too noisy."""
+        cancellation, noises = self._learned.cancellation, self._noises(sites)
+        seen = cancellation.factor(cancellation.latest) * sum((n for _, n in noises), np.zeros(NOISE_PARTS))
+        cancellation.correct_latest(float(max(seen[WHOLE], seen[MATRICES])))
+        noise = seen[WHOLE] * saturation(seen[WHOLE])
+        if not noise > tuning.ALARM * self._level:
+            return False
+        modules: dict[str, float] = defaultdict(float)
+        for site, own in noises:
+            modules[site.module or "the model itself"] += own[WHOLE]
+        worst = ", ".join(sorted(modules, key=modules.__getitem__, reverse=True)[:3])
+        self.alarm = (
+            f"a step's gradient noise was {min(noise, 100):.2g} or more, where {self._level:.2g} is the "
+            f"level. Most of it comes from what these modules save: {worst}. {self._advice}, or list "
+            "those modules in `exclude`."
+        )
+        return True
 
-    def _judge(self, sites: Collection[Site], factor: float, seen: float = 0.0) -> None:
-        """Acts on a step whose noise was `factor` times that of its sites, or was `seen` by a probe."""
-        noises = self._noises(sites)
-        if any(site.multiple and not site.is_lossy for site in sites):
-            seen = 0.0  # the probe has quantized more than the step did
-        total = factor * sum((noise for _, noise in noises), np.zeros(NOISE_PARTS))
-        if total[0] > 4 * self._level and max(total[:2]) > 0.2:
-            self._cancellation.suspect(max(total[:2]))
-        if (noise := _true(max(total[0], seen))) > _ALARM * self._level:
-            modules: dict[str, float] = defaultdict(float)
-            for site, own in noises:
-                modules[site.module or "the model itself"] += own[0]
-            worst = ", ".join(sorted(modules, key=modules.__getitem__, reverse=True)[:3])
-            self.alarm = (
-                f"a step's gradient noise was {min(noise, 100):.2g} or more, where {self._level:.2g} is the "
-                f"level. Most of it comes from what these modules save: {worst}. {self._advice}, or list "
-                "those modules in `exclude`."
-            )
+    def _raise_alarm(self) -> None:
+        learned, cancellation = self._learned, self._learned.cancellation
+        cancellation.forget_earlier()
+        if isinstance(learned.phase, Measuring) and learned.phase.is_exact:
+            return
+        if learned.has_alarmed:  # from now on, such a step has half the noise that alarms
+            cancellation.floor = max(cancellation.floor, 2 / tuning.ALARM * cancellation.expected)
+        learned.has_alarmed = True
+        self._measure_again(is_exact=True)
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
-        schedule, was_due = self._schedule, self.is_due()
-        was_measuring = self.is_measuring
-        has_waited = any(site.multiple for site in sites if site.waiting_bytes is not None)
-        schedule.step += 1
-        # Under a budget, a step shows that it needs measuring only by having to wait.
-        if was_measuring and (findings is not None or (has_waited and not was_due)):
-            schedule.exact += 1
-        if was_due:
-            measured = sites if findings is None else findings.sites.values()
-            self._kin |= dict.fromkeys(_kin(s.name, s.cap, s.is_origin) for s in measured if s.start)
-            self._seen_roles.update(site.role for site in measured)
+        was_requested, self._has_requested = self._has_requested, False
         if findings is not None:
-            self._measured(findings)
+            self._after_measurement(findings)
+        elif was_requested:
+            self._after_failure()
         else:
-            self._not_measured(sites, was_due, has_waited)
-        if was_due or was_measuring != self.is_measuring:
+            self._after_ordinary_step(sites)
+        self._follow_cancellation()
+
+    def _after_failure(self) -> None:
+        """The gradient overflowed, or reached no parameter. If that goes on, the tries grow rarer."""
+        learned = self._learned
+        learned.failures += 1
+        if self._has_given_up:
+            wait = min(learned.failures - tuning.PATIENCE, tuning.LONGEST_INTERVAL)
+            learned.phase = Settled(wait, tuning.SHORTEST_INTERVAL)
             self._revise()
 
-    def _not_measured(self, sites: list[Site], was_due: bool, has_waited: bool) -> None:
-        schedule = self._schedule
-        if was_due:  # an overflow, or a backward pass that gives the parameters nothing
-            schedule.failures += 1
-            schedule.due = schedule.step + min(max(schedule.failures - _PATIENCE, 0), 64)
-        elif not schedule.failures:
-            lossy = [site for site in sites if site.start]
-            unseen, many = self._unseen(lossy), _MANY_NEW * sum([site.values for site in lossy])
-            if sum([site.values for site in unseen if site.role not in self._seen_roles]) > many:
-                self._start_over()
-            elif has_waited or sum([site.values for site in unseen]) > many:
-                schedule.due = schedule.step  # one check shows what they add
-        if not _FALL < (strain := self._cancellation.strain) < _RISE:
-            schedule.due, schedule.interval = schedule.step, schedule.interval if strain < 4 else 1
-            if strain > 1:
-                self._follow_cancellation()
+    def _after_ordinary_step(self, sites: list[Site]) -> None:
+        learned, phase = self._learned, self._learned.phase
+        if isinstance(phase, Settled):
+            phase.wait = max(phase.wait - 1, 0)
+            if self._has_new_sites and not learned.failures:
+                self._meet_new_sites([site for site in sites if site.start])
+        elif any(site.multiple and not site.is_lossy for site in sites):
+            # A budget had expected room for everything, so the step has waited without being measured.
+            if isinstance(phase, Measuring) and phase.steps < tuning.EXACT_STEPS - 1:
+                phase.steps += 1
+            else:
+                learned.phase = Settled(0, tuning.SHORTEST_INTERVAL)
                 self._revise()
+        self._has_new_sites = False
 
-    def _unseen(self, sites: list[Site]) -> list[Site]:
-        known = self._estimates  # this runs in every step, so `_estimate` is written out
-        return [
-            site
-            for site in sites
-            if site.name not in known
-            or ((e := known[site.name]).cap, e.is_origin) != (site.cap, site.is_origin)
-        ]
+    def _has_new_roles(self, sites: list[Site]) -> bool:
+        new = (site for site in sites if site.role not in self._learned.roles)
+        return _values(new) > tuning.MANY_NEW * _values(sites)
+
+    def _meet_new_sites(self, sites: list[Site]) -> None:
+        new = [site for site in sites if self._estimate(site) is None]
+        if self._has_new_roles(sites):
+            self._measure_again(is_exact=False)
+        elif _values(new) > tuning.MANY_NEW * _values(sites) or any(
+            s.multiple and not s.is_lossy for s in new
+        ):
+            self._check_next_step()
 
     def _follow_cancellation(self) -> None:
-        """Restates the estimates for the cancellation that is now expected. A rise tightens every bound."""
-        cancellation, strain = self._cancellation, self._cancellation.strain
-        cancellation.reference *= strain
-        for estimate in self._estimates.values():
-            estimate.rescale(strain)
-            estimate.multiple /= math.sqrt(strain) if strain > _RISE else 1
+        """A rise tightens every bound at once. Only a measurement loosens any."""
+        cancellation = self._learned.cancellation
+        if tuning.FALL < (strain := cancellation.strain) < tuning.RISE:
+            return
+        self._check_next_step()
+        if strain > 1:
+            cancellation.tuned = cancellation.expected
+            for estimate in self._learned.estimates.values():
+                estimate.multiple /= math.sqrt(strain)
+            self._revise()
 
-    def _measured(self, findings: Findings) -> None:
-        cancellation = self._cancellation
-        factor = findings.kappa / cancellation.reference if findings.kappa else 1.0
-        seen = self._seen_noise(findings)
-        findings.rescale(1 / factor)
+    # ---- Measurements
+
+    def _after_measurement(self, findings: Findings) -> None:
+        learned, cancellation, phase = self._learned, self._learned.cancellation, self._learned.phase
+        sites = list(findings.sites.values())
         for name, curve in findings.curves.items():
-            site = findings.sites[name]
-            if not np.isfinite(curve).all():
-                continue
-            if (estimate := self._estimate(site)) is None:
-                self._estimates[name] = Estimate(curve, site.cap, site.multiple, is_origin=site.is_origin)
+            if (estimate := self._estimate(findings.sites[name])) is None:
+                learned.estimates[name] = Estimate.of(findings.sites[name], curve)
             else:
                 estimate.curve = curve
-        tuned = self._tuned(findings.sites)
+        findings.rescale(1 / cancellation.factor(findings.kappa))
+        tuned = self._tuned(sites)
         self._take_closed_forms(tuned, findings)
-        self._judge(findings.sites.values(), factor, seen)
-        self._take(findings)
-        self._follow_cancellation()
+        self._take(tuned, findings)
+        if isinstance(phase, Doubting):  # its probe has shown what the step before it had
+            if self._is_loud(replace(site, waiting_bytes=None) for site in sites):
+                self._measure_again(is_exact=True)
+        elif self._is_loud(sites):
+            cancellation.forget_earlier()
+        cancellation.tuned = cancellation.expected
         self._allocate(tuned, findings)
 
-        moves = [
-            (s.values, abs(math.log2(e.multiple / s.multiple))) for s, e in tuned if s.multiple and e.multiple
-        ]
-        movement = sum(values * move for values, move in moves) / max(sum(values for values, _ in moves), 1)
-        schedule = self._schedule
-        schedule.measured, schedule.failures = schedule.measured + 1, 0
-        is_settled = schedule.measured >= SETTLING and not cancellation.suspected
-        schedule.interval = self._next_interval(movement) if is_settled else 1
-        if len(tuned) < _MOST_SITES * len(
-            self._estimates
-        ):  # an even interval would always meet the same turn
-            schedule.interval |= 1
-        schedule.due = schedule.step + schedule.interval - 1
+        if learned.phase is phase:
+            self._advance(tuned, sites)
+        if isinstance(learned.phase, Settled):
+            learned.trusted.update(map(_kin, sites))
+        learned.roles.update(site.role for site in sites)
+        learned.measurements, learned.failures = learned.measurements + 1, 0
+        self._revise()
 
-    def _take_closed_forms(self, tuned: list[tuple[Site, Estimate]], findings: Findings) -> None:
-        cancellation = self._cancellation
+    def _advance(self, tuned: Tuned, sites: list[Site]) -> None:
+        learned, phase = self._learned, self._learned.phase
+        if isinstance(phase, Measuring) and phase.steps < tuning.EXACT_STEPS - 1:
+            phase.steps += 1
+        elif isinstance(phase, Settled) and self._has_new_roles(sites):
+            self._measure_again(is_exact=False)
+        else:
+            interval = self._next_interval(
+                0 if isinstance(phase, Measuring) else phase.interval, _movement(tuned)
+            )
+            # Where networks are trained in turns, an even interval would always meet the same one.
+            learned.phase = Settled(wait=interval // 2 * 2, interval=interval)
+
+    def _take_closed_forms(self, tuned: Tuned, findings: Findings) -> None:
+        cancellation = self._learned.cancellation
         formed = [(s, e, form) for s, e in tuned if (form := findings.closed_forms.get(s.name))]
         for site, estimate, form in formed:
-            estimate.direct.add(form.noise / estimate.error(site.multiple))
-        if cancellation.reference:
-            at_start = sum(e.direct.value[0] * e.error(s.start) for s, e, _ in formed)
-            cancellation.direct = float(at_start) / cancellation.reference
+            error = estimate.error(site.multiple)
+            estimate.add_direct(form.noise / error, {name: n / error for name, n in form.each.items()})
+        if cancellation.unit:
+            at_start = sum(e.direct.value[WHOLE] * e.error(s.start) for s, e, _ in formed)
+            cancellation.direct = float(at_start) / cancellation.unit
+        hardness = cancellation.hardness / cancellation.factor(cancellation.tuned)
         for site, estimate, form in formed:
             if form.complete and not estimate.probed:
-                estimate.onward.add(form.passed_on * cancellation.hardness / estimate.error(site.multiple))
+                estimate.onward.add(form.passed_on * hardness / estimate.error(site.multiple))
                 estimate.modelled = True
 
-    def _seen_noise(self, findings: Findings) -> float:
-        """Of all the sites together, if that was measured directly."""
-        return 0.0
+    # ---- Estimates of a step's noise
 
     @property
     def _gain(self) -> Array:
         """Measured over predicted noise."""
         return np.ones(NOISE_PARTS)
 
-    def _assumed(self, sites: Iterable[Site]) -> dict[str, float]:
-        """The noise of each lossy site that has no model, from its rounding error alone."""
-        lossy = [site for site in sites if site.multiple]
-        kappa, total = self._cancellation.reference or 1, sum(site.values for site in lossy)
+    def _assumed(self, sites: list[Site]) -> dict[str, float]:
+        """The noise of each site that has no model, from its rounding error alone."""
+        kappa, total = self._learned.cancellation.unit or 1, _values(sites)
         # A layer's input has a wide bound, so a κ that is high in the watched layers alone would alarm.
-        factors = {False: _ASSUMED * kappa, True: min(kappa, 4) / 2}
+        factors = {False: tuning.ASSUMED_NOISE * kappa, True: min(kappa / 2, tuning.ASSUMED_NOISE)}
         return {
             site.name: factors[site.terminal] * site.values / total * site.multiple**2 / 3
-            for site in lossy
+            for site in sites
             if (estimate := self._estimate(site)) is None or not estimate.modelled
         }
 
-    def _noises(self, sites: Collection[Site]) -> list[tuple[Site, Array]]:
-        """Of each lossy site, at the reference."""
-        assumed, gain, noises = self._assumed(sites), self._gain, []
-        for site in sites:
-            if site.is_lossy:
-                estimate = self._estimate(site)
-                own = gain * (estimate.noise(site.multiple) if estimate else 0.0)
-                noises.append((site, own + assumed.get(site.name, 0.0)))
+    def _noises(self, sites: Iterable[Site]) -> list[tuple[Site, Array]]:
+        """Of each lossy site, at the unit of κ. The late turns of a long loop share one estimate."""
+        lossy = list({site.name: site for site in sites if site.is_lossy}.values())
+        assumed, gain, noises = self._assumed(lossy), self._gain, []
+        for site in lossy:
+            estimate = self._estimate(site)
+            own = gain * (estimate.noise(site.multiple) if estimate else 0.0)
+            noises.append((site, own + assumed.get(site.name, 0.0)))
         return noises
 
-    def noise(self, sites: list[Site]) -> float | None:
-        if not self._schedule.step and any(site.is_lossy for site in sites):
-            return None
-        total = sum(noise[0] for _, noise in self._noises(sites))
-        return _true(float(total) * self._cancellation.share_of_latest())
+    def _in_parameters(self, tuned: Tuned) -> tuple[list[str], Array]:
+        """Parameters' names, and each site's noise in each of them for a unit of its error."""
+        names = sorted({name for _, estimate in tuned for name in estimate.feeds})
+        return names, np.array([[e.feeds.get(name, 0.0) for name in names] for _, e in tuned])
 
-    def is_rough(self, sites: list[Site]) -> bool:
-        total = sum(noise[0] for _, noise in self._noises(sites))
-        return self._schedule.measured < 2 or sum(self._assumed(sites).values()) > total / 2
+    def noise(self, sites: list[Site], kappa: float | None) -> Noise | None:
+        learned, noises = self._learned, self._noises(sites)
+        if noises and not (learned.measurements or learned.failures):
+            return None
+        lossy = [site for site, _ in noises]
+        total = float(sum(noise[WHOLE] for _, noise in noises))
+        factor = learned.cancellation.factor(kappa or learned.cancellation.latest)
+        factor *= saturation(factor * total)
+        each: dict[str, float] = {}
+        if tuned := self._tuned(lossy):
+            names, rates = self._in_parameters(tuned)
+            errors = np.array([estimate.error(site.multiple) for site, estimate in tuned])
+            each = dict(zip(names, (factor * errors @ rates).tolist(), strict=True))
+        is_rough = learned.measurements < 2 or sum(self._assumed(lossy).values()) > total / 2
+        return Noise(factor * total, each, is_rough)
+
+    # ---- State
 
     def state_dict(self) -> dict[str, Any]:
-        estimates = {name: estimate.to_state() for name, estimate in self._estimates.items()}
-        own = {"schedule": asdict(self._schedule), "cancellation": asdict(self._cancellation)}
-        return super().state_dict() | own | {"settings": repr(self), "sites": estimates}
+        return super().state_dict() | {"settings": repr(self)} | state.write(self._learned)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        super().load_state_dict(saved)
         try:
-            estimates = {name: Estimate.from_state(entry) for name, entry in state["sites"].items()}
-            # The first release also kept the range of the steps' sizes, and did not watch the cancellation.
-            # Its first steps were never exact, and its sites count as measured.
-            saved = {"exact": EXACT_STEPS * bool(estimates), **state["schedule"]}
-            schedule = Schedule(**{field.name: saved[field.name] for field in fields(Schedule)})
-            cancellation = Cancellation(**state.get("cancellation", {}))
-            self._load_own(state)
-        except (KeyError, TypeError, IndexError, AttributeError) as error:
+            self._learned = state.read(saved)
+        except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
             raise ValueError(f"the policy's state is incomplete: {error!r}") from None
-        if state.get("settings", repr(self)) != repr(self):  # the bounds were chosen for another level
-            schedule.due, schedule.interval = schedule.step, 1
-        self._estimates, self._schedule, self._cancellation = estimates, schedule, cancellation
-        self._kin, self._seen_roles = {}, set()
+        if saved.get("settings", repr(self)) != repr(self):  # the bounds were chosen for another level
+            self._check_next_step()
+        self._has_requested = False
         self._revise()
-
-    def _load_own(self, state: Mapping[str, Any]) -> None:
-        """Reads what a subclass added to the state, changing nothing unless all of it is there."""

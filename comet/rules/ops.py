@@ -16,14 +16,11 @@ SAFE_BEFORE = {
 probabilities coarsely. One that feeds a logarithm cannot, since its gradient is then divided by them.
 """
 
-RESHAPING = _nodes(
+REARRANGING = _nodes(
     "T0 Transpose0 Permute0 View0 UnsafeView0 ReshapeAlias0 Unsqueeze0 Squeeze0 Squeeze1 Squeeze2 Expand0 "
-    "ToCopy0 Clone0"
+    "ToCopy0 Clone0 Slice0 Split0 SplitWithSizes0"
 )
-"""Views, casts and copies of a whole tensor."""
-
-REARRANGING = RESHAPING | _nodes("Slice0 Split0 SplitWithSizes0")
-"""Those, and views of a part."""
+"""Views, casts and copies."""
 
 MASKING = _nodes("Mul0 NativeDropout0 MaskedFill0")
 """The ops by which dropout or a mask may be applied to attention's weights."""

@@ -144,6 +144,7 @@ class GraphWalk:
             tuple[Node | None, int | None]
         ] = []  # each with its save, if it is a save's `grad_fn`
         self.search = HazardSearch(known.hazards)
+        self.prehook: Callable[[internals.Gradients], None] | None = None  # for every node that is walked
         self._tied, self._excluded, self._declared, self._hazards = known
         self._observer = observer
         self._walked: set[tuple[int, type]] = set()
@@ -202,6 +203,8 @@ class GraphWalk:
             self._walked.add((number, kind))
             if exhaustive:
                 self.search.see(node, number)
+            if self.prehook is not None:
+                node.register_prehook(self.prehook)
             read = self._read(node, slots) if (slots := _slots(kind)) else ()
             if is_follower := kind in _FOLLOWERS:
                 followers.append(node)

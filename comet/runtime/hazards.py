@@ -66,6 +66,12 @@ class Hazards:
         if handle.is_exact and (found := handle.consumer) is not None:
             handle.consumer = consumer(found.name, found.dtype, Exact(reason), found.strided)
 
+    def never_relax(self, handle: Activation) -> None:
+        """Takes a softmax's probabilities that feed, or may feed, more than a matmul."""
+        self.never_safe.add(handle.place)
+        if handle.unrelaxed is not None and handle.is_exact:
+            handle.consumer, handle.unrelaxed = handle.unrelaxed, None
+
     def differentiated(self, handle: Activation) -> None:
         """A backward pass that builds a graph reads the save, so its error would enter the loss itself."""
         if handle.consumer is None or not isinstance(handle.consumer.requirement, Values):
@@ -200,10 +206,8 @@ class HazardSearch:
         for handle in internals.saved_in(softmax, "result"):
             if type(handle) is not Activation:
                 continue
-            self.hazards.never_safe.add(handle.place)
-            if handle.unrelaxed is not None and handle.is_exact:
-                handle.consumer, handle.unrelaxed = handle.unrelaxed, None
-            elif handle.unrelaxed is not None and node is not None:
+            self.hazards.never_relax(handle)
+            if handle.unrelaxed is not None and node is not None:
                 warn, module = self.hazards.warn, handle.place[0] or "the model"
                 message = (
                     f"the loss needs the relative precision of the attention weights of {module}, which was "

@@ -124,6 +124,9 @@ class Tracer:
         for pending in list(self._pending.values()):
             if handles := self._alive(pending):
                 is_held = internals.storage_users(handles[0].held) > len(handles)
+                for handle in handles:
+                    if is_held and handle.unrelaxed:  # a loss may read it, as it may read a result
+                        self._saves.graph.search.hazards.never_relax(handle)
                 if not is_held or handles[0].made_here or any(handle.followers for handle in handles):
                     self._encode(pending, handles, AFTER_END if is_held else END)
 

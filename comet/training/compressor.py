@@ -15,7 +15,7 @@ from comet.codec.backend import is_capturing
 from comet.planning.sites import MEASURING
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
-from comet.policies.measuring import EXACT_STEPS
+from comet.policies.tuning import EXACT_STEPS
 from comet.rules.derivable import NODE_ARGUMENTS
 from comet.rules.lookup import RULES, argument_names
 from comet.runtime.functions import FunctionRules, checked_rules
@@ -37,8 +37,7 @@ from comet.training.steps import Steps
 from comet.training.tripwire import Tripwire
 
 _NOT_WATCHED = (
-    "No linear or convolutional module was seen in the latest step, so the noise is not watched between "
-    "measurements."
+    "No trained matrix was seen in the latest step, so the noise is not watched between measurements."
 )
 _MEASURING = (
     "The policy is still measuring, so tensors stay exact and wait in the offload tier. That takes up to "
@@ -140,10 +139,10 @@ class ActivationCompressor:
         sites = steps.sites if budget is None else budget.sites()
         sites = [site.as_stored() for site in sites]
         notes = steps.policy.notes() + held_notes(sites)
-        noise = steps.policy.noise(steps.sites) if sites else None
-        if noise and steps.watch.is_blind and any(site.terminal for site in steps.sites):
+        noise = steps.noise() if sites else None
+        if noise and noise.whole and steps.watch.is_blind and any(site.terminal for site in steps.sites):
             notes.append(_NOT_WATCHED)
-        if noise and steps.policy.is_rough(steps.sites):
+        if noise and noise.whole and noise.is_rough:
             notes.append("The noise is a rough estimate, since much of it has not been measured.")
         if not sites:
             notes.append(self._tripwire.note or "No forward pass has saved anything yet.")

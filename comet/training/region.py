@@ -29,7 +29,7 @@ class Region:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._forward: ForwardPass | IdlePass | None = None
-        self._first_node = internals.next_sequence_number()
+        self._first_node = self._searched_until = internals.next_sequence_number()
 
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Handle:
@@ -50,6 +50,8 @@ class Region:
     def _begun(self) -> ForwardPass | IdlePass:
         if self._forward is None:
             self._forward = self._steps.begin_forward(self._first_node)
+            if (measured := self._steps.measured) is not None and measured.wants_probes:
+                self._forward.saves.graph.prehook = self._at_node
         return self._forward
 
     def saves(self) -> Saves:
@@ -85,8 +87,11 @@ class Region:
                 region._on_backward()
         if (offload := steps.offload) is not None and offload.unread is not None:
             offload.begin_fetching()
-        prober = None if steps.measured is None else steps.measured.prober
+        measured = steps.measured
+        prober = None if measured is None else measured.prober
         if prober is None or (perturbation := prober.running.perturbation) is None:
+            if measured is not None:
+                measured.see_read(handle)
             if (tensor := handle.tensor) is None:
                 return handle.stored.load(handle.restore, None)
             return tensor if internals.version(tensor) == handle.version else handle.unpack()
@@ -100,12 +105,12 @@ class Region:
             self.end()  # if backward was called within the region
         self._steps.in_backward()
 
-    def _at_result(self, gradients: internals.Gradients) -> None:
+    def _at_node(self, gradients: internals.Gradients) -> None:
         if not torch.compiler.is_compiling():
             self._on_backward()
             steps = self._steps
             if steps.measured is not None and steps.backward == internals.backward_id():
-                steps.measured.at_result(gradients)
+                steps.measured.at_node(gradients)
 
     @internals.never_compiled
     def results(self, value: object) -> None:
@@ -114,15 +119,14 @@ class Region:
             return
         with internals.without_overrides():
             nodes = [node for tensor in tensors_in(value) if (node := tensor.grad_fn) is not None]
+            if self._steps.watch.searches:
+                self._steps.watch.search(nodes, self._searched_until)
+                self._searched_until = internals.next_sequence_number()
             if self._forward is None:
                 if nodes and any(map(is_plain_graph, nodes_behind(nodes))):
                     self._steps.warn_once(PLAIN_GRAPH)
                 return
             self._forward.take_results(nodes)
-        if (measured := self._steps.measured) is not None and measured.wants_probes:
-            measured.add_results(nodes)
-            for node in nodes:
-                node.register_prehook(self._at_result)
 
     @internals.never_compiled
     def end(self) -> None:

@@ -1,9 +1,11 @@
 """What a forward pass saved, for people and for programs."""
 
+from heapq import nlargest
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from comet.planning.sites import CAST, DERIVED, RECOMPUTED, Site
+from comet.policies.base import Noise
 from comet.training.peak import Peak
 from comet.training.plot import figure_of
 from comet.training.sizes import readable_bytes
@@ -12,6 +14,7 @@ from comet.training.tables import exact_table, full_table, grouped_table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_NOISIEST = 3
 _TREATMENTS = {
     "exact": "kept",
     DERIVED: "derived",
@@ -45,7 +48,7 @@ class Report:
         policy: str,
         steps: int,
         exact_steps: int,
-        noise: float | None,
+        noise: Noise | None,
         notes: list[str],
         budget: int | None,
         peak: Peak,
@@ -58,7 +61,11 @@ class Report:
         # A GPU offloads a stream with its buffer's margin, which no longer counts once the stream is freed.
         self.offloaded_bytes = min(sum(site.offloaded_bytes for site in sites), self.stored_bytes)
         self.ratio = max(self.raw_bytes, 1) / max(self.stored_bytes, 1)
-        self.noise, self.budget = noise, budget
+        self.noise, self.budget = None if noise is None else noise.whole, budget
+        each = {} if noise is None else noise.each
+        self._noisiest = {
+            name: each[name] for name in nlargest(_NOISIEST, each, each.__getitem__) if each[name]
+        }
 
     def _raw_by_treatment(self) -> dict[str, int]:
         totals = dict.fromkeys(["kept", "derived", "compressed", "recomputed"], 0)
@@ -98,6 +105,7 @@ class Report:
             "peak_bytes": self._peak.to_dict(),
             "ratio": self.ratio,
             "noise": self.noise,
+            "noisiest": list(self._noisiest),
             "budget": self.budget,
             **{f"{name}_bytes": nbytes for name, nbytes in self._raw_by_treatment().items()},
             "notes": list(self._notes),
@@ -129,6 +137,9 @@ class Report:
             f"{self.ratio:.1f}× smaller{noise}\n"
             f"Of {readable_bytes(self.raw_bytes)} saved for backward: {parts}"
         )
+        if self._noisiest:
+            named = ", ".join(f"{name} ({noise:.2g})" for name, noise in self._noisiest.items())
+            lead += f"\nThe noisiest parameters: {named}"
         if any(site.shape for site in self._sites):  # an idle pass records no sizes
             lead += f"\n{self._peak}"
         return "\n\n".join(filter(None, [lead, *tables * bool(self._sites), "\n".join(self._notes)]))

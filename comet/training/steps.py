@@ -15,8 +15,8 @@ from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
 from comet.offload.scheduler import Scheduler, TierOptions
 from comet.planning.sites import CAST, Site
-from comet.policies.base import Policy
-from comet.policies.measuring import EXACT_STEPS
+from comet.policies.base import Noise, Policy
+from comet.policies.tuning import EXACT_STEPS
 from comet.runtime.consumers import Knowledge
 from comet.runtime.deferral import DeferringStorer
 from comet.runtime.deriver import Derivations
@@ -85,7 +85,7 @@ class Steps:
         self.window = self.runtime.devices.window
         self.watch = Watch(self.runtime.devices)
         self.budget: Budget | None = None
-        self.is_calibrating = self._has_alarmed = self._is_put_off = False
+        self.is_calibrating = self._has_alarmed = False
         self.sites: list[Site] = []  # of the latest forward pass, or the first that a budget has compressed
         self.count = 0  # of steps, with those of the run that this one resumes
         self._steps_here = 0
@@ -102,6 +102,10 @@ class Steps:
     def packs_exact(self) -> bool:
         """Whether compiled graphs are to hand over their exact tensors too."""
         return self.offload is not None and (self.offload.options.is_requested or self.budget is not None)
+
+    def noise(self) -> Noise | None:
+        """Of the latest forward pass."""
+        return self.policy.noise(self.sites, self.watch.unobserved(self.sites))
 
     def _next_seed(self) -> int:
         """Of a forward pass, whose streams derive theirs from it, or of a measurement's probes."""
@@ -128,9 +132,8 @@ class Steps:
             may_measure = budget is None or (not budget.accounts and (budget.is_tight or self.is_calibrating))
             if self.measured is None and may_measure and (request := self.policy.request()) is not None:
                 model = self._model()
-                obstacle = _obstacle_in(model) if request.probes and model is not None else ""
+                obstacle = _obstacle_in(model) if request.probing and model is not None else ""
                 self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
-            self._is_put_off = not may_measure and self.measured is None
             if self.measured is not None:
                 self.measured.begin_pass()
             elif budget is not None and budget.is_roomy:
@@ -213,19 +216,14 @@ class Steps:
                 return
             measured, self.measured, self.backward = self.measured, None, -1
             self.count, self._steps_here = self.count + 1, self._steps_here + 1
-            kappa = findings = None
+            own = findings = None
             for reading in self.watch.end_backward(self.sites, wait=measured is not None):
                 if reading.accumulated is not None:
                     self.policy.observe(reading.accumulated, reading.tilt, reading.sites)
-                kappa = reading.kappa if reading.sites is self.sites else None
+                own = reading if reading.sites is self.sites else None
             if measured is not None:
-                model = self._model()
-                findings = measured.finish(
-                    kappa, {} if model is None else internals.sharded_parameters(model)
-                )
+                findings = measured.finish(own, self._model())
             was_measuring = self.policy.is_measuring
-            if self._is_put_off:
-                self.policy.put_off()
             if measured is None or not self._precedes_a_step(measured):
                 self.policy.learn(self.sites, findings)
             if self.budget is not None:

@@ -79,8 +79,11 @@ def twins(model):
 
 def has_probed(compressor):
     """Whether a probe has run and its result was taken."""
-    agenda = compressor.state_dict()["agenda"]
-    return agenda["turn"] > 0 and not agenda["obstacle"]
+    state = compressor.state_dict()
+    return (
+        bool(state["parameters"]["profiles"] or state["checks"]["gain"][1])
+        and not state["probes"]["obstacle"]
+    )
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import comet
 from comet.policies import GradientNoise
-from comet.policies.measuring import EXACT_STEPS
+from comet.policies.tuning import EXACT_STEPS
 from tests.conftest import needs_gpu
 from tests.integrations.common import (
     Block,

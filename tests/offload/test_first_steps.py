@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import comet
 from comet.policies import ACGC, COMET, GACT, GradientNoise
-from comet.policies.measuring import EXACT_STEPS
+from comet.policies.tuning import EXACT_STEPS
 from tests.integrations.common import comet_warnings, mlp_block, stack
 from tests.offload.common import gradients, on_device, open_files
 from tests.training import models

@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import comet
-from comet.measure.cancelled import cancelled_biases
 from comet.measure.findings import Request
 from comet.policies.base import Policy
 from tests.training.gradients import Apply, gradient
@@ -88,41 +86,3 @@ def test_the_curve_predicts_the_stored_size(device):
     rung = abs(comet.measure.curves.BOUND_GRID * site.cap - site.multiple).argmin()
     assert curve.bits[rung] == pytest.approx(8 * site.stored_bytes / site.values, abs=0.25)
     assert curve.error[rung] == pytest.approx(site.multiple**2 / 3, rel=0.2)
-
-
-def test_biases_that_the_next_op_cancels_are_found():
-    layers = {name: nn.Linear(8, 8) for name in "qkv"} | {"joint": nn.Linear(8, 24)}
-    layers |= {name: nn.Conv1d(2, 2, 1) for name in ("batch", "instance", "frozen", "group")}
-    x, ones = torch.randn(2, 2, 8), torch.ones(2)
-    y = {name: layer(x) for name, layer in layers.items()}
-    outputs = [
-        F.scaled_dot_product_attention(*(y[name][:, None] for name in "qkv")),
-        F.scaled_dot_product_attention(*y["joint"][:, None].chunk(3, -1)),
-        F.batch_norm(y["batch"], None, None, training=True),
-        F.instance_norm(y["instance"]),
-        F.batch_norm(y["frozen"], ones, ones),
-        F.group_norm(y["group"], 1),
-    ]
-    loss = sum((output * torch.randn_like(output)).sum() for output in outputs)
-    found = cancelled_biases(loss.grad_fn)
-    loss.backward()
-    vanishing = {name for name, layer in layers.items() if layer.bias.grad.abs().max() < 1e-4}
-    assert (
-        {name for name, layer in layers.items() if layer.bias in found}
-        == vanishing
-        == {"k", "batch", "instance"}
-    )
-
-
-def test_such_a_bias_does_not_tighten_the_bounds():
-    def bytes_with(bias):
-        torch.manual_seed(0)
-        layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(4)]
-        for convolution, _, _ in layers:
-            convolution.bias.requires_grad_(bias)
-        compressor = comet.attach(model := nn.Sequential(*sum(layers, ())))
-        for step in range(12):
-            gradient(model, torch.randn(8, 8, 16, 16), seed=step)
-        return compressor.report().stored_bytes
-
-    assert bytes_with(True) < 1.05 * bytes_with(False)

@@ -70,7 +70,7 @@ def test_a_resumed_run_is_watched_before_its_first_measurement(into_policy):
     first = Twins(Scorer("plain"))
     first.noises(partial(ranking, calls=1, apart=3), 10)
     state, policy = first.compressor.state_dict(), GradientNoise()
-    state["schedule"]["due"] += 100
+    state["phase"]["wait"] += 100
     run = Twins(copy.deepcopy(first.twin), policy)
     (policy if into_policy else run.compressor).load_state_dict(state)
     with comet_warnings() as messages:
@@ -154,8 +154,10 @@ def test_networks_that_are_trained_in_turns_are_both_watched_and_measured():
     run = Twins(Turns([Scorer("plain"), Scorer("plain")]))
     for step in range(20):
         take_turn(run, step % 2, 3)
-    assert run.compressor.state_dict()["schedule"]["interval"] % 2
-    run.compressor._steps.policy._schedule.due += 100
+    state = run.compressor.state_dict()
+    assert len(state["parameters"]["shares"]) == len(list(run.model.parameters()))
+    state["phase"]["wait"] += 100
+    run.compressor.load_state_dict(state)
     with comet_warnings() as messages:
         noises = [(take_turn(run, 0, 3), take_turn(run, 1, 0.01))[1] for _ in range(3)]
     assert noises[0] > 10
@@ -205,7 +207,7 @@ def test_a_run_that_resumes_at_a_lower_level_follows_it():
     first = Twins(Scorer("plain"))
     first.noises(likelihood, 10)
     state = first.compressor.state_dict()
-    state["schedule"]["due"] += 100
+    state["phase"]["wait"] += 100
     run = Twins(copy.deepcopy(first.twin), GradientNoise(level=0.001))
     run.compressor.load_state_dict(state)
     assert max(run.noises(likelihood, 3)[1:]) < 0.0015

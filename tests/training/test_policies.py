@@ -284,8 +284,8 @@ def test_a_wrong_state_is_refused_and_changes_nothing():
     state = run.compressor.state_dict()
     wrong = [
         ("ACGC", ACGC().state_dict()),
-        ("upgrade", earlier | {"version": 2}),
-        ("incomplete", earlier | {"agenda": {"x": 1}}),
+        ("upgrade", earlier | {"version": 3}),
+        ("incomplete", earlier | {"checks": {"x": 1}}),
         ("damaged", earlier | {"exact": [1]}),
         ("damaged", earlier | {"streams": "7"}),
         ("no policy", None),
