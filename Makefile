@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 TORCH ?= torch
 NATIVE = $(shell find src kernels tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test slow-check lint format build gradient-sweep compile-check package-check
+.PHONY: demo test slow-check lint format build gradient-sweep generated-models compile-check package-check
 demo: $(RUN_READY) build
 	$(PYTHON) -m comet demo
 
@@ -36,6 +36,9 @@ format: $(DEV_READY)
 
 gradient-sweep: $(DEV_READY) build
 	OMP_NUM_THREADS=1 $(PYTHON) bench/gradient_sweep.py
+
+generated-models: $(DEV_READY) build
+	OMP_NUM_THREADS=1 $(PYTHON) -m tests.generated 0 999
 
 COMPILE_TORCHES ?= 2.11 2.13 2.14
 compile-check: $(COMPILE_TORCHES:%=build/torch-%/ready) build

@@ -1,0 +1,18 @@
+"""Generated models, beside their plain twins. `make generated-models` runs many more."""
+
+from hypothesis import given, reject, settings
+
+from tests.generated.checks import NoPlainGradient, Trial
+from tests.generated.programs import programs
+
+EXAMPLES = 60  # about a minute on one core
+
+
+@settings(max_examples=EXAMPLES)
+@given(programs())
+def test_a_generated_model_keeps_every_promise(program):
+    try:
+        faults = Trial(program).faults
+    except NoPlainGradient:
+        reject()
+    assert not faults, "\n".join([*map(str, faults), f'Its steps: python -m tests.generated "{program}"'])
