@@ -38,6 +38,7 @@ SMOOTH = Values(0.08, 0.6, reach=1.0)
 _KINKED = replace(SMOOTH, mode=Mode.STOCHASTIC_SIGN)  # smooth on each side of zero
 COMPARES = Exact("its gradient compares values")
 SINGULAR = Exact("its gradient has no bound near zero, or spans many scales")
+LINEAR_ALGEBRA = Exact("linear algebra may be ill-conditioned")
 
 # Keeping the sign keeps any gate, and sends small values close to zero, where a formula with a pole there
 # fails the measurement plainly instead of once in a thousand steps.
@@ -216,12 +217,8 @@ ROWS: tuple[Rule, ...] = (
         "*",
         Exact("a loss's gradient is a small difference"),
     ),
-    Rule(
-        "LinalgCholeskyEx0 LinalgInvEx0 LinalgSolveEx0 LinalgSolveTriangular0 LinalgEigh0 LinalgEig0 "
-        "LinalgSvd0 LinalgQr0 LinalgDet0 LinalgSlogdet0 LinalgLuFactorEx0 LinalgPinv0 CholeskySolve0",
-        "*",
-        Exact("linear algebra may be ill-conditioned"),
-    ),
+    # Every node whose name starts with "Linalg" has this requirement too, unless it has a row above.
+    Rule("CholeskySolve0 CholeskyInverse0 TriangularSolve0 Ormqr0", "*", LINEAR_ALGEBRA),
 )
 
 DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact("`rules` says so")}

@@ -13,7 +13,8 @@ from comet import internals
 from comet.policies.base import Policy
 from comet.rules import ops
 from comet.rules.derivable import DERIVABLE
-from comet.rules.lookup import RULES
+from comet.rules.lookup import RULES, RuleContext, requirement_for
+from comet.rules.requirements import Exact
 from comet.rules.table import IN_PLACE, OTHER_ROWS
 from tests.training.gradients import Apply, AtCap, errors, forms
 
@@ -222,6 +223,9 @@ def test_lossless_rule(device, name, dtype):
             "small difference",
         ),
         (lambda x: torch.linalg.inv(x[:, :96]), "ill-conditioned"),
+        (lambda x: torch.linalg.lu(x)[2], "ill-conditioned"),
+        (lambda x: torch.linalg.matrix_exp(x[:, :96] / 10), "ill-conditioned"),
+        (lambda x: torch.cholesky_inverse(x[:, :96] + 20 * torch.eye(96).to(x)), "ill-conditioned"),
         (lambda x: F.layer_norm(x.view(-1, 4), (4,)), "few values"),
         (torch.sin, "no rule"),
     ],
@@ -315,6 +319,14 @@ def test_unpacked_probabilities_sum_to_one_and_masked_rows_stay_zero(device, for
     assert forms(compressor.report())["SafeSoftmax.result"] == form
     assert saved.min() == 0
     assert saved.sum(-1).tolist() == pytest.approx([0] + [1] * 95, abs=1e-5)
+
+
+def test_all_the_linear_algebra_of_this_torch_stays_exact():
+    ops = [name for name in dir(torch._C._functions) if re.match("Linalg|Cholesky|Triangular|Ormqr", name)]
+    saves = [(op, slot) for op in ops for slot in internals.slots_of(getattr(torch._C._functions, op))]
+    assert len(saves) > 30
+    for op, slot in saves:
+        assert isinstance(requirement_for(RuleContext(op, slot, torch.float32, 2)), Exact), (op, slot)
 
 
 def test_every_row_names_a_real_node_and_slot():
