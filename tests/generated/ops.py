@@ -245,10 +245,8 @@ NORMS = {
 }
 
 POINTWISE = {
-    **{
-        name: op(getattr(F, name))
-        for name in "relu gelu silu mish elu celu leaky_relu softplus hardswish hardsigmoid hardtanh".split()
-    },
+    **{f.__name__: op(f) for f in (F.relu, F.gelu, F.silu, F.mish, F.elu, F.celu, F.leaky_relu, F.softplus)},
+    **{f.__name__: op(f) for f in (F.hardswish, F.hardsigmoid, F.hardtanh)},
     "tanh": op(torch.tanh),
     "sigmoid": op(torch.sigmoid),
     "abs": op(torch.abs),

@@ -1,5 +1,6 @@
 """Runs a program's steps, with or without comet."""
 
+import gc
 from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
@@ -27,6 +28,13 @@ def as_array(tensor):
 
 def storage_bytes(tensors):
     return sum({t.untyped_storage()._cdata: t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def random_state_bytes():
+    """Each checkpoint keeps a copy of the generator's state, which is on the host and is no saved tensor."""
+    state = torch.get_rng_state()
+    tensors = (each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor)
+    return storage_bytes(x for x in tensors if (x.dtype, x.shape) == (state.dtype, state.shape))
 
 
 class Run:
@@ -118,7 +126,7 @@ class Run:
         return [y for y, _ in results], reads + [read for tap in taps for read in tap.take()]
 
     def _live_bytes(self):
-        return live_bytes() if self.weighs else 0
+        return live_bytes() - random_state_bytes() if self.weighs else 0
 
 
 def budget_for(program, steps):
