@@ -25,7 +25,9 @@ WHOLE, MEAN, MATRICES = range(NOISE_PARTS)
 ROUNDING = 0.05
 """A gradient that moves by this much when only the roundings change is rounding error, and is left out."""
 
-_VANISHED = 1e-9  # of the median parameter's mean square. In float32, what lies below it is rounding error
+_VANISHED = (
+    1e-9  # of the median parameter's mean square. In float32, what lies below it is usually rounding error
+)
 _MOST_IN_MEAN = 2.0  # that one tensor counts for, lest a gradient that happens to vanish rule the rest
 
 
@@ -47,7 +49,7 @@ class Request(NamedTuple):
     wants_curve: Callable[[Site], bool]
     closed_forms: bool = True
     probing: Probing | None = None
-    negligible: Collection[str] = ()  # the parameters whose noise does not count
+    is_rounding: Mapping[str, bool] = MappingProxyType({})  # whether a gradient is rounding error, if known
     usual_shares: Mapping[str, float] = MappingProxyType({})  # each parameter's, of the gradient's square
 
 
@@ -77,6 +79,9 @@ class ClosedForm:
 class Findings:
     sites: dict[str, Site]
     kappa: float | None = None  # the step's cancellation, if that was seen
+    cancels: bool = (
+        False  # much of what earlier passes left in `.grad`, so that noises are relative to the sum
+    )
     factor: float = 1.0  # the step's own noises, over those that are stated here
     shares: dict[str, float] = field(default_factory=dict)  # each parameter's, of the gradient's square
     curves: dict[str, Curve] = field(default_factory=dict)
@@ -128,15 +133,19 @@ class Gradient:
         means = [square / parameter.numel() for parameter, square in squares.items() if square]
         least = _VANISHED * statistics.median(means) if means else 0
         # Adam divides by a gradient's usual size, so a batch in which it happens to be small adds no noise.
-        self._sizes = {
+        self._all_sizes = {
             p: max(square, request.usual_shares.get(self.names[p], 0) * self.total)
             for p, square in squares.items()
-            if square > least * p.numel()
+            if square
         }
-        self.leave_out(request.negligible)
+        self._is_rounding = {self.names[p]: square < least * p.numel() for p, square in squares.items()}
+        self._known = {name: True for name, is_rounding in request.is_rounding.items() if is_rounding}
+        self.leave_out(request.is_rounding)
 
-    def leave_out(self, names: Collection[str]) -> None:
-        self._sizes = {p: size for p, size in self._sizes.items() if self.names[p] not in names}
+    def leave_out(self, is_rounding: Mapping[str, bool]) -> None:
+        """Takes what probes have found, in the place of a guess from the gradient's size."""
+        self._is_rounding |= {**is_rounding, **self._known}
+        self._sizes = {p: size for p, size in self._all_sizes.items() if not self._is_rounding[self.names[p]]}
         self._matrix_values = sum(p.numel() for p in self._sizes if p.dim() == 2)
 
     def shares(self) -> dict[str, float]:

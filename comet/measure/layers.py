@@ -120,6 +120,7 @@ class WatchedLayer:
         self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
         self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
         self.accumulation: tuple[Tensor, Tensor] | None = None  # the length of `.grad`, before and after
+        self.peak = 0.0  # of its own κ in recent steps
         self.replays = 0  # calls that a reentrant checkpoint will make again in backward
         self._weight = weight
         self._hook: RemovableHandle | None = None

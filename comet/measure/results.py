@@ -75,7 +75,7 @@ class ProbeRun:
             moved = _products(self._rescaled.sketches, self._rescaled.sketches, origin)
             sizes = {p: gradient.squares.get(p, 0) for p in moved}
             findings.is_rounding = {gradient.names[p]: moved[p] > ROUNDING * s for p, s in sizes.items() if s}
-            gradient.leave_out({name for name, is_rounding in findings.is_rounding.items() if is_rounding})
+            gradient.leave_out(findings.is_rounding)
         if prober.baseline is not None:
             missed = gradient.relative(_products(origin, origin, users))
             findings.is_reproduced = not prober.obstacle and max(missed.values(), default=1) < _SAME

@@ -28,6 +28,11 @@ from comet.runtime.devices import Host
 from comet.runtime.handle import Activation, Handle
 from comet.runtime.window import Window
 
+_CANCELS = (
+    4.0  # the squares of two passes' gradients over that of their sum, which is 1 if they are unrelated
+)
+_FEWEST_TO_CANCEL = 32  # values in a parameter, of which fewer often cancel by chance
+
 
 @dataclass
 class _Account:
@@ -59,7 +64,8 @@ class MeasuredStep:
         self._sketch = Sketcher()
         self._lengths: dict[Tensor, Tensor] = {}
         self._sketches: Sketches = {}
-        self._accumulated: dict[Tensor, Tensor] = {}  # the length that `.grad` will have, where it has one
+        self._before: dict[Tensor, Tensor] = {}  # the length of `.grad`, where there is one
+        self._after: dict[Tensor, Tensor] = {}
         self._run: ProbeRun | None = None
 
     @property
@@ -169,7 +175,11 @@ class MeasuredStep:
         in_parts = parameter in self._lengths and parameter in self._sketches
         self._lengths[parameter] = length(self._sketches[parameter] if in_parts else gradient)
         if parameter.is_leaf and is_measurable(earlier := parameter.grad):
-            self._accumulated[parameter] = length(self._sketch(earlier) + self._sketch(gradient))
+            sketch = self._sketch(earlier)
+            self._before[parameter], self._after[parameter] = (
+                length(sketch),
+                length(sketch + self._sketch(gradient)),
+            )
 
     def at_node(self, gradients: Gradients) -> None:
         """The user's pass is about to run a node of a measured forward pass."""
@@ -203,12 +213,18 @@ class MeasuredStep:
         )
         names |= {gathered: names[shard] for gathered, shard in shards.items() if shard in names}
         squares = {parameter: size * size for parameter, size in on_host(self._lengths).items()}
-        if reading is not None and reading.share is not None:  # the optimizer gets what the passes leave
-            squares |= {p: reading.share * size * size for p, size in on_host(self._accumulated).items()}
+        if reading is not None and reading.position:
+            before, after = (
+                {p: size * size for p, size in on_host(x).items()} for x in (self._before, self._after)
+            )
+            large = [p for p in after if p.numel() >= _FEWEST_TO_CANCEL]
+            self._findings.cancels = any(before[p] + squares[p] > _CANCELS * after[p] for p in large)
+            if self._findings.cancels:  # all the passes' errors then meet what is left
+                squares |= {p: square / (reading.position + 1) for p, square in after.items()}
         gradient, findings = Gradient(squares, names, self._request), self._findings
         if not 0 < gradient.total < math.inf:
             return None
-        findings.kappa = None if reading is None else reading.accumulated
+        findings.kappa = reading and (reading.accumulated if findings.cancels else reading.kappa)
         if self._run is not None:
             self._run.add_to(findings, gradient, self._sketches)
         elif self.wants_probes:

@@ -14,7 +14,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
@@ -31,6 +31,8 @@ from comet.runtime.devices import Devices
 from comet.runtime.nodes import nodes_behind
 
 _STANDS_OUT = 2.0  # times a backward pass's own κ, from which that of the accumulated gradient counts
+_JUMP = 5.0  # times a layer's recent peak, which takes the noise in its weight from its budget to 1
+_PEAK_FADING = 0.97  # in each step
 
 
 @dataclass
@@ -41,19 +43,27 @@ class KappaReading:
     kappa: float | None = None  # None if the gradient overflowed or vanished
     tilt: float | None = None  # the first layer's term of κ's numerator, over the last one's
     accumulated: float | None = None  # κ of `.grad` if that stands out, and else the pass's own
-    share: float | None = None  # the pass's own, of the error in `.grad`, if that κ stands out
+    position: int = 0  # how many earlier passes have added to `.grad`
+    is_partial: bool = False  # a later pass is expected to cancel much of this one's gradient
+    by_layer: dict[WatchedLayer, float] = field(default_factory=dict)  # κ
+    has_jumped: bool = False  # in a single layer, which the sum may not show
     has_arrived: bool = False
     _sums: tuple[float, float, float] = (0, 0, 0)  # κ's numerator, and `.grad` squared, before and after
 
-    def take(self, factors: list[list[float]], lengths: Tensor) -> None:
+    @property
+    def adds_to_grad(self) -> bool:
+        return self._sums[1] > 0
+
+    def take(self, factors: dict[WatchedLayer, list[float]], lengths: Tensor) -> None:
         """`lengths` are ‖x‖ and ‖dy‖ for each of each layer's factors, then each layer's ‖dW‖, and then
         the lengths of `.grad` before and after, if all layers had one.
         """
         squares = (size * size for size in lengths.tolist())
-        terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors]
-        total, rest = sum(islice(squares, len(factors))), list(squares)
-        if 0 < total < math.inf and 0 < sum(terms) < math.inf:
-            self.kappa, self.tilt = sum(terms) / total, terms[0] / terms[-1] if terms[-1] else None
+        terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors.values()]
+        gradients, rest = list(islice(squares, len(factors))), list(squares)
+        if 0 < sum(gradients) < math.inf and 0 < sum(terms) < math.inf:
+            self.kappa, self.tilt = sum(terms) / sum(gradients), terms[0] / terms[-1] if terms[-1] else None
+            self.by_layer = {k: term / g for k, term, g in zip(factors, terms, gradients, strict=True) if g}
             self._sums = sum(terms), sum(rest[::2]), sum(rest[1::2])
         self.has_arrived = True
 
@@ -65,9 +75,7 @@ class KappaReading:
             return 0.0
         own, before, after = self._sums
         kappa = (earlier * before + own) / after if before > 0 and 0 < after < math.inf else self.kappa
-        self.accumulated = self.kappa
-        if kappa > _STANDS_OUT * self.kappa:
-            self.accumulated, self.share = kappa, own / (earlier * before + own)
+        self.accumulated = kappa if kappa > _STANDS_OUT * self.kappa else self.kappa
         return kappa
 
 
@@ -80,6 +88,7 @@ class Watch:
         self._layers: dict[nn.Module, WatchedLayer] = {}
         self._readings: deque[KappaReading] = deque()
         self._kappa = 0.0  # of what `.grad` holds
+        self._position = self._cancels_at = 0  # among the passes that add up in `.grad`
         self._phases: set[int] = set()  # the hashes of the sets of trained parameters that have been seen
         self._has_looked = False  # at any backward pass
         self._users, self._in_backward, self._lock = 0, False, threading.RLock()
@@ -187,7 +196,9 @@ class Watch:
         self.is_blind, self._has_looked, late = not seen, True, 0
         if seen and (device := self._devices.current(lengths[0])) is not None:
             self._readings.append(reading := KappaReading(sites))
-            factors = [[term[0] for term in terms] for terms in by_layer]
+            factors = {
+                layer: [term[0] for term in terms] for layer, terms in zip(seen, by_layer, strict=True)
+            }
             stacked = torch.stack([size.to(lengths[0].device, non_blocking=True) for size in lengths])
             device.when_known(stacked, 0, partial(reading.take, factors))
             late = int(not wait and (device.is_gpu or not reading.has_arrived))
@@ -195,5 +206,21 @@ class Watch:
         if due and not due[-1].has_arrived:
             self._devices.window.advance(until=lambda: due[-1].has_arrived)
         for reading in due:
-            self._kappa = reading.accumulate(self._kappa)
+            self._interpret(reading)
         return due
+
+    def _interpret(self, reading: KappaReading) -> None:
+        """Sets a reading beside the earlier ones."""
+        self._kappa = reading.accumulate(self._kappa)
+        if not reading.adds_to_grad and self._position < self._cancels_at:
+            self._cancels_at = 0
+        reading.position = self._position = self._position + 1 if reading.adds_to_grad else 0
+        reading.is_partial = reading.position < self._cancels_at
+        for layer, kappa in reading.by_layer.items():
+            reading.has_jumped |= 0 < _JUMP * layer.peak < kappa
+            layer.peak = max(kappa, _PEAK_FADING * layer.peak)
+
+    def expect_cancelling(self, reading: KappaReading, cancels: bool) -> None:
+        """Takes whether a measured pass has cancelled much of what earlier ones left in `.grad`."""
+        if cancels or not reading.is_partial:
+            self._cancels_at = reading.position if cancels else 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from comet.measure.findings import Findings, Request
+from comet.measure.watch import KappaReading
 from comet.planning.sites import Choice, Scope, Site
 
 _STATE_VERSION = 2
@@ -64,8 +65,8 @@ class Policy:
         """Starts over, and numbers the steps that it takes to settle."""
         return range(0)
 
-    def observe(self, kappa: float, tilt: float | None, sites: list[Site]) -> None:
-        """Takes what the watch saw of a step with these sites, which may be the one before the latest."""
+    def observe(self, reading: KappaReading) -> None:
+        """Takes what the watch saw of a step, which may be the one before the latest."""
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
         """Called at the end of every step."""

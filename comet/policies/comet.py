@@ -44,11 +44,12 @@ class COMET(LayerwisePolicy):
         ratio = self._momentum.ratios.get(parameter)
         return None if ratio is None else self._share**2 * ratio
 
-    def _take(self, tuned: Tuned, findings: Findings) -> None:
-        super()._take(tuned, findings)
+    def _take(self, tuned: Tuned, findings: Findings) -> bool:
+        is_doubtful = super()._take(tuned, findings)
         layers = [parameter for form in findings.closed_forms.values() for parameter in form.layers]
         self._unmatched = bool(layers) and not any(parameter in self._momentum.ratios for parameter in layers)
         self._level = max([tuning.USUAL_LEVEL, *filter(None, map(self._budget, layers))])
+        return is_doubtful
 
     def _next_interval(self, interval: int, movement: float) -> int:
         """More often while the bounds still move."""

@@ -48,11 +48,11 @@ class GradientNoise(ProbingPolicy):
         if self._level:
             super().learn(sites, findings)
 
-    def _take(self, tuned: Tuned, findings: Findings) -> None:
-        super()._take(tuned, findings)
+    def _take(self, tuned: Tuned, findings: Findings) -> bool:
         for site, estimate in tuned:
             if (form := findings.closed_forms.get(site.name)) and form.layers:
                 estimate.own.add(max(form.layers.values()) / estimate.error(site.multiple))
+        return super()._take(tuned, findings)
 
     def _unmeasured(self, site: Site) -> float:
         """The starting bounds suit the default level."""
@@ -84,6 +84,11 @@ class GradientNoise(ProbingPolicy):
         shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._gain / budgets
         singles = self._in_parameters(free)[1] / (tuning.PARAMETER_BUDGET * level)
 
+        # A site that is too noisy even at the grid's finest bound moves its whole grid down.
+        excess = 2 * len(free) * errors[:, 0] * np.column_stack([shares, singles]).max(1)
+        finer = np.maximum(excess, 1.0)
+        errors = errors / finer[:, np.newaxis]
+
         # Few parameters ever bind, so each gets a budget of its own only once it has proved too noisy.
         for _ in range(_MOST_HELD + 1):
             picks = allocate_within_all(bits, errors, shares)
@@ -92,10 +97,9 @@ class GradientNoise(ProbingPolicy):
             if used.max() <= max(float((picked @ shares).max()), 1.0):
                 break
             shares = np.column_stack([shares, singles[:, used.argmax()]])
-        # Even the finest bounds of the grid may be too coarse.
-        excess = max(float(picked @ shares[:, WHOLE]), float(used.max()), 1.0)
-        for (_, estimate), pick in zip(free, picks, strict=True):
-            estimate.multiple = float(estimate.multiples[pick]) / excess**0.5
+        finer *= max(float(used.max()), 1.0)
+        for (_, estimate), pick, factor in zip(free, picks, finer, strict=True):
+            estimate.multiple = float(estimate.multiples[pick] / factor**0.5)
 
     def __repr__(self) -> str:
         return f"GradientNoise(level={self._level})"

@@ -26,7 +26,7 @@ class LayerwisePolicy(MeasuringPolicy):
         """The error allowed in a parameter's gradient, over that gradient's ‖g‖²; None if not known yet."""
         raise NotImplementedError
 
-    def _take(self, tuned: Tuned, findings: Findings) -> None:
+    def _take(self, tuned: Tuned, findings: Findings) -> bool:
         forms, cancellation = findings.closed_forms, self._learned.cancellation
         hardness = cancellation.hardness / cancellation.factor(cancellation.tuned)
         norms = sum(form.passed_on > 0 for form in forms.values())
@@ -44,6 +44,7 @@ class LayerwisePolicy(MeasuringPolicy):
             passed_on = form.passed_on * norms * hardness
             used = max(used, passed_on / (self._passed_on_share * min(budgets.values())))
             estimate.own.add(used / estimate.error(site.multiple), tuning.CHECK_WEIGHT)  # budgets move too
+        return False
 
     def _allocate(self, tuned: Tuned, findings: Findings) -> None:
         cancellation = self._learned.cancellation

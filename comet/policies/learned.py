@@ -44,8 +44,10 @@ class Reach:
 class Parameters:
     """What probes have shown of single parameters, by their names."""
 
-    negligible: set[str] = field(default_factory=set)  # whose gradient is rounding error without comet too
-    shares: dict[str, float] = field(default_factory=dict)  # of the whole gradient's square, on average
+    is_rounding: dict[str, bool] = field(default_factory=dict)  # whether its gradient is, without comet too
+    shares: dict[str, float] = field(
+        default_factory=dict
+    )  # of the whole gradient's square, as a geometric mean
     gains: dict[str, float] = field(default_factory=dict)  # the checks' noise in it, over the sites'
     # For each role, its noise in the noisiest parameters over its noise in the whole gradient.
     profiles: dict[str, dict[str, float]] = field(default_factory=dict)

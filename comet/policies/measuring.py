@@ -10,6 +10,7 @@ import numpy as np
 
 from comet.measure.curves import Array
 from comet.measure.findings import MATRICES, NOISE_PARTS, WHOLE, Findings, Request
+from comet.measure.watch import KappaReading
 from comet.planning.sites import Choice, Site
 from comet.policies import state, tuning
 from comet.policies.base import Noise, Policy
@@ -50,8 +51,9 @@ class MeasuringPolicy(Policy):
         self._has_new_sites = False  # one without an estimate has asked for its bound
         self._has_requested = False  # a budget with room to spare asks for no request
 
-    def _take(self, tuned: Tuned, findings: Findings) -> None:
-        """Takes the findings into the estimates."""
+    def _take(self, tuned: Tuned, findings: Findings) -> bool:
+        """Takes the findings into the estimates. Returns whether they cast doubt on the bounds."""
+        return False
 
     def _allocate(self, tuned: Tuned, findings: Findings) -> None:
         """Sets the estimates' multiples."""
@@ -142,12 +144,22 @@ class MeasuringPolicy(Policy):
         if isinstance(self._learned.phase, Settled):
             self._learned.phase.wait = 0
 
-    def _doubt(self) -> None:
-        """Errors may be amplified more than they were, which only a probe can tell."""
+    @property
+    def _can_doubt(self) -> bool:
+        """Whether an exact step would show more than a compressed one, as it does to probes."""
+        return False
 
-    def observe(self, kappa: float, tilt: float | None, sites: list[Site]) -> None:
-        cancellation = self._learned.cancellation
-        if tilt and cancellation.has_tilted(tilt):
+    def _doubt(self) -> None:
+        if self._can_doubt and isinstance(self._learned.phase, Settled):
+            self._learned.phase = Doubting(self._learned.phase.interval)
+            self._revise()
+        self._check_next_step()
+
+    def observe(self, reading: KappaReading) -> None:
+        cancellation, kappa, sites = self._learned.cancellation, reading.accumulated, reading.sites
+        if kappa is None:
+            return
+        if (reading.tilt and cancellation.has_tilted(reading.tilt)) or reading.has_jumped:
             self._doubt()
         cancellation.add(kappa)
         if kappa > tuning.RISE * cancellation.tuned and self._is_loud(sites):
@@ -254,17 +266,21 @@ class MeasuringPolicy(Policy):
         findings.rescale(1 / cancellation.factor(findings.kappa))
         tuned = self._tuned(sites)
         self._take_closed_forms(tuned, findings)
-        self._take(tuned, findings)
-        if isinstance(phase, Doubting):  # its probe has shown what the step before it had
-            if self._is_loud(replace(site, waiting_bytes=None) for site in sites):
-                self._measure_again(is_exact=True)
-        elif self._is_loud(sites):
+        is_doubtful = self._take(tuned, findings)
+        # A doubting step's probe shows what the step before it had.
+        is_doubting = isinstance(phase, Doubting)
+        is_loud = self._is_loud(replace(site, waiting_bytes=None) if is_doubting else site for site in sites)
+        if is_loud:
             cancellation.forget_earlier()
         cancellation.tuned = cancellation.expected
         self._allocate(tuned, findings)
 
-        if learned.phase is phase:
+        if is_doubting and (is_doubtful or is_loud):
+            self._measure_again(is_exact=True)
+        elif not (is_doubtful and isinstance(phase, Settled)):
             self._advance(tuned, sites)
+        if is_doubtful:
+            self._doubt()
         if isinstance(learned.phase, Settled):
             learned.trusted.update(map(_kin, sites))
         learned.roles.update(site.role for site in sites)

@@ -14,9 +14,9 @@ from comet.policies.learned import Parameters
 def take_gradient(known: Parameters, findings: Findings) -> None:
     for name, share in findings.shares.items():
         usual = known.shares.get(name, share)
-        known.shares[name] = usual + (share - usual) * tuning.SHARE_WEIGHT
-    known.negligible -= findings.is_rounding.keys()
-    known.negligible |= {name for name, is_rounding in findings.is_rounding.items() if is_rounding}
+        known.shares[name] = usual * (share / usual) ** tuning.SHARE_WEIGHT
+    for name, is_rounding in findings.is_rounding.items():
+        known.is_rounding[name] = is_rounding or known.is_rounding.get(name, False)
 
 
 def drop_saturated(known: Parameters, result: ProbeResult, factor: float) -> None:
@@ -24,7 +24,9 @@ def drop_saturated(known: Parameters, result: ProbeResult, factor: float) -> Non
     rounding error. Tightening for it might never end.
     """
     if factor * result.noise[WHOLE] < tuning.SATURATED / 2:
-        known.negligible |= {name for name, noise in result.each.items() if factor * noise > tuning.SATURATED}
+        known.is_rounding |= {
+            name: True for name, noise in result.each.items() if factor * noise > tuning.SATURATED
+        }
 
 
 def take_profile(known: Parameters, result: ProbeResult, members: Tuned) -> None:
@@ -38,7 +40,7 @@ def rates(known: Parameters, tuned: Tuned) -> tuple[list[str], Array]:
     """Parameters' names, and each site's noise in each of them for a unit of its error. Every parameter
     also gets a site's mean, which stands for what the profiles leave out.
     """
-    names = [name for name in known.shares if name not in known.negligible]
+    names = [name for name in known.shares if not known.is_rounding.get(name)]
     columns = {name: column for column, name in enumerate(names)}
     table = np.zeros((len(tuned), len(names)))
     for row, (site, estimate) in zip(table, tuned, strict=True):
@@ -55,11 +57,16 @@ def gains(known: Parameters, names: Sequence[str]) -> Array:
     return np.array([max(known.gains.get(name, 1.0), tuning.LEAST_GAIN) for name in names])
 
 
-def take_check(known: Parameters, result: ProbeResult, members: Tuned, weight: float) -> None:
+def take_check(known: Parameters, result: ProbeResult, members: Tuned, weight: float) -> float:
+    """Returns the most noise in any parameter that has far more than was expected."""
     names, table = rates(known, members)
     predicted = np.array([estimate.error(site.multiple) for site, estimate in members]) @ table
+    worst = 0.0
     for name, expected in zip(names, predicted.tolist(), strict=True):
         if name in result.each and expected:
             ratio = result.each[name] / expected
             earlier = known.gains.get(name, ratio)
             known.gains[name] = earlier + (ratio - earlier) * weight
+            if ratio > tuning.SURPRISE * earlier:
+                worst = max(worst, result.each[name])
+    return worst

@@ -14,9 +14,9 @@ from comet.policies import parameters, tuning
 from comet.policies.base import Noise
 from comet.policies.cancellation import saturation
 from comet.policies.estimates import Tuned
-from comet.policies.learned import Checks, Reach
+from comet.policies.learned import Checks
 from comet.policies.measuring import MeasuringPolicy
-from comet.policies.phases import Doubting, Measuring, Settled
+from comet.policies.phases import Doubting, Measuring
 from comet.policies.roles import by_role, divide, extend, grouped
 
 _ALL = "all sites"
@@ -51,14 +51,14 @@ class ProbingPolicy(MeasuringPolicy):
     def _measure_again(self, is_exact: bool) -> None:
         super()._measure_again(is_exact)
         learned = self._learned
-        learned.checks, learned.parameters.gains = Checks(), {}
-        learned.reach = Reach(obstacle=learned.reach.obstacle)
+        learned.checks, learned.parameters.gains, learned.parameters.shares = Checks(), {}, {}
+        learned.reach.is_reproduced = False
+        if is_exact:
+            learned.parameters.is_rounding = {}
 
-    def _doubt(self) -> None:
-        learned = self._learned
-        if self._probes and not learned.reach.obstacle and isinstance(learned.phase, Settled):
-            learned.phase, learned.reach.is_reproduced = Doubting(learned.phase.interval), False
-            self._revise()
+    @property
+    def _can_doubt(self) -> bool:
+        return self._probes and not self._learned.reach.obstacle
 
     def _advance(self, tuned: Tuned, sites: list[Site]) -> None:
         learned, checks = self._learned, self._learned.checks
@@ -84,14 +84,14 @@ class ProbingPolicy(MeasuringPolicy):
             return None
         known = learned.parameters
         request = request._replace(
-            closed_forms=self._closed_forms, negligible=known.negligible, usual_shares=known.shares
+            closed_forms=self._closed_forms, is_rounding=known.is_rounding, usual_shares=known.shares
         )
         is_first = isinstance(phase, Measuring) and not phase.steps
         if not self._probes or is_first or not learned.estimates or self._has_given_up:
             return request
         # Rounding is looked at in two batches, since one may leave out a layer or an expert.
         rounding = isinstance(phase, Measuring) and (not phase.roles or phase.steps == tuning.ROLE_STEPS + 1)
-        baseline = rounding or not learned.reach.is_reproduced
+        baseline = rounding or isinstance(phase, Doubting) or not learned.reach.is_reproduced
         probing = Probing(
             self._choose_probes, self._repeatable, baseline, learned.reach.is_stepwise, rounding
         )
@@ -105,7 +105,8 @@ class ProbingPolicy(MeasuringPolicy):
 
     def _choose_probes(self, sites: list[Site]) -> list[Probe]:
         def of_role(members: list[Site]) -> Probe:
-            multiples = {site.name: site.multiple or site.start for site in members}
+            # A far tighter bound might leave 16-bit values as they are, and show no noise at all.
+            multiples = {site.name: max(site.multiple, site.start) for site in members}
             return Probe(members[0].role, multiples, twice=not all(site.known for site in members))
 
         def check(twice: bool) -> Probe:
@@ -127,29 +128,28 @@ class ProbingPolicy(MeasuringPolicy):
 
     # ---- Their results
 
-    def _take(self, tuned: Tuned, findings: Findings) -> None:
+    def _take(self, tuned: Tuned, findings: Findings) -> bool:
         learned, reach, phase = self._learned, self._learned.reach, self._learned.phase
         if findings.obstacle or findings.probes:
             reach.obstacle, reach.opaque = findings.obstacle, findings.opaque
         if findings.is_reproduced is not None:
             reach.is_reproduced = findings.is_reproduced
-        if findings.has_strayed and not reach.is_stepwise:
-            reach.is_stepwise = True
-            if not isinstance(phase, Measuring):  # the loss is not the one that the roles were probed with
-                self._measure_again(is_exact=True)
-                learned.reach.is_stepwise = True
+        # Once probes stray, the loss is no longer the one that the roles were probed with.
+        is_doubtful = findings.has_strayed and not reach.is_stepwise
+        reach.is_stepwise |= findings.has_strayed
         parameters.take_gradient(learned.parameters, findings)
         for result in findings.probes:
             members = [(site, estimate) for site, estimate in tuned if site.name in result.multiples]
-            if isinstance(phase, Measuring) and not findings.is_exact:
-                parameters.drop_saturated(learned.parameters, result, findings.factor)
-            if result.label == _ALL:
-                extend(members, findings.unreached)
-                self._check(result, members, findings)
-            elif members:
-                self._take_role(result, members, findings)
             if isinstance(phase, Measuring):
                 phase.roles.add(result.label)
+                if not findings.is_exact:
+                    parameters.drop_saturated(learned.parameters, result, findings.factor)
+            if result.label == _ALL:
+                extend(members, findings.unreached)
+                is_doubtful |= self._check(result, members, findings)
+            elif members:
+                self._take_role(result, members, findings)
+        return is_doubtful
 
     def _is_biased(self, result: ProbeResult, factor: float, of_level: float) -> bool:
         allowed = max(of_level * self._level / factor, tuning.BIAS_OF_NOISE * result.noise[WHOLE])
@@ -175,8 +175,8 @@ class ProbingPolicy(MeasuringPolicy):
             estimate.limit = result.multiples[site.name] / 2
             estimate.multiple = min(estimate.multiple, estimate.limit)
 
-    def _check(self, result: ProbeResult, members: Tuned, findings: Findings) -> None:
-        """Compares the whole with the sum of its parts."""
+    def _check(self, result: ProbeResult, members: Tuned, findings: Findings) -> bool:
+        """Compares the whole with the sum of its parts. Returns whether it is unexpectedly noisy."""
         learned, checks = self._learned, self._learned.checks
         if result.bias is not None:  # noise in few directions often looks like bias
             is_biased = self._is_biased(result, findings.factor, tuning.BIAS_OF_LEVEL)
@@ -186,7 +186,7 @@ class ProbingPolicy(MeasuringPolicy):
             checks.biased = 0
         predicted = sum((e.noise(site.multiple) for site, e in members), np.zeros(NOISE_PARTS))
         if not (np.isfinite(result.noise).all() and predicted[WHOLE]):
-            return
+            return False
 
         # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
         seen = result.noise.copy()
@@ -203,11 +203,12 @@ class ProbingPolicy(MeasuringPolicy):
         )
         weight = max(1 / checks.gain.count, tuning.CHECK_WEIGHT)
         checks.concentration += (result.concentration - checks.concentration) * weight
-        parameters.take_check(learned.parameters, result, members, weight)
-        if checks.surprise > tuning.SURPRISE:  # a new term of the loss would pass for noise
+        worst = findings.factor * parameters.take_check(learned.parameters, result, members, weight)
+        worst *= 1 if findings.is_exact else saturation(worst)
+        is_surprised = checks.surprise > tuning.SURPRISE
+        if is_surprised:  # a new term of the loss would pass for noise
             learned.reach.is_reproduced = False
-            if noise > tuning.DOUBT * self._level:
-                self._doubt()
+        return (is_surprised and noise > tuning.DOUBT * self._level) or worst > 2 * tuning.ALARM * self._level
 
     def noise(self, sites: list[Site], kappa: float | None) -> Noise | None:
         noise = super().noise(sites, kappa)

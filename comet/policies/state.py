@@ -115,7 +115,7 @@ def write(learned: Learned) -> dict[str, Any]:
             "opaque": reach.opaque,
         },
         "parameters": {
-            "negligible": sorted(parameters.negligible),
+            "rounding": dict(parameters.is_rounding),
             "shares": dict(parameters.shares),
             "gains": dict(parameters.gains),
             "profiles": {role: dict(profile) for role, profile in parameters.profiles.items()},
@@ -152,7 +152,7 @@ def read(state: State) -> Learned:
         ),
         reach=Reach(reach["reproduced"], reach["stepwise"], reach["obstacle"], reach["opaque"]),
         parameters=Parameters(
-            negligible=set(parameters["negligible"]),
+            is_rounding=dict(parameters["rounding"]),
             shares=dict(parameters["shares"]),
             gains=dict(parameters["gains"]),
             profiles={role: dict(profile) for role, profile in parameters["profiles"].items()},

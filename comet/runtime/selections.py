@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from comet import internals
 
 _MASKING = "__getitem__", "masked_select"  # their result's size follows from a mask's values
+_PICKING = "amax", "amin", "aminmax", "gumbel_softmax"  # they choose among values, and return no index
 
 
 def _plain_tensors(value: object) -> Iterator[Tensor]:
@@ -60,7 +61,7 @@ class SelectionMode(TorchFunctionMode):
             if operands := list(filter(self._depends, _operands(name, args, kwargs or {}))):
                 self._dependent.update(tensor.untyped_storage() for tensor in results)
                 is_masked = name in _MASKING and any(tensor.dtype is torch.bool for tensor in operands)
-                if is_masked or name == "gumbel_softmax" or any(map(_is_index, results)):
+                if is_masked or name in _PICKING or any(map(_is_index, results)):
                     self._found()
         return result
 

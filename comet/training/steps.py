@@ -216,16 +216,8 @@ class Steps:
                 return
             measured, self.measured, self.backward = self.measured, None, -1
             self.count, self._steps_here = self.count + 1, self._steps_here + 1
-            own = findings = None
-            for reading in self.watch.end_backward(self.sites, wait=measured is not None):
-                if reading.accumulated is not None:
-                    self.policy.observe(reading.accumulated, reading.tilt, reading.sites)
-                own = reading if reading.sites is self.sites else None
-            if measured is not None:
-                findings = measured.finish(own, self._model())
             was_measuring = self.policy.is_measuring
-            if measured is None or not self._precedes_a_step(measured):
-                self.policy.learn(self.sites, findings)
+            self._teach(measured)
             if self.budget is not None:
                 self.budget.end_step(self.is_calibrating)
             if self.offload is not None:
@@ -237,6 +229,22 @@ class Steps:
             self.warn_once(alarm)
         if self._steps_here == _PATIENCE and self.budget is None and WHOLE_MODEL not in self.warn_once:
             self._warn_of_no_saving()
+
+    def _teach(self, measured: MeasuredStep | None) -> None:
+        """Tells the policy what the backward pass has shown."""
+        own = None
+        for reading in self.watch.end_backward(self.sites, wait=measured is not None):
+            if not reading.is_partial:
+                self.policy.observe(reading)
+            own = reading if reading.sites is self.sites else None
+        if measured is None:
+            self.policy.learn(self.sites, None)
+            return
+        findings = measured.finish(own, self._model())
+        if own is not None and findings is not None:
+            self.watch.expect_cancelling(own, findings.cancels)
+        if not (self._precedes_a_step(measured) or (own is not None and own.is_partial)):
+            self.policy.learn(self.sites, findings)
 
     def _precedes_a_step(self, measured: MeasuredStep) -> bool:
         """Whether the pass gave only an input's gradient, as those do that make an adversarial example."""

@@ -22,8 +22,8 @@ SETTLING = 8  # steps, from the start or from a change
 SETTLED_STEPS, FEWEST_TO_JUDGE = 6, 4
 MOST_STEPS = 3 * SETTLING + SETTLED_STEPS  # after the last change, which leaves room for two alarms
 
-# Past this share of a gradient's square, which is half of its norm, it is largely rounding error.
-ROUNDING_SHARE = 0.25
+# Past this share of a gradient's square, which is a sixth of its norm, it counts as rounding error.
+ROUNDING_SHARE = 0.025
 
 # For comet's own tables and for scalars. The smallest tensor that it compresses is larger.
 SLACK_BYTES = 3072
@@ -174,8 +174,8 @@ class Trial:
         ]
 
     def _check_step(self, step, held):
-        loss_changes = self.program.change is not None and step.number == self.program.change[0]
-        if step.noise > LOUD and not loss_changes:
+        # Another branch makes another loss of the layers before it, which are stored by then.
+        if step.noise > LOUD and step.number not in self._changes:
             self._fail(
                 "loud step",
                 f"step {step.number} has noise {step.noise:.3g} > {LOUD}, reported as {step.reported:.3g}",
