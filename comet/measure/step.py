@@ -224,7 +224,8 @@ class MeasuredStep:
         gradient, findings = Gradient(squares, names, self._request), self._findings
         if not 0 < gradient.total < math.inf:
             return None
-        findings.kappa = reading and (reading.accumulated if findings.cancels else reading.kappa)
+        if reading is not None:
+            findings.kappa = reading.accumulated if findings.cancels else reading.kappa
         if self._run is not None:
             self._run.add_to(findings, gradient, self._sketches)
         elif self.wants_probes:
