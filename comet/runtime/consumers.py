@@ -24,7 +24,7 @@ from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transfo
 from comet.rules.table import DECLARED, PADDED, consumer_name
 from comet.runtime.cross_entropy import add_shortcut
 from comet.runtime.executor import Observer
-from comet.runtime.functions import check_count, holds_parameter, return_parameters
+from comet.runtime.functions import ParameterSearch, check_count, return_parameters
 from comet.runtime.handle import Activation, Handle, Operands
 from comet.runtime.hazards import Hazards, HazardSearch
 from comet.runtime.modules import EXCLUDED
@@ -146,6 +146,7 @@ class GraphWalk:
         self.search = HazardSearch(known.hazards)
         self._tied, self._excluded, self._declared, self._hazards = known
         self._observer = observer
+        self._parameters = ParameterSearch(first_node)
         self._walked: set[tuple[int, type]] = set()
         # Each thread numbers its own nodes, and a GPU's backward thread makes some under `create_graph`.
         self._own_numbers_end = first_node
@@ -181,6 +182,8 @@ class GraphWalk:
         """
         if internals.backward_id() == -1:
             self._own_numbers_end = internals.next_sequence_number()
+        if finished and not exhaustive and self._hazards.functions_save_parameters:
+            self._parameters.run(node for node, _ in self.roots)
         queue: list[tuple[Node | None, int | None, tuple[int, ...]]] = [(*root, ()) for root in self.roots]
         self.roots, end = [], self._own_numbers_end
         routes = list(followed)
@@ -280,8 +283,8 @@ class GraphWalk:
         function, before = internals.function_of(node), self.sought
         if (declared := self._declared.get(function) if function else None) is not None:
             check_count(function, declared, len(saved))  # type: ignore[arg-type]
-        if function is not None and any(map(holds_parameter, saved)):
-            return_parameters(type(node))
+        if return_parameters(node):
+            self._hazards.functions_save_parameters = True
         for index, handle in enumerate(saved):
             if (
                 type(handle) is not Activation

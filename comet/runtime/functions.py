@@ -1,10 +1,12 @@
 """What custom autograd Functions need: the user's rules for their saves, and their parameters' attributes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from comet import internals
 from comet.rules.table import DECLARED
@@ -41,22 +43,59 @@ def check_count(function: type, names: Sequence[str], saved: int) -> None:
         )
 
 
-def holds_parameter(saved: object) -> bool:
+def _is_parameter(saved: object) -> TypeGuard[Handle]:
     return type(saved) is Handle and isinstance(saved.tensor, nn.Parameter)
 
 
 def _saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
+    # A Function with `clear_saved_tensors_on_access` drops its handles as they are unpacked.
+    handles = internals.saved_in(ctx, "tensors")
     unpacked = torch.autograd.function.BackwardCFunction.saved_tensors.__get__(ctx)  # type: ignore[attr-defined]
     return tuple(
-        handle.tensor if holds_parameter(handle) else tensor
-        for handle, tensor in zip(internals.saved_in(ctx, "tensors"), unpacked, strict=True)
+        handle.tensor if _is_parameter(handle) else tensor
+        for handle, tensor in zip(handles, unpacked, strict=True)
     )
 
 
-def return_parameters(context: type) -> None:
-    """Makes `ctx.saved_tensors` give each saved parameter itself, as it does without hooks.
+_SAVED_TENSORS = property(_saved_tensors)
+
+
+@lru_cache(maxsize=256)
+def _returning_parameters(context: type) -> type:
+    """An attribute of the node itself could not override `saved_tensors`, which is a data descriptor."""
+    return type(context.__name__, (context,), {"saved_tensors": _SAVED_TENSORS})
+
+
+def return_parameters(node: Node) -> bool:
+    """Makes this node's `saved_tensors` give each saved parameter itself, as it does without hooks. Returns
+    whether it is the node of a user's Function that has saved one.
 
     Under any hooks autograd builds a new tensor, which lacks attributes such as Megatron's `main_grad`.
     """
-    if "saved_tensors" not in vars(context):
-        context.saved_tensors = property(_saved_tensors)  # type: ignore[attr-defined]
+    function = internals.function_of(node)
+    if function is None or internals.is_compiled(function):
+        return False
+    if not any(map(_is_parameter, internals.saved_in(node, "tensors"))):
+        return False
+    if vars(context := type(node)).get("saved_tensors") is not _SAVED_TENSORS:
+        node.__class__ = _returning_parameters(context)
+    return True
+
+
+class ParameterSearch:
+    """Applies `return_parameters` to the nodes of a pass that has no other reason to visit them all."""
+
+    def __init__(self, first_node: int = 0) -> None:
+        self.has_found = False
+        self._first_node = first_node
+        self._seen: set[int] = set()  # by their sequence numbers, since a node would keep its graph alive
+
+    def run(self, roots: Iterable[Node | None]) -> None:
+        nodes = list(roots)
+        for node in nodes:
+            if node is None:
+                continue
+            if (number := internals.sequence_number(node)) >= self._first_node and number not in self._seen:
+                self._seen.add(number)
+                self.has_found |= return_parameters(node)
+                nodes.extend([parent for parent, _ in node.next_functions])

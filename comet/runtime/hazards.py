@@ -51,6 +51,7 @@ class Hazards:
     exact: dict[Place, str] = field(default_factory=dict)  # with the reason
     never_safe: set[Place] = field(default_factory=set)  # softmaxes that feed more than a matmul
     inspects: bool = False  # this backward pass can afford to look at every call in its checkpointed regions
+    functions_save_parameters: bool = False  # so a replayed pass too must visit every custom Function's node
 
     def state(self) -> dict[str, Any]:
         exact = [[*place, reason] for place, reason in self.exact.items()]

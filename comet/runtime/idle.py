@@ -9,10 +9,9 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.planning.sites import FITS, Site
 from comet.runtime.forward import ForwardPass
-from comet.runtime.functions import holds_parameter, return_parameters
+from comet.runtime.functions import ParameterSearch
 from comet.runtime.handle import Handle
 from comet.runtime.ledger import Ledger, Pool, Tab
-from comet.runtime.nodes import all_saved, nodes_behind
 from comet.runtime.saves import Saves
 
 IDLE_SHARE = 0.5
@@ -42,7 +41,7 @@ class IdlePass:
         self, ledger: Ledger, inputs: Iterable[int], searched: set[object], trace: Callable[[], ForwardPass]
     ) -> None:
         """`inputs` are the keys of storages that the caller holds anyway. `searched` are the saves of
-        parameters for which an earlier pass has looked whether a custom Function made them.
+        parameters that an earlier pass has found no custom Function to make.
 
         If the pass outgrows its room, `trace` makes one for the rest.
         """
@@ -54,6 +53,7 @@ class IdlePass:
         self._rest: ForwardPass | None = None
         self._searched, self._parameters = searched, 0
         self._unsearched: list[object] = []
+        self._search: ParameterSearch | None = None
         self._tab.keys.update(inputs)
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
@@ -92,12 +92,11 @@ class IdlePass:
         self._next_node = internals.next_sequence_number()
         if self._rest is not None:
             self._rest.take_results(nodes)
-        elif self._unsearched and nodes:
-            self._searched.update(self._unsearched)
-            self._unsearched = []
-            for node in nodes_behind(nodes):
-                if internals.function_of(node) and any(map(holds_parameter, all_saved(node))):
-                    return_parameters(type(node))
+        if self._unsearched and nodes:
+            self._search = self._search or ParameterSearch()
+            self._search.run(nodes)
 
     def finish(self) -> list[Site]:
+        if self._search is not None and not self._search.has_found:
+            self._searched.update(self._unsearched)
         return self.account.sites if self._rest is None else self._rest.finish()
