@@ -377,11 +377,23 @@ def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Re
 own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
 """Reading an attribute instead could run a parametrization."""
 
-FORWARD_HOOKS = (
+_FORWARD_HOOKS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
 )
-"""The attributes in which a module keeps them."""
+
+MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+"""The attributes in which torch keeps a module's hooks, parameters, buffers, children and call."""
+
+
+def users_forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """Copies of the tables, by their attributes' names, without comet's hooks, whose keys are negative."""
+    tables = {name: vars(module)[name].copy() for name in _FORWARD_HOOKS}
+    for table in tables.values():
+        for key in [key for key in table if key < 0]:
+            del table[key]
+    return tables
+
 
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 

@@ -6,8 +6,9 @@ later ones release as many as there has proved to be room for.
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from comet.planning.sites import CALLS, Site
 
@@ -16,6 +17,7 @@ _MARGIN = 1.5  # on the bytes of a block that has never been released
 _LEEWAY = 1.1  # on what the rest of a step is expected to take, since the bounds move
 _NEAR = 0.8  # of the largest input, from which a step's figures are taken for that one's
 _PATIENCE = 64  # steps without such an input, after which the sizes at hand count as the largest
+_STEPS = 16  # the latest, in which a block's calls are counted
 
 
 @dataclass(eq=False)
@@ -28,17 +30,31 @@ class Block:
     opaque: float = 0  # the share of that which is known ahead to have no rule for a lossy stream
     rate: float | None = None  # the share of that which compression leaves
     kept: float = 0  # what a checkpoint stores
-    repeats: deque[float] = field(default_factory=lambda: deque([1.0], 16))  # its calls in the latest steps
+    repeats: deque[float] = field(default_factory=lambda: deque([1.0], _STEPS))  # its calls in those steps
     calls: list[tuple[int, bool]] = field(default_factory=list)  # in this step: the size, and if checkpointed
 
     def resize(self, size: int) -> None:
         factor = size / (self.size or size)
         self.size, self.raw, self.kept = size, self.raw * factor, self.kept * factor
 
+    def state(self) -> dict[str, Any]:
+        figures = {name: getattr(self, name) for name in ("size", "raw", "opaque", "rate", "kept")}
+        return figures | {"repeats": list(self.repeats)}
+
+    @classmethod
+    def from_state(cls, name: str, state: Mapping[str, Any]) -> "Block":
+        size, raw, opaque, kept = (float(state[key]) for key in ("size", "raw", "opaque", "kept"))
+        repeats = deque(map(float, state["repeats"]), _STEPS)
+        return cls(name, int(size), raw, opaque, _optional(state["rate"]), kept, repeats)
+
+
+def _optional(number: Any) -> float | None:
+    return None if number is None else float(number)
+
 
 class BlockChooser:
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self.blocks = blocks
+    def __init__(self, names: Sequence[str]) -> None:
+        self.blocks = blocks = list(map(Block, names))
         self._base: float | None = None  # the least bytes outside the blocks, in a step of the largest size
         self._head = self._head_now = 0.0  # those of them that come before the first block
         self._rate = 1.0  # assumed for a block that has never been released
@@ -47,6 +63,23 @@ class BlockChooser:
         self._owners: dict[str, Block | None] = {block.name: block for block in blocks}
         self._limit = self._carried = 0.0
         self._age, self._has_begun = 0, False
+
+    def state(self) -> dict[str, Any]:
+        """What it has learned from the steps that have ended."""
+        own = {"base": self._base, "head": self._head, "rate": self._rate, "age": self._age}
+        blocks = {block.name: block.state() for block in self.blocks}
+        return own | {"counts": list(map(list, self._counts.items())), "blocks": blocks}
+
+    def resumed(self, state: Mapping[str, Any] | None) -> "BlockChooser":
+        """A new one for the same blocks. What was learned of other blocks says nothing of them."""
+        chooser = BlockChooser(names := [block.name for block in self.blocks])
+        if state is not None and set(state["blocks"]) == set(names):
+            chooser.blocks = [Block.from_state(name, state["blocks"][name]) for name in names]
+            chooser._owners = dict(zip(names, chooser.blocks, strict=True))
+            chooser._base, chooser._age = _optional(state["base"]), int(state["age"])
+            chooser._head, chooser._rate = float(state["head"]), float(state["rate"])
+            chooser._counts = {float(scale): int(count) for scale, count in state["counts"]}
+        return chooser
 
     @property
     def has_released(self) -> bool:

@@ -3,8 +3,9 @@
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -60,12 +61,37 @@ class Budget:
         self.is_tight = False  # this step is expected to need lossy compression
         self.has_idled = False  # a pass of this step has kept everything for good
         self._is_auto, self._model = limit is None, weakref.ref(model)
-        self._recomputer = Recomputer(blocks, runtime) if blocks else None
+        self._recomputer = Recomputer(blocks, runtime, self.ledger.lock) if blocks else None
         self._forecast, self._size = Forecast(), 0
         self._expected: tuple[Demand, Demand] | None = None
         self._is_over, self._steps, self._knows_rate = True, 0, False
-        self._is_calibrated = False
+        self._is_calibrated = self._has_recomputed = False  # the latter in the latest step that has ended
         self._warned: set[object] = set()
+
+    def state(self) -> dict[str, Any]:
+        """All that later steps' choices depend on, as plain Python values."""
+        with self.ledger.lock:
+            return {
+                "rate": self.ledger.rate,
+                "knows_rate": self._knows_rate,
+                "has_recomputed": self._has_recomputed,
+                "demands": self._forecast.state(),
+                "chooser": None if self._recomputer is None else self._recomputer.chooser.state(),
+            }
+
+    def loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        """Raises if the state is damaged, and else returns a function that takes it up."""
+        rate, forecast, recomputer = float(state["rate"]), Forecast(state["demands"]), self._recomputer
+        knows_rate, has_recomputed = bool(state["knows_rate"]), bool(state["has_recomputed"])
+        chooser = None if recomputer is None else recomputer.chooser.resumed(state["chooser"])
+
+        def load() -> None:
+            self.ledger.rate, self._forecast = rate, forecast
+            self._knows_rate, self._has_recomputed, self._is_over = knows_rate, has_recomputed, True
+            if recomputer is not None and chooser is not None:
+                recomputer.chooser = chooser
+
+        return load
 
     def recomputing(self, pack: object) -> AbstractContextManager[None]:
         """The context for the region that has this pack hook."""
@@ -90,15 +116,17 @@ class Budget:
         self.input_keys = {internals.storage_key(storage) for storage in storages if storage is not None}
         size = sum([x.numel() for x in inputs])
         # Passes whose graphs were dropped, as in an evaluation without no_grad, are no part of a step.
-        if self._is_over or not (self.accounts and all(account.tab() for account in self.accounts)):
-            self._begin(size)
-        elif self.is_roomy:
-            self.is_roomy = self._has_ample_room(self._forecast.range_for(max(size, self._size)))
+        with self.ledger.lock:
+            if self._is_over or not (self.accounts and all(account.tab() for account in self.accounts)):
+                self._begin(size)
+            elif self.is_roomy:
+                self.is_roomy = self._has_ample_room(self._forecast.range_for(max(size, self._size)))
 
     def prepare(self) -> None:
         """For work that may come before any call of the model."""
-        if self._has_ended():
-            self._begin(0)
+        with self.ledger.lock:
+            if self._has_ended():
+                self._begin(0)
 
     def _has_ample_room(self, expected: tuple[Demand, Demand] | None) -> bool:
         """What an idle pass keeps cannot shrink, so only the tier can make up for a wrong forecast."""
@@ -119,7 +147,7 @@ class Budget:
         self.is_tight = expected is not None and ledger.held + expected[0].lossless > ledger.limit
         if recomputer is not None:
             # Without a rate, no block would be released unless all that it saves had room.
-            is_short = expected is not None and bool(recomputer.sites) and expected[0].raw > ledger.limit
+            is_short = expected is not None and self._has_recomputed and expected[0].raw > ledger.limit
             ledger.is_eager, recomputer.sites = is_short and not self._knows_rate, []
             in_tier = self._offload.capacity if self._offload is not None and self._has_tier_first else 0
             recomputer.chooser.begin(ledger.limit + in_tier, ledger.least)
@@ -139,8 +167,11 @@ class Budget:
         return found
 
     def end_step(self, is_calibrating: bool) -> None:
-        if self._is_over:  # a second backward pass through the same graph
-            return
+        with self.ledger.lock:
+            if not self._is_over:  # as it is for a second backward pass through the same graph
+                self._learn(is_calibrating)
+
+    def _learn(self, is_calibrating: bool) -> None:
         ledger, accounts = self.ledger, self.accounts
         ledger.land()
         self._is_over, self._steps = True, self._steps + (not is_calibrating)
@@ -152,6 +183,7 @@ class Budget:
         least = [pair for account in accounts for pair in account.least(ledger.rate)]
         if self._recomputer is not None:
             self._recomputer.chooser.learn(least, ledger.rate)
+            self._has_recomputed = bool(self._recomputer.sites)
         sites = self.sites()
         largest = max([site.raw_bytes for site in sites if site.shape], default=0)
         demand = Demand(

@@ -1,231 +1,169 @@
-"""Runs a block under torch's checkpoint, so that computing it again sees what the first run saw and leaves no
-trace. torch itself takes care of its own random state and of autocast.
+"""Runs a block under torch's checkpoint, and checks that its second run repeats the first.
+
+The second run gets the first one's arguments and state, as far as they can be seen. No snapshot can catch all
+that a block reads, so whatever is left shows in the check, and is an error that names the block.
 """
 
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeGuard
-from weakref import ref
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from comet import internals
-from comet.codec.statistics import is_freed
 from comet.runtime.devices import Devices
-from comet.training.snapshots import GENERATORS, TINY, snapshot, thin_out
-
-_SMALL_BUFFER = 1 << 16  # bytes. The copy of a larger one is kept only if the block has changed the buffer.
-
-_ATTENTION_BACKENDS = "flash", "mem_efficient", "math", "cudnn"
-
-_Table = dict[str, Any]
-
-
-def _put(table: _Table, entries: _Table) -> None:
-    for name in set(table.keys()) - entries.keys():
-        del table[name]
-    for name, value in entries.items():
-        table[name] = value
-
-
-def _drop_if_equal(copies: _Table, name: str, is_equal: Tensor) -> None:
-    if is_equal.item():
-        del copies[name]
-
-
-def _without_history(tensor: Tensor) -> Tensor:
-    """A graph that held an earlier step's would keep all steps' graphs alive."""
-    is_made = tensor.grad_fn is not None and internals.is_plain(tensor)
-    return tensor.detach().requires_grad_() if is_made else tensor
-
-
-def _switches() -> tuple[Any, ...]:
-    """The state of the process that a block may read, and that torch's checkpoint does not keep."""
-    backends = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_BACKENDS]
-    return random.getstate(), np.random.get_state(), backends
-
-
-def _set_switches(pythons: Any, numpys: Any, backends: list[bool]) -> None:
-    random.setstate(pythons)
-    np.random.set_state(numpys)
-    for name, is_enabled in zip(_ATTENTION_BACKENDS, backends, strict=True):
-        getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)
-
-
-class _ModuleState:
-    """A module's own attributes, hooks, buffers and parameters as they are before a call."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        self._attributes |= {name: self._attributes[name].copy() for name in internals.FORWARD_HOOKS}
-        self._generators = {n: snapshot(x) for n, x in self._attributes.items() if isinstance(x, GENERATORS)}
-        self._buffers: _Table = dict(internals.own_buffers(module).items())
-        self._copies = {name: x.detach().clone() for name, x in self._buffers.items() if _is_plain(x)}
-        # torch.func.functional_call puts others in their place for one call. FSDP sees to its own.
-        self._parameters = {name: x for name, x in internals.own_parameters(module).items() if _is_plain(x)}
-        self._versions: list[int] = []
-        self.trained = [(x, x.requires_grad) for x in self._parameters.values() if x.is_leaf]
-
-    def after_call(self, devices: Devices) -> None:
-        """Batch norm's statistics, and whatever is written through `.data`, change without a new version."""
-        self._versions = list(map(internals.version, self._parameters.values()))
-        for name, value in self._attributes.items():
-            if isinstance(value, Tensor) or (
-                type(value) in (list, tuple, dict) and value is not vars(self._module).get(name)
-            ):
-                self._attributes[name] = snapshot(value, _without_history)
-        for name, copy in list(self._copies.items()):
-            buffer = self._buffers[name]
-            if (
-                copy.nbytes > _SMALL_BUFFER
-                and buffer.shape == copy.shape
-                and (device := devices.current(copy))
-            ):
-                is_equal = (buffer.detach() == copy).all()
-                device.when_known(is_equal, copy.nbytes, partial(_drop_if_equal, self._copies, name))
-
-    def tables(self) -> Iterator[tuple[_Table, _Table]]:
-        """Each of the module's tables, with the entries that it had."""
-        for parameter, version in zip(self._parameters.values(), self._versions, strict=True):
-            internals.check_version(parameter, version)
-        yield vars(self._module), self._attributes | snapshot(self._generators)
-        if self._buffers:
-            copies = {
-                name: copy.clone().requires_grad_(self._buffers[name].requires_grad)
-                for name, copy in list(self._copies.items())
-            }
-            yield internals.own_buffers(self._module), self._buffers | copies
-        if self._parameters:
-            parameters = internals.own_parameters(self._module)
-            yield parameters, dict(parameters.items()) | self._parameters
-
-
-def _is_plain(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    return (
-        tensor is not None and internals.is_plain(tensor) and not (is_freed(tensor) or tensor.is_inference())
-    )
-
+from comet.training.block_arguments import Arguments
+from comet.training.block_state import BlockState, has_values
+from comet.training.samples import Samples
+from comet.training.turns import Turns
 
 _CHANGES_ARGUMENT = (
-    "recompute: a {} changes one of its arguments in place, other than the first, so it cannot be computed "
-    "again. A cache of fixed size does that too. Train with use_cache=False, or leave the block out."
+    "comet: block {!r} cannot be computed again, since a {} changes one of its arguments in place, other "
+    "than the first. A cache of fixed size does that too. Train with use_cache=False, or leave the block out "
+    "of `recompute`."
+)
+_DOES_NOT_REPEAT = (
+    "comet: block {!r} did not repeat its forward pass when backward ran it again, so this step's gradient "
+    "must not be used. Leave the block out of `recompute`, or pass it what it reads as an argument: a "
+    "global, a closure or an object's setting may have changed in between, or it draws random numbers from a "
+    "generator that it does not own or that another thread uses. If it only amplifies the error of its "
+    "compressed input, list it in `exclude` too, which keeps that exact. In the second run, {}"
+)
+_LEFT_A_TENSOR = (
+    "comet: block {!r} stores a tensor, such as an auxiliary loss, outside itself, and a loss has now used "
+    "the one that it stored when backward ran it again. Return the tensor, keep it in a list or a dict of "
+    "the block's own, or leave the block out of `recompute`."
 )
 
 
-class _Input(int):
-    """Stands for the checkpoint's input with this index."""
+class Checkpointer(NamedTuple):
+    """What one compressor's blocks share."""
+
+    devices: Devices
+    turns: Turns
+
+    def run(
+        self, name: str, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, bool]:
+        """Returns the block's result, and whether it wrote to a cache among its arguments."""
+        runs = _Runs(self, name, block, call, (args, kwargs))
+        return checkpoint(runs, *runs.arguments.pop_inputs(), use_reentrant=False), runs.has_cache
 
 
-def _replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """Within plain containers."""
-    if isinstance(value, kind):
-        return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)([_replaced(item, kind, replace) for item in value])
-    if type(value) is dict:
-        return {key: _replaced(item, kind, replace) for key, item in value.items()}
-    return value
+class _DoesNotRepeat(CheckpointError):
+    """It names its block already."""
 
 
-class _Rerun:
-    """The function that torch's checkpoint calls, first in the forward pass and then in backward.
+def _sampling(samples: Samples, unpack: Callable[[Callable[[Any], Tensor], Any], Tensor]) -> Any:
+    """Hooks that lead to the checkpoint's own, and pass for them."""
+    hooks = internals.active_hooks()
+    assert hooks is not None
 
-    The tensors among the arguments, in lists and dicts too, are the checkpoint's inputs, so that they are
-    compressed. Those within other objects, such as a key-value cache, are kept as they are.
-    """
+    @wraps(hooks.pack_hook, updated=())
+    @internals.never_compiled
+    def pack(tensor: Tensor) -> Any:
+        samples.add(tensor)
+        return hooks.pack_hook(tensor)
 
-    def __init__(self, block: nn.Module, call: Callable[..., Any], given: Any, devices: Devices) -> None:
+    return saved_tensors_hooks(pack, partial(unpack, hooks.unpack_hook))
+
+
+class _Runs:
+    """The function that torch's checkpoint calls, first in the forward pass and then in backward."""
+
+    def __init__(
+        self, shared: Checkpointer, name: str, block: nn.Module, call: Callable[..., Any], given: Any
+    ) -> None:
         """`given` has the positional arguments and the keywords."""
-        self.inputs: list[Tensor] = []
-        self._call, self._devices, self._given, self._kind = call, devices, given, type(block).__name__
-        self._held: list[tuple[ref[Tensor], int]] = []  # each with its version
-        self._before = snapshot(_replaced(given, Tensor, self._take_input), self._hold)
-        self._main = next((index for index, x in enumerate(self.inputs) if x.is_floating_point()), None)
-        self._states, self._switches = list(map(_ModuleState, block.modules())), _switches()
+        self.arguments, self._state = Arguments(*given), BlockState(block)
         self.has_cache = False
+        self._devices, self._turns, self._thread = *shared, threading.get_ident()
+        self._name, self._kind, self._call, self._given = name, type(block).__name__, call, given
+        self._first: Samples | None = None
+        self._second: Samples | None = None  # until it has been compared
 
-    def _take_input(self, tensor: Tensor) -> _Input:
-        self.inputs.append(tensor)
-        return _Input(len(self.inputs) - 1)
+    def __call__(self, *inputs: Tensor) -> Any:
+        return self._first_run(inputs) if self._first is None else self._second_run(inputs)
 
-    def _hold(self, tensor: Tensor) -> Tensor:
-        if not _is_plain(tensor):
-            return tensor
-        if tensor.nbytes <= TINY:
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        self._held.append((ref(held := _without_history(tensor)), internals.version(tensor)))
-        return held
-
-    def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The block or its caller may change the first input in place, or a counter."""
-        return [
-            x.clone() if index == self._main or (_is_plain(x) and x.nbytes <= TINY) else x
-            for index, x in enumerate(tensors)
-        ]
-
-    def __call__(self, *tensors: Tensor) -> Any:
-        if self._given is not None:
-            return self._first_run([x for x in tensors if _is_plain(x)])
-        for reference, version in self._held:
-            if (tensor := reference()) is not None:
-                internals.check_version(tensor, version)
-        before = snapshot(self._before, lambda x: x.clone() if _is_plain(x) and x.nbytes <= TINY else x)
-        args, kwargs = _replaced(before, _Input, self.copies(tensors).__getitem__)
-        with self._as_before():
-            return self._call(*args, **kwargs)
-
-    def _first_run(self, saved: list[Tensor]) -> Any:
-        (args, kwargs), self._given, self.inputs = self._given, None, []
-        watched = [(x, internals.version(x)) for x in saved]
-        watched += [(x, version) for reference, version in self._held if (x := reference()) is not None]
-        result = self._call(*args, **kwargs)
+    def _first_run(self, inputs: Sequence[Tensor]) -> Any:
+        (args, kwargs), self._given = self._given, None
+        watched = [(x, internals.version(x)) for x in inputs if has_values(x)] + self.arguments.held()
+        self._first = Samples(inputs)
+        with _sampling(self._first, self._unpack):
+            result = self._call(*args, **kwargs)
+        self._first.end()
         if any(internals.version(x) != version for x, version in watched):
-            raise ValueError(_CHANGES_ARGUMENT.format(self._kind))
-        pairs = zip([*self._before[0], *self._before[1].values()], [*args, *kwargs.values()], strict=True)
-        objects = [
-            (old, new)
-            for old, new in pairs
-            if type(new) not in (list, tuple, dict) and type(old) is type(new)
-        ]
-        self.has_cache = any([thin_out(old, new) for old, new in objects])  # noqa: C419
-        for state in self._states:
-            state.after_call(self._devices)
+            raise ValueError(_CHANGES_ARGUMENT.format(self._name, self._kind))
+        self.has_cache = self.arguments.thin_out_caches()
+        self._state.after_call(self._devices)
         return result
 
-    @contextmanager
-    def _as_before(self) -> Iterator[None]:
-        tables = [
-            (table, old, dict(table.items())) for state in self._states for table, old in state.tables()
-        ]
-        toggled = [(x, was) for state in self._states for x, was in state.trained if x.requires_grad != was]
-        switches = _switches()
+    def _second_run(self, inputs: Sequence[Tensor]) -> Any:
+        args, kwargs = self.arguments.around(inputs)
+        samples, leftovers = Samples(inputs, self._first), _Leftovers(self._name)
         try:
-            for table, old, _ in tables:
-                _put(table, old)
-            for parameter, was_trained in toggled:
-                parameter.requires_grad_(was_trained)
-            _set_switches(*self._switches)
-            yield
-        finally:
-            _set_switches(*switches)
-            for parameter, was_trained in toggled:
-                parameter.requires_grad_(not was_trained)
-            for table, _, now in tables:
-                _put(table, now)
+            with _sampling(samples, leftovers.unpack):
+                return self._state.run(partial(self._call, *args, **kwargs))
+        finally:  # torch ends the run with an exception once it has the last save
+            self._second, leftovers.is_over = samples, True
+
+    @internals.never_compiled
+    def _unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        """Torch's hook runs the block again for the first save that backward reads."""
+        with self._turns.taken_for(self._thread):
+            try:
+                tensor = unpack(packed)
+            except (_DoesNotRepeat, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                cause = f"there was a {type(error).__name__}: {error}"
+                raise _DoesNotRepeat(_DOES_NOT_REPEAT.format(self._name, cause)) from error
+            finally:
+                second, self._second = self._second, None
+        if second is not None and (compared := second.compared()) is not None:
+            _Verdict(self._name, self._devices, *compared).await_later()
+        return tensor
 
 
-def checkpointed(
-    block: nn.Module,
-    call: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    devices: Devices,
-) -> tuple[Any, bool]:
-    """Returns the block's result, and whether it wrote to a cache among its arguments."""
-    rerun = _Rerun(block, call, (args, kwargs), devices)
-    return checkpoint(rerun, *rerun.copies(rerun.inputs), use_reentrant=False), rerun.has_cache
+class _Leftovers:
+    """Backward takes only values from a second run. If it enters that run's graph, the block has left one of
+    its tensors where a later loss has found it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self.is_over = name, False
+
+    def unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        if self.is_over:
+            raise _DoesNotRepeat(_LEFT_A_TENSOR.format(self._name))
+        return unpack(packed)
+
+
+class _Verdict:
+    """A GPU's samples reach the host later, so the error may come only as the backward pass ends."""
+
+    def __init__(self, name: str, devices: Devices, samples: Tensor, judge: Callable[[Tensor], str]) -> None:
+        self._name, self._window, self._judge = name, devices.window, judge
+        self._difference: str | None = None
+        if (device := devices.current(samples)) is not None:
+            device.when_known(samples, 0, self._take)
+        else:
+            self._take(samples.cpu())
+
+    def _take(self, samples: Tensor) -> None:
+        self._difference = self._judge(samples)
+
+    def await_later(self) -> None:
+        if self._difference is None and internals.backward_id() != -1:
+            internals.after_backward(self._await)
+        else:
+            self._await()
+
+    def _await(self) -> None:
+        self._window.advance(until=lambda: self._difference is not None)
+        if self._difference:
+            raise _DoesNotRepeat(_DOES_NOT_REPEAT.format(self._name, f"{self._difference}."))

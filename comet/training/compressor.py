@@ -164,10 +164,11 @@ class ActivationCompressor:
         calibrate(self._steps, self._model, closure, nullcontext() if self._attached else self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The policy's state and the dither's position, as plain Python values."""
+        """The policy's state, the budget's and the dither's position, as plain Python values."""
         steps = self._steps
         own = {"steps": steps.count, "streams": steps.seeds, "keeps_casts": steps.runtime.casts.keeps_copies}
-        return steps.policy.state_dict() | own | steps.hazards.state()
+        budget = {} if steps.budget is None else {"budget": steps.budget.state()}
+        return steps.policy.state_dict() | own | budget | steps.hazards.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes up a `state_dict()`, so that a resumed run starts settled."""
@@ -175,9 +176,12 @@ class ActivationCompressor:
         try:
             exact, never_safe = Hazards.parse_state(state)
             count, seeds = (operator.index(state.get(key, 0)) for key in ("steps", "streams"))
-        except (AttributeError, TypeError, ValueError) as error:
+            load_budget = steps.budget.loader(state["budget"]) if steps.budget and "budget" in state else None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"this is no policy's state, or it is damaged: {error}") from None
         steps.policy.load_state_dict(state)
+        if load_budget is not None:
+            load_budget()
         steps.hazards.exact |= exact
         steps.hazards.never_safe |= never_safe
         steps.runtime.casts.keeps_copies |= bool(state.get("keeps_casts"))

@@ -1,6 +1,7 @@
 """Expects a step's bytes from those of earlier steps. The ledger keeps the budget if this is wrong."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 _MOST_SIZES = 64
@@ -22,8 +23,12 @@ class Demand(NamedTuple):
 class Forecast:
     """A step's size is the number of values in the model's inputs, or 0 if those were not seen."""
 
-    def __init__(self) -> None:
-        self._demands: dict[int, Demand] = {}  # the latest is last
+    def __init__(self, state: Iterable[Sequence[float]] = ()) -> None:
+        # The latest is last.
+        self._demands = {int(size): Demand(*map(float, demand)) for size, *demand in state}
+
+    def state(self) -> list[list[float]]:
+        return [[size, *demand] for size, demand in self._demands.items()]
 
     def record(self, size: int, demand: Demand) -> None:
         """Steps of one size may differ, as in their number of calls. The heaviest stands for them all."""

@@ -16,10 +16,11 @@ from comet.runtime.hooks import active_pack_hook
 from comet.runtime.modules import Modules, in_exact_region, matching
 from comet.runtime.nodes import all_saved, nodes_behind
 from comet.runtime.saves import Runtime
-from comet.training.arguments import tensors_in
 from comet.training.blocks import Block, BlockChooser
 from comet.training.calls import is_compiled
-from comet.training.checkpointing import checkpointed
+from comet.training.checkpointing import Checkpointer
+from comet.training.snapshots import tensors_within
+from comet.training.turns import Turns
 
 NEEDS_BUDGET = 'recompute checkpoints blocks only to meet a budget: give one too, such as budget="6GiB"'
 WITHIN_GRAPH = (
@@ -60,7 +61,7 @@ def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **k
     floats: dict[int, int] = {}  # the bytes of a storage, by the id of what the checkpoint packed it as
     if hooks is None or internals.backward_id() != -1:
         return call(*args, **kwargs)
-    seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_in((args, kwargs)))))
+    seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_within((args, kwargs)))))
 
     @internals.never_compiled
     def pack(tensor: Tensor) -> Any:
@@ -77,7 +78,7 @@ def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **k
 
     with torch.autograd.graph.saved_tensors_hooks(pack, hooks.unpack_hook):
         result = call(*args, **kwargs)
-    for node in nodes_behind((output.grad_fn for output in tensors_in(result)), first_node):
+    for node in nodes_behind((output.grad_fn for output in tensors_within(result)), first_node):
         if internals.function_of(node):
             opaque += sum(floats.get(id(packed), 0) for packed in all_saved(node))
     block.resize(size)
@@ -93,8 +94,8 @@ def _storage_of(tensor: Tensor) -> UntypedStorage | None:
 class _BlockCall:
     """Stands in for a block's call."""
 
-    def __init__(self, recomputer: "Recomputer", block: Block, module: nn.Module) -> None:
-        self.block, self.module = block, ref(module)
+    def __init__(self, recomputer: "Recomputer", index: int, module: nn.Module) -> None:
+        self.index, self.module = index, ref(module)
         self.inner: Callable[..., Any] | None = None
         self._recomputer = ref(recomputer)
 
@@ -107,16 +108,17 @@ class _BlockCall:
         called = next(internals.running_modules(internals.frame_at(0).f_back), module)
         if called is not module:  # a replica that DataParallel made
             return internals.plain_call(called)(*args, **kwargs)
-        return recomputer.run(self.block, module, call, args, kwargs)
+        return recomputer.run(recomputer.chooser.blocks[self.index], module, call, args, kwargs)
 
 
 class Recomputer:
-    def __init__(self, blocks: dict[str, nn.Module], runtime: Runtime) -> None:
-        self.chooser = BlockChooser([Block(name) for name in blocks])
+    def __init__(self, blocks: dict[str, nn.Module], runtime: Runtime, steps: threading.RLock) -> None:
+        """`steps` is held while a step begins or ends."""
+        self.chooser, self._steps = BlockChooser(list(blocks)), steps
         self.sites: list[Site] = []  # one for each call that this step has checkpointed
         self.has_cache = False  # the latest of them wrote to one
-        self._calls = list(map(partial(_BlockCall, self), self.chooser.blocks, blocks.values()))
-        self._runtime = runtime
+        self._calls = [_BlockCall(self, *each) for each in enumerate(blocks.values())]
+        self._modules, self._checkpointer = runtime.modules, Checkpointer(runtime.devices, Turns())
         self._regions: dict[object, Callable[[], float | None]] = {}  # by their pack hooks
         self._lock = threading.Lock()
 
@@ -152,18 +154,26 @@ class Recomputer:
             or (least := ask()) is None
         ):
             return call(*args, **kwargs)
-        size = next((x.numel() for x in tensors_in((args, kwargs))), 1) or 1
+        with self._checkpointer.turns.taken_for(threading.get_ident()):
+            return self._run_in_turn(block, module, call, args, kwargs, least)
+
+    def _run_in_turn(
+        self, block: Block, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, least: float
+    ) -> Any:
+        size = next((x.numel() for each in (*args, kwargs) for x in tensors_within(each)), 1) or 1
         if not block.size and any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
             return call(*args, **kwargs)
-        if not self.chooser.decide(block, size, least):
+        with self._steps:
+            is_checkpointed = self.chooser.decide(block, size, least)
+        if not is_checkpointed:
             return call(*args, **kwargs)
 
         if size > block.size:
             call = partial(_counting, call, block, size)
-        modules = self._runtime.modules
+        modules = self._modules
         token = in_exact_region.set(modules.excludes_any and modules.excludes_part_of(module))
         try:
-            result, has_cache = checkpointed(module, call, args, kwargs, self._runtime.devices)
+            result, has_cache = self._checkpointer.run(block.name, module, call, args, kwargs)
         finally:
             in_exact_region.reset(token)
         site = Site.at((block.name, 0), ("checkpoint.block",), (size,), int(block.raw * size / block.size))

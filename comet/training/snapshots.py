@@ -1,11 +1,15 @@
-"""Copies a checkpointed block's arguments, so that its second call sees them as its first did."""
+"""Copies containers and plain objects, so that a checkpointed block's second run finds them as its first did,
+and changes only the copies.
+"""
 
 import copy
 import random
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from enum import Enum
-from types import ModuleType
-from typing import Any
+from types import MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,41 +17,106 @@ from torch import Tensor
 
 from comet import internals
 
-_DEPTH = 6
+_DEPTH = 8  # levels, beyond which the copy shares the original's parts
 TINY = 1024  # bytes, as of a counter
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+CONTAINERS = dict, list, tuple, deque, set
+ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device])
+"""The types of values that cannot change."""
+
+
+class _Attribute(NamedTuple):
+    """The key of a part that is no item."""
+
+    name: str
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # the slot is empty
+                    found[name] = slot.__get__(value)
+    return found
 
 
 def _parts(value: Any) -> dict[Any, Any]:
-    """Of a container or a plain object, such as a key-value cache. Modules and functions have none."""
-    if type(value) in (list, tuple):
-        return dict(enumerate(value))
-    if type(value) is dict:
-        return value
-    if callable(value) or isinstance(value, Tensor | Enum | ModuleType):
+    """Its items and attributes. Modules and functions have none, nor has an object whose copy would release
+    what the original owns.
+    """
+    if callable(value) or isinstance(value, Tensor | Enum | ModuleType) or hasattr(type(value), "__del__"):
         return {}
-    return getattr(value, "__dict__", {})
+    parts = dict(dict.items(value)) if isinstance(value, dict) else {}
+    if isinstance(value, list | tuple | deque):
+        parts = dict(enumerate(value))
+    return parts | {_Attribute(name): part for name, part in _attributes(value).items()}
 
 
-def snapshot(value: Any, convert: Callable[[Tensor], Tensor] | None = None, depth: int = _DEPTH) -> Any:
-    """A copy of the containers, objects and random generators, which shares their tensors."""
-    if isinstance(value, Tensor):
-        return value if convert is None else convert(value)
-    if isinstance(value, GENERATORS):
-        return copy.deepcopy(value)
-    if not depth or not ((parts := _parts(value)) or type(value) in (list, dict)):
+def tensors_within(value: Any) -> Iterator[Tensor]:
+    """Those that a snapshot of it would meet, the outermost first."""
+    level, seen = [value], set()
+    for _ in range(_DEPTH + 1):
+        fresh = {id(x): x for x in level if type(x) not in ATOMS and id(x) not in seen}
+        seen.update(fresh)
+        yield from (x for x in fresh.values() if isinstance(x, Tensor))
+        level = [part for x in fresh.values() for part in _parts(x).values()]
+
+
+def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
+    """A shallow copy with other parts. The class's own setters may refuse them, as a frozen one's do."""
+    if isinstance(value, tuple):
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        return getattr(type(value), "_make", type(value))(items) if changed else value
+    try:
+        result = copy.copy(value)
+    except TypeError:  # it owns something that is not Python's, such as a file
         return value
-    copies = {key: snapshot(part, convert, depth - 1) for key, part in parts.items()}
-    if type(value) in (list, tuple):
-        return type(value)(copies.values())
-    if type(value) is dict:
-        return copies
-    vars(result := copy.copy(value)).update(copies)
+    container: Any = next((kind for kind in CONTAINERS if isinstance(value, kind)), None)
+    for key, part in changed.items() if result is not value else ():
+        if type(key) is _Attribute:
+            object.__setattr__(result, key.name, part)
+        else:
+            container.__setitem__(result, key, part)
     return result
 
 
-def _shape_only(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="meta")
+def snapshot(value: Any, convert: Callable[[Any], Any] = lambda x: x, copies_objects: bool = True) -> Any:
+    """A copy of the containers, random generators and plain objects, which shares everything else.
+
+    `convert` sees each part before it is copied, and may return something to take its place. What occurs
+    twice in the original is one object in the copy too.
+    """
+    return _Copier(convert, copies_objects).copy(value, _DEPTH)
+
+
+class _Copier:
+    def __init__(self, convert: Callable[[Any], Any], copies_objects: bool) -> None:
+        self._convert, self._copies_objects = convert, copies_objects
+        self._copies: dict[int, Any] = {}  # by the id of the original
+
+    def copy(self, value: Any, depth: int) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # where a cycle ends
+            converted = self._convert(value)
+            self._copies[id(value)] = self._copy_new(value, depth) if converted is value else converted
+        return self._copies[id(value)]
+
+    def _copy_new(self, value: Any, depth: int) -> Any:
+        if isinstance(value, GENERATORS):
+            return copy.deepcopy(value)
+        if type(value) is list and ATOMS.issuperset(map(type, value)):  # a log may be very long
+            return value.copy()
+        is_container = isinstance(value, CONTAINERS)
+        parts = _parts(value) if depth and (is_container or self._copies_objects) else {}
+        if not (parts or (depth and is_container)):
+            return value
+        copies = {key: self.copy(part, depth - 1) for key, part in parts.items() if type(part) not in ATOMS}
+        return _rebuilt(value, {key: part for key, part in copies.items() if part is not parts[key]})
+
+
+def _shape_only(value: Any) -> Any:
+    return torch.empty_like(value, device="meta") if isinstance(value, Tensor) else value
 
 
 def _is_same(copied: Tensor, tensor: Tensor) -> bool:
@@ -68,7 +137,7 @@ def thin_out(before: Any, now: Any, depth: int = _DEPTH) -> bool:
     if before is now or isinstance(before, GENERATORS):
         return False
     old, new = _parts(before), _parts(now)
-    if type(before) is not type(now) or not depth or not (old or type(before) in (list, dict)):
+    if type(before) is not type(now) or not depth or not (old or isinstance(before, CONTAINERS)):
         return True
     same = [key for key in old if key in new and not thin_out(old[key], new[key], depth - 1)]
     has_changed = not len(same) == len(old) == len(new)
