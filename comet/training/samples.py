@@ -5,6 +5,8 @@ The block's result would show less: its input may dominate it, and the second ru
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import FrameType
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,10 @@ from comet.measure.closed_forms import length
 
 # A sample has one value for so many of the input's, within limits. No budget counts it, so it must be small.
 _ONE_IN, _FEWEST, _MOST = 256, 128, 1024
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over a tensor, whatever the shape
+_GOLDEN = (5**0.5 - 1) / 2
+_BITS = 24  # of a fraction, so that its product with any size fits an int64
+_INDICES = torch.int32, torch.int64
+_RRELU = frozenset(["rrelu", "rrelu_"])
 _SEEDS = 2  # integers. Attention kernels save so many for dropout, and leave them unwritten without it.
 
 
@@ -34,6 +39,27 @@ _ROUNDINGS = 4  # units in the last place of the coarsest dtype, if that is more
 # with p = 0.1 and another mask changes 18% of the values.
 _LOOSE = _Tolerance(1 / 4, 1 / 8)
 _GROWTH = 4  # times an earlier tensor's error, which a later one may have inherited
+_ABSOLUTE_GROWTH = (
+    2  # times the root mean square of a normal error, which all but 5% of its values are within
+)
+_MOVED_INDICES = (
+    3 / 4
+)  # of them. A small error moves a median's index, but a new permutation moves nearly all.
+
+
+def _is_compared(saved: Tensor) -> bool:
+    """A parameter's version is checked instead. RReLU saves the tensor for its noise before it writes it."""
+    caller: FrameType | None = internals.frame_at(0)
+    while caller is not None and caller.f_globals.get("__package__") == __package__:  # comet's hooks
+        caller = caller.f_back
+    may_be_noise = not (saved.requires_grad or caller is None or _RRELU.isdisjoint(caller.f_code.co_names))
+    return not (may_be_noise or internals.is_parameter(saved))
+
+
+def _spread(count: int, size: int, device: torch.device) -> Tensor:
+    """So many places among `size`. Multiples of the golden ratio fall evenly on rows and columns alike."""
+    fractions = torch.arange(count, device=device).mul_(int(_GOLDEN * 2**_BITS)).bitwise_and_(2**_BITS - 1)
+    return fractions.mul_(size).bitwise_right_shift_(_BITS)
 
 
 def _values_of(tensor: Tensor) -> Tensor | None:
@@ -45,43 +71,48 @@ def _values_of(tensor: Tensor) -> Tensor | None:
         return None
     if values.is_complex():
         return torch.view_as_real(values)
-    is_index = values.dtype in (torch.int32, torch.int64) and values.numel() > _SEEDS
+    is_index = values.dtype in _INDICES and values.numel() > _SEEDS
     return values if is_index or values.dtype in FLOATS or values.dtype is torch.bool else None
 
 
+class _Row(NamedTuple):
+    """What is known of a sample besides its values."""
+
+    number: int  # of the save, or below 0 for an input
+    is_index: bool
+    is_statistic: bool  # such as a norm's mean, which may cancel to nothing while its error does not
+
+
 class Samples:
-    """Of one run. A row's key is the number of its save, and the inputs' keys are negative."""
+    """Of one run."""
 
     def __init__(self, inputs: Sequence[Tensor], first: "Samples | None" = None) -> None:
-        """The second run samples the same saves as the `first`."""
-        self.rows: dict[int, Tensor] = {}
-        self.sizes: dict[int, int] = {}
+        """A second run samples the same saves as the `first`."""
+        self._taken: dict[int, tuple[Tensor, _Row]] = {}
         self._first, self._saves = first, 0
         self._largest = max([x.numel() for x in inputs if x.is_floating_point()], default=0)
         self._count = min(max(self._largest // _ONE_IN, _FEWEST), _MOST)
-        self._places: dict[tuple[int, torch.device], Tensor] = {}
+        self._places: dict[tuple[int, torch.device], Tensor] = {}  # by a tensor's size
         # An input's length shows that it is not exact even if its sample, say of zeros, is.
         self._lengths: list[Tensor] = []
-        for key, x in enumerate(inputs, -len(inputs)):
-            if x.is_floating_point() and (values := self._take(key, x)) is not None:
+        for number, x in enumerate(inputs, -len(inputs)):
+            if x.is_floating_point() and (values := self._take(number, x)) is not None:
                 self._lengths.append(length(values))
 
     def add(self, saved: Tensor) -> None:
-        """Parameters have their versions checked instead."""
         self._saves += 1
-        if self._saves in self._first.rows if self._first else not internals.is_parameter(saved):
+        if self._saves in self._first._taken if self._first else _is_compared(saved):
             self._take(self._saves, saved)
 
-    def _take(self, key: int, tensor: Tensor) -> Tensor | None:
+    def _take(self, number: int, tensor: Tensor) -> Tensor | None:
         with internals.without_overrides(), internals.without_dispatch_modes():
             if (values := _values_of(tensor)) is None:
                 return None
             size, device = values.numel(), values.device
             if (places := self._places.get((size, device))) is None:
-                places = torch.arange(self._count, device=device).mul_(int(_GOLDEN * 2**30))
-                places.bitwise_and_(2**30 - 1).mul_(size).bitwise_right_shift_(30)
-                self._places[size, device] = places
-            self.rows[key], self.sizes[key] = values.take(places), size
+                places = self._places[size, device] = _spread(self._count, size, device)
+            is_statistic = size < (self._count if tensor.requires_grad else self._largest)
+            self._taken[number] = values.take(places), _Row(number, values.dtype in _INDICES, is_statistic)
         return values
 
     def end(self) -> None:
@@ -91,47 +122,44 @@ class Samples:
         """Of a second run: both runs' samples, and a function that takes a host copy of those and says how
         they differ. None if there is nothing to compare.
         """
-        assert self._first is not None
-        first, keys = self._first, [key for key in self.rows if key in self._first.rows]
-        if not keys or keys[-1] < 0:
+        first = self._first
+        assert first is not None
+        rows = [row for number, (_, row) in first._taken.items() if number in self._taken]
+        if not rows or rows[-1].number < 0:
             return None
-        rows = [run.rows[key] for run in (first, self) for key in keys] + first._lengths + self._lengths
-        device = next((row.device for row in rows if row.is_cuda), rows[0].device)
+        parts = [run._taken[row.number][0] for run in (first, self) for row in rows]
+        parts += [size.view(1) for size in first._lengths + self._lengths]
+        device = next((part.device for part in parts if part.is_cuda), parts[0].device)
         with torch.autocast(device.type, enabled=False):
-            joined = torch.cat([row.to(device, non_blocking=True).view(-1) for row in rows]).float()
-        rounding = max([torch.finfo(row.dtype).eps for row in rows if row.is_floating_point()], default=0)
-        is_reduced = [first.sizes[key] < first._largest for key in keys]
-        return joined, _Judge(keys, is_reduced, self._count, _ROUNDINGS * rounding)
+            joined = torch.cat([part.to(device, non_blocking=True) for part in parts]).float()
+        coarsest = max([torch.finfo(part.dtype).eps for part in parts if part.is_floating_point()], default=0)
+        close = _CLOSE._replace(error=max(_CLOSE.error, _ROUNDINGS * coarsest))
+        return joined, partial(_difference, rows, self._count, close)
 
 
-class _Judge(NamedTuple):
-    keys: list[int]
-    is_reduced: list[bool]  # the tensor is smaller than the block's input
-    values: int  # in each row
-    rounding: float
-
-    def __call__(self, joined: Tensor) -> str:
-        """Empty if the runs agree."""
-        rows, lengths = np.split(joined.double().numpy(), [2 * len(self.keys) * self.values])
-        is_exact = np.array_equal(*np.array_split(lengths, 2), equal_nan=True)
-        rows = rows.reshape(2, len(self.keys), self.values)
-        # An overflow is for GradScaler to see, and a compressed input may overflow elsewhere.
-        rows = np.where((np.abs(rows) < np.finfo(np.float32).max).all(0), rows, 0)
-        errors = np.abs(rows[0] - rows[1])
-        if not errors.any():
-            return ""
-        sizes, means = np.sqrt(np.square(rows).mean(2)).max(0), np.sqrt(np.square(errors).mean(1))
-        # A mean may cancel to nothing, while its error is still that of the values that went into it.
-        scales = np.where(self.is_reduced, np.maximum.accumulate(sizes), sizes)
-        inherited = latest = 0.0
-        for key, error, mean, scale in zip(self.keys, errors, means, scales, strict=True):
-            tolerance = _CLOSE if is_exact and not inherited else _LOOSE
-            # A sine or an exponential turns the absolute error of its input into a relative one.
-            allowed = scale * (max(tolerance.error, self.rounding) + _GROWTH * max(inherited, latest))
-            if key > 0 and (share := np.mean(error > allowed)) > tolerance.share:
-                return (
-                    f"{share:.0%} of the values in saved tensor {key} differ, by {mean / scale:.1%} of its "
-                    "root mean square"
-                )
-            inherited, latest = max(inherited, mean / (scale or 1)), mean / _GROWTH * 2
+def _difference(rows: list[_Row], count: int, close: _Tolerance, joined: Tensor) -> str:
+    """Empty if the runs agree. A tensor is compared closely if nothing before it has differed at all."""
+    flat, lengths = np.split(joined.double().numpy(), [2 * len(rows) * count])
+    values = flat.reshape(2, len(rows), count)
+    # An overflow is for GradScaler to see, and a compressed input may overflow elsewhere.
+    values = np.where(np.isfinite(values).all(0), values, 0)
+    if not (errors := np.abs(values[0] - values[1])).any():
         return ""
+    sizes, means = np.sqrt(np.square(values).mean(2)).max(0), np.sqrt(np.square(errors).mean(1))
+    scales = np.where([row.is_statistic for row in rows], np.maximum.accumulate(sizes), sizes)
+    is_exact = np.array_equal(*np.array_split(lengths, 2), equal_nan=True)
+    inherited = 0.0  # the relative error that earlier tensors account for
+    worst = 0.0
+    for row, error, mean, scale in zip(rows, errors, means, scales, strict=True):
+        tolerance = close if is_exact else _LOOSE
+        if row.is_index:
+            share, most = np.mean(error > 0), close.share if is_exact else _MOVED_INDICES
+        else:
+            share, most = np.mean(error > scale * (tolerance.error + inherited)), tolerance.share
+            worst = max(worst, mean / (scale or 1))
+            # A sine or an exponential turns the absolute error of its input into a relative one.
+            inherited = max(_GROWTH * worst, _ABSOLUTE_GROWTH * mean)
+        if row.number > 0 and share > most:
+            return f"{share:.0%} of the values differ in the tensor that it saves as number {row.number}"
+        is_exact = is_exact and not mean
+    return ""
