@@ -369,8 +369,9 @@ def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Re
     """The hook sees the gradient as autograd computed it, before any other hook has changed it."""
     handle: RemovableHandle = parameter.register_hook(hook)
     hooks: Any = parameter._backward_hooks
-    for key in [key for key in hooks if key != handle.id]:  # autograd does not see `move_to_end`
-        hooks[key] = hooks.pop(key)
+    for key in list(hooks):  # autograd does not see `move_to_end`, and another thread may remove a hook
+        if key != handle.id and (other := hooks.pop(key, None)) is not None:
+            hooks[key] = other
     return handle
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from comet import internals
 from comet.codec.statistics import is_freed
 from comet.runtime.devices import Devices
-from comet.training.snapshots import ATOMS, snapshot
+from comet.training.snapshots import ATOMS, TINY, snapshot
 
 _SMALL_BUFFER = 1 << 16  # bytes. The copy of a larger one is kept only if the block has changed the buffer.
 
@@ -61,10 +61,10 @@ def _attributes(module: nn.Module) -> _Table:
     return {name: x for name, x in vars(module).copy().items() if name not in internals.MODULE_TABLES}
 
 
-def _copied(tables: list[_Table]) -> list[_Table]:
-    """An object such as a configuration or a trainer may lead anywhere, so only containers are copied."""
+def _copied(tables: list[_Table], convert: Callable[[Any], Any]) -> list[_Table]:
+    """An object such as a logger or a trainer may lead anywhere, so those are shared."""
     changing = [{name: x for name, x in table.items() if type(x) not in ATOMS} for table in tables]
-    copies = snapshot(changing, without_history, copies_objects=False)
+    copies = snapshot(changing, convert, copies_objects=False)
     return [table | copy for table, copy in zip(tables, copies, strict=True)]
 
 
@@ -139,8 +139,23 @@ def _swap(table: _Table, read: Callable[[], _Table], entries: _Table, undo: Exit
 class BlockState:
     def __init__(self, block: nn.Module) -> None:
         self._states, self._switches = list(map(_ModuleState, block.modules())), _switches()
-        self._attributes = _copied([_attributes(state.module) for state in self._states])
+        self._versions: dict[int, int] = {}  # of the tensors among the attributes, by their ids
+        self._attributes = _copied([_attributes(state.module) for state in self._states], self._hold)
         self._context = copy_context()
+
+    def _hold(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.requires_grad or not has_values(value):
+            return without_history(value)
+        if value.nbytes <= TINY:
+            return value.clone()
+        self._versions[id(value)] = internals.version(value)
+        return value
+
+    def _lend(self, value: Any) -> Any:
+        """The second run may write to a counter, or to whatever has been written to since the first began."""
+        if not isinstance(value, Tensor) or value.requires_grad or not has_values(value):
+            return value
+        return value if self._versions.get(id(value)) == internals.version(value) else value.clone()
 
     def after_call(self, devices: Devices) -> None:
         for state in self._states:
@@ -149,7 +164,7 @@ class BlockState:
     def run(self, call: Callable[[], Any]) -> Any:
         """Calls it in the state that the first run found, and then puts the present state back."""
         with ExitStack() as undo:
-            for state, attributes in zip(self._states, _copied(self._attributes), strict=True):
+            for state, attributes in zip(self._states, _copied(self._attributes, self._lend), strict=True):
                 state.restore(attributes, undo)
             undo.callback(_set_switches, *_switches())
             _set_switches(*self._switches)

@@ -147,17 +147,14 @@ class Recomputer:
     ) -> Any:
         """Within the user's own checkpoint or `comet.exact()`, other hooks than the region's are active."""
         ask = self._regions.get(active_pack_hook())
-        if (
-            ask is None
-            or not torch.is_grad_enabled()
-            or internals.backward_id() != -1
-            or (least := ask()) is None
-        ):
+        if ask is None or internals.backward_id() != -1:
             return call(*args, **kwargs)
         with self._checkpointer.turns.taken_for(threading.get_ident()):
-            return self._run_in_turn(block, module, call, args, kwargs, least)
+            if not torch.is_grad_enabled() or (least := ask()) is None:
+                return call(*args, **kwargs)
+            return self._run_as_chosen(block, module, call, args, kwargs, least)
 
-    def _run_in_turn(
+    def _run_as_chosen(
         self, block: Block, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, least: float
     ) -> Any:
         size = next((x.numel() for each in (*args, kwargs) for x in tensors_within(each)), 1) or 1

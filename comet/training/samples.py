@@ -147,7 +147,7 @@ def _difference(rows: list[_Row], count: int, close: _Tolerance, joined: Tensor)
         return ""
     sizes, means = np.sqrt(np.square(values).mean(2)).max(0), np.sqrt(np.square(errors).mean(1))
     scales = np.where([row.is_statistic for row in rows], np.maximum.accumulate(sizes), sizes)
-    is_exact = np.array_equal(*np.array_split(lengths, 2), equal_nan=True)
+    is_exact = np.array_equal(lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :], equal_nan=True)
     inherited = 0.0  # the relative error that earlier tensors account for
     worst = 0.0
     for row, error, mean, scale in zip(rows, errors, means, scales, strict=True):

@@ -7,8 +7,9 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
-from types import MemberDescriptorType, ModuleType
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 def tensors_within(value: Any) -> Iterator[Tensor]:
     """Those that a snapshot of it would meet, the outermost first."""
-    level, seen = [value], set()
+    level, seen = [value], set[int]()
     for _ in range(_DEPTH + 1):
         fresh = {id(x): x for x in level if type(x) not in ATOMS and id(x) not in seen}
         seen.update(fresh)
@@ -82,7 +83,8 @@ def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
 
 
 def snapshot(value: Any, convert: Callable[[Any], Any] = lambda x: x, copies_objects: bool = True) -> Any:
-    """A copy of the containers, random generators and plain objects, which shares everything else.
+    """A copy of the containers, dataclasses, namespaces and random generators, and with `copies_objects` of
+    all plain objects. It shares everything else.
 
     `convert` sees each part before it is copied, and may return something to take its place. What occurs
     twice in the original is one object in the copy too.
@@ -108,7 +110,8 @@ class _Copier:
         if type(value) is list and ATOMS.issuperset(map(type, value)):  # a log may be very long
             return value.copy()
         is_container = isinstance(value, CONTAINERS)
-        parts = _parts(value) if depth and (is_container or self._copies_objects) else {}
+        is_record = isinstance(value, SimpleNamespace) or is_dataclass(value)
+        parts = _parts(value) if depth and (is_container or is_record or self._copies_objects) else {}
         if not (parts or (depth and is_container)):
             return value
         copies = {key: self.copy(part, depth - 1) for key, part in parts.items() if type(part) not in ATOMS}

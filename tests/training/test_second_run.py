@@ -165,6 +165,7 @@ def assert_plain_gradients(model, loss=lambda model: model()):
             loss(net).backward()
         assert noise_between(flat_gradient(model), flat_gradient(twin)) < 1e-10
         assert compressor.report().to_dict()["recomputed_bytes"]
+    return twin
 
 
 def test_the_second_run_has_the_first_ones_context_variables():
@@ -211,6 +212,20 @@ def test_the_second_run_adds_nothing_to_a_blocks_own_list(kind):
         block.found = {"penalties": model.penalties}
     assert_plain_gradients(model, lambda net: _penalised(net, net.penalties))
     assert not model.penalties and model.blocks[0].found["penalties"] is model.penalties
+
+
+def test_the_second_run_leaves_a_blocks_own_tensors_and_records_alone():
+    def function(layer, x):
+        layer.record.calls += 1
+        layer.count.add_(1)
+        layer.total.add_(x.detach())
+        return mlp(layer, x, layer.record.calls * layer.count)
+
+    model = Net(function)
+    for block in model.blocks:
+        block.record, block.count, block.total = SimpleNamespace(calls=0), torch.zeros(()), torch.zeros(SHAPE)
+    twin = assert_plain_gradients(model)
+    assert torch.equal(model.blocks[1].total, twin.blocks[1].total)
 
 
 def test_a_loss_on_what_the_second_run_has_left_elsewhere_is_refused():
