@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -63,6 +63,7 @@ def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **k
         return call(*args, **kwargs)
     seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_within((args, kwargs)))))
 
+    @wraps(hooks.pack_hook, updated=())  # `comet.exact()` suspends any hook that it takes for comet's own
     @internals.never_compiled
     def pack(tensor: Tensor) -> Any:
         nonlocal total, opaque

@@ -246,6 +246,10 @@ def test_a_block_may_take_a_gradient_itself():
     assert_plain_gradients(model)
 
 
+def test_a_block_may_be_exact_throughout():
+    assert_plain_gradients(Net(comet.exact()(mlp)))
+
+
 def test_one_tensor_in_two_arguments_is_one_in_the_second_run():
     model = Net(lambda layer, x, y: mlp(layer, x, 1 + (x is y)), lambda block, x: block(x, x))
     assert_plain_gradients(model)
