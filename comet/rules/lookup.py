@@ -18,7 +18,7 @@ from comet.rules.requirements import (
     Scale,
     Values,
 )
-from comet.rules.table import LINEAR_ALGEBRA, OTHER_ROWS, ROWS, UNKNOWN, Rule, node_name
+from comet.rules.table import LINEAR_ALGEBRA, LINEAR_ALGEBRA_OPS, OTHER_ROWS, ROWS, UNKNOWN, Rule, node_name
 
 
 class RuleContext(NamedTuple):
@@ -74,8 +74,8 @@ def requirement_for(context: RuleContext) -> Requirement:
         return (arguments[name] if name in arguments else getattr(context, name)) in rule.when[1:]
 
     rule = next(filter(applies, RULES.get((op, slot)) or RULES.get((op, "*"), ())), None)
-    if rule is None and dtype in FLOATS and op.startswith("Linalg"):
-        return LINEAR_ALGEBRA  # torch keeps adding these, and a probe sees one batch's conditioning only
+    if rule is None and dtype in FLOATS and op.startswith(LINEAR_ALGEBRA_OPS):
+        return LINEAR_ALGEBRA
     if rule is None or not (dtype in FLOATS or (dtype in DTYPE_CODES and type(rule.requirement) is Integers)):
         return without_a_rule(dtype)
     own = {name.partition("|")[0]: arguments[name] for name in rule.arguments.split()}

@@ -38,7 +38,6 @@ SMOOTH = Values(0.08, 0.6, reach=1.0)
 _KINKED = replace(SMOOTH, mode=Mode.STOCHASTIC_SIGN)  # smooth on each side of zero
 COMPARES = Exact("its gradient compares values")
 SINGULAR = Exact("its gradient has no bound near zero, or spans many scales")
-LINEAR_ALGEBRA = Exact("linear algebra may be ill-conditioned")
 
 # Keeping the sign keeps any gate, and sends small values close to zero, where a formula with a pole there
 # fails the measurement plainly instead of once in a thousand steps.
@@ -217,9 +216,12 @@ ROWS: tuple[Rule, ...] = (
         "*",
         Exact("a loss's gradient is a small difference"),
     ),
-    # Every node whose name starts with "Linalg" has this requirement too, unless it has a row above.
-    Rule("CholeskySolve0 CholeskyInverse0 TriangularSolve0 Ormqr0", "*", LINEAR_ALGEBRA),
 )
+
+# The starts of the names of nodes, which have this requirement unless a row applies. torch keeps adding such
+# ops, and a probe would see the conditioning of one batch only.
+LINEAR_ALGEBRA_OPS = "Linalg", "Cholesky", "TriangularSolve", "Ormqr"
+LINEAR_ALGEBRA = Exact("linear algebra may be ill-conditioned")
 
 DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact("`rules` says so")}
 """How a user can say that a custom Function's backward reads a tensor."""
@@ -247,8 +249,10 @@ IN_PLACE = {
     **{name: (f"{name.title()}Backward0", "self") for name in ("silu", "mish", "hardswish")},
 }
 
-# A GPU's kernels demand aligned rows of these, which the gaps between the rows may be there to give.
+# These get their tensors back with the same gaps. A GPU's kernels demand aligned rows, which the gaps may be
+# there to give. A checkpointed region must run the same ops again, and torch chooses some by the strides.
 PADDED = {
+    CHECKPOINT_INPUT,
     ("ScaledDotProductEfficientAttentionBackward0", "attn_bias"),
     ("ScaledDotProductCudnnAttentionBackward0", "attn_bias"),
     ("EfficientAttentionBackward0", "bias"),

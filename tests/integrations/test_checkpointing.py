@@ -49,6 +49,33 @@ def region_inputs(compressor):
     return [site for site in compressor.report().sites if "checkpoint.input" in site["readers"]]
 
 
+class Sliced(nn.Module):
+    """A linear layer runs `addmm` on a contiguous input and `mm` on any other, whose saves differ."""
+
+    def __init__(self, view, options):
+        super().__init__()
+        self.first, self.block, self.view, self.options = nn.Linear(64, 128), nn.Linear(64, 64), view, options
+        self.strides = set()
+
+    def region(self, x):
+        self.strides.add(x.stride())
+        return self.block(x).tanh()
+
+    def forward(self, x):
+        return checkpoint(self.region, self.view(self.first(x)), **self.options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("view", [lambda x: x[..., ::2], lambda x: x[:, 1:, 64:]], ids=["steps", "corner"])
+def test_a_region_s_input_comes_back_with_its_strides(kind, view):
+    model, plain = twins(Sliced(view, KINDS[kind]))
+    comet.attach(model)
+    for _ in range(3):
+        x = torch.randn(4, 32, 64)
+        assert 0 < noise(gradient(model, x), gradient(plain, x)) < 0.1
+    assert len(model.strides) == 1
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("block", "shape"), [(Block, (4, 32, 64)), (conv_block, (4, 8, 16, 16))])
 def test_the_regions_inputs_are_compressed(kind, block, shape):
