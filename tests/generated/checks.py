@@ -25,6 +25,9 @@ MOST_STEPS = 3 * SETTLING + SETTLED_STEPS  # after the last change, which leaves
 # Past this share of a gradient's square, which is half of its norm, it is largely rounding error.
 ROUNDING_SHARE = 0.25
 
+# A norm's output that is computed again is rounded anew. Its error may be this many times plain torch's own.
+ROUNDING_FACTOR = 10
+
 # For comet's own tables and for scalars. The smallest tensor that it compresses is larger.
 SLACK_BYTES = 3072
 
@@ -230,8 +233,12 @@ class Trial:
         run.compress(GradientNoise(0), self.budget)
         for number in self._few_steps:
             ours, plain = self._step(run, number)
-            if names := differing(ours.gradients, plain.gradients):
-                errors, sizes = errors_between(ours.gradients, plain.gradients), squares(plain.gradients)
+            names = differing(ours.gradients, plain.gradients)
+            errors, sizes = errors_between(ours.gradients, plain.gradients), squares(plain.gradients)
+            if names and run.derives_from_a_norm():
+                rounding = self._rounding_errors(number)
+                names = [name for name in names if not errors[name] <= ROUNDING_FACTOR * rounding[name]]
+            if names:
                 name = max(names, key=errors.get)
                 self._fail(
                     "level 0", f"{name} has noise {ratio(errors[name], sizes[name]):.3g} in step {number}"
@@ -245,12 +252,13 @@ class Trial:
         tracing.compress(Policy(), self.budget)
         tracing.plans.find = lambda *_, **__: None
         for number in self._few_steps:
-            ours, theirs = (self._step(run, number)[0].gradients for run in (replaying, tracing))
-            if names := differing(ours, theirs):
+            replayed, traced = (self._step(run, number)[0] for run in (replaying, tracing))
+            ours, theirs = replayed.gradients, traced.gradients
+            # A replay may let go of a tensor sooner, so that a budget keeps another one exact in its place.
+            if replayed.spared == traced.spared and (names := differing(ours, theirs)):
                 noise = ratio(errors_between(ours, theirs)[names[0]], squares(theirs)[names[0]])
                 self._fail("replay", f"{names[0]} differs from a trace's by {noise:.3g} in step {number}")
         assert not tracing.plans.replayed
-        self.replayed = replaying.plans.replayed
         replaying.compressor.detach()
         tracing.compressor.detach()
 

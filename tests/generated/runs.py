@@ -9,6 +9,7 @@ import torch
 
 import comet
 from comet.planning.buffers import SMALL
+from comet.planning.sites import FITS
 from tests.generated.losses import LOSSES, PENALTIES, Batch, batch_of
 from tests.generated.models import Model, Switch, Tap
 from tests.training.gradients import live_bytes
@@ -19,7 +20,8 @@ class Result(NamedTuple):
 
     forward: dict  # all that the forward passes gave or changed
     gradients: dict  # by parameter
-    held: int  # bytes that the graph held before backward, if the run has a budget
+    held: int  # bytes that the graph held before backward, if the run weighs it
+    spared: list  # for each backward pass, the sites that a budget left exact
 
 
 def as_array(tensor):
@@ -67,6 +69,16 @@ class Run:
     def offloaded_parcels(self):
         return sum(parcel.place is not None for parcel in self.compressor._steps.offload._parcels)
 
+    def derives_from_a_norm(self):
+        sites = self.compressor.report().sites
+        norms = {site["name"] for site in sites if any("Norm.input" in name for name in site["readers"])}
+        return any(norms.intersection(site["derived_from"]) for site in sites)
+
+    def _spared_sites(self):
+        if self.compressor is None or self.program.budget is None:
+            return set()
+        return {site["name"] for site in self.compressor.report().sites if site["reason"] == FITS}
+
     def step(self, number, state=None, backward=True):
         if state is not None:
             self.model.load_state_dict(state)
@@ -74,7 +86,7 @@ class Run:
             switch.now = number
         torch.manual_seed(1000 * self.program.seed + number)
         batch = Batch(*(tensor.to(self.dtype) for tensor in batch_of(self.program.batch, self.data_dtype)))
-        forward, held = {}, 0
+        forward, held, spared = {}, 0, []
         self.model.zero_grad()
         for index, term in enumerate(LOSSES[self.program.loss_at(number)]):
             loss, seen, nbytes = self._forward(term, batch)
@@ -82,6 +94,7 @@ class Run:
             if not index:  # a checkpoint updates buffers again in backward, from inputs that may be lossy
                 seen |= {name: as_array(buffer) for name, buffer in self.model.named_buffers()}
             forward |= {f"{name} of pass {index}": value for name, value in seen.items()}
+            spared.append(self._spared_sites())
             if backward:
                 loss.backward()
             del loss
@@ -89,7 +102,8 @@ class Run:
                 tap.take()
         forward["the random state"] = torch.get_rng_state().numpy().copy()
         named = self.model.named_parameters()
-        return Result(forward, {name: as_array(p.grad) for name, p in named if p.grad is not None}, held)
+        gradients = {name: as_array(p.grad) for name, p in named if p.grad is not None}
+        return Result(forward, gradients, held, spared)
 
     def _forward(self, term, batch):
         """The loss, the values to compare, and the bytes that a budget answers for."""
