@@ -259,7 +259,8 @@ def _ask_for_gaps(
     If both the norm's output and the activation's ask, it keeps the norm's, from which the other follows.
     """
     tensor, lines, theirs = x.tensor, x.lines, provenance.layout
-    assert tensor is not None and lines is not None
+    if tensor is None or lines is None:  # it has been stored already
+        return False
     shape, strides = tensor.shape, tensor.stride()
     layout = gap_layout(shape, strides, tensor.dtype, lines.shape, gate)
     is_in_order = (shape, strides) == theirs[:2] or (

@@ -85,6 +85,7 @@ class Executor:
             for restore in buffer.restores:
                 handle = handles[restore.member]
                 handle.stored, handle.restore, handle.tensor, handle.operands = stored, restore, None, None
+                handle.lines = None  # a tensor that is derived through them has them in its own term
         if self.after_store is not None:
             self.after_store(handles, site)
 
@@ -181,6 +182,8 @@ class Executor:
                 handles[restore.member].replace(Blank(tensor.dtype, tensor.device), restore)
         for handle in handles:
             handle.operands = None
+            if handle.gate is None:
+                handle.lines = None
 
     def _compress(self, buffer: Buffer, prepared: Prepared, site: Site, handles: list[Activation]) -> None:
         lead, stored = handles[buffer.lead], None

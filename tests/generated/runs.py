@@ -76,8 +76,8 @@ class Run:
 
     def _spared_sites(self):
         if self.compressor is None or self.program.budget is None:
-            return set()
-        return {site["name"] for site in self.compressor.report().sites if site["reason"] == FITS}
+            return []
+        return sorted(site["name"] for site in self.compressor.report().sites if site["reason"] == FITS)
 
     def step(self, number, state=None, backward=True):
         if state is not None:

@@ -8,6 +8,7 @@ from torch import nn
 
 import comet
 from comet.policies import FixedBound
+from comet.policies.base import Policy
 from comet.training.card import Card, room_on, still_to_come
 from comet.training.forecast import Demand, Forecast
 from comet.training.sizes import budget_bytes
@@ -305,3 +306,15 @@ def test_the_forecast_allows_for_a_lengths_square():
     assert [demand.raw for demand in forecast.range_for(100)] == [1000, 1000]
     assert [demand.raw for demand in forecast.range_for(300)] == [3000, 9000]
     assert [demand.raw for demand in forecast.range_for(50)] == [250, 500]
+
+
+@pytest.mark.parametrize("plane", [4, 32], ids=["exact", "compressed"])
+def test_a_norm_whose_output_is_not_derived_holds_no_more_than_is_reported(plane):
+    """The scales and shifts for deriving the output take 16 bytes a plane."""
+    model = Apply(
+        lambda x: torch.instance_norm(x, *[None] * 4, True, 0, 1e-5, False).sin().sum(),
+        torch.randn(64, 64, plane),
+    )
+    compressor = comet.attach(model, Policy())
+    for _ in range(2):
+        assert held_by_step(model) <= compressor.report().stored_bytes + 4096
