@@ -141,6 +141,8 @@ class Deriver:
             for origin, tightened in zip(provenance.origins, origins, strict=True):
                 origin.consumer = tightened
                 origin.followers += (names,)
+                provenance.nbytes += origin.uncounted
+                origin.uncounted = 0
 
         is_wrong = total = None
         if not provenance.is_checked or self._count == self.turn:

@@ -118,7 +118,7 @@ def _bias_behind(edge: Any) -> Tensor | None:
     return bias.data.repeat(internals.saved_argument(edge, "repeats")) if is_repeated else bias
 
 
-def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
+def _lines_of(node: Any, x: Any) -> Tensor:
     if type(x) is not Activation or x.tensor is None:
         raise _NotDerivable
     if x.lines is None:
@@ -140,7 +140,7 @@ def _lines_of(node: Any, x: Any, copies: list[Tensor]) -> Tensor:
         )
         if x.lines is None:
             raise _NotDerivable
-        copies += (x.lines,)
+        x.uncounted = x.lines.nbytes
     return x.lines
 
 
@@ -265,7 +265,7 @@ class FormulaReader:
                 saved = self._behind(node, index, kind != "clamp")
             operands += (saved,)
         if kind == "channel norm":
-            operands += (_lines_of(node, operands[0], self._copies),)
+            operands += (_lines_of(node, operands[0]),)
         arguments = {}
         for name, read in argument_readers:
             arguments[name] = read(node)

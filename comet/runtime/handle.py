@@ -142,6 +142,7 @@ class Activation(Handle):
             "needs_grad",
         ),
         *("number", "operands", "provenance", "place", "reason", "sought_by", "token", "unrelaxed"),
+        "uncounted",
     )
     charge: object  # under a budget, the storage's bytes count for as long as any handle has this
 
@@ -164,6 +165,7 @@ class Activation(Handle):
         # For each tensor that is derived from this one, the list that receives this site's name.
         self.followers: tuple[list[str], ...] = ()
         self.lines: Tensor | None = None  # of the norm that it is the input of
+        self.uncounted = 0  # their bytes, until the first tensor that is derived from this one counts them
         # Until it is encoded, the gate that its stream is to give too, and the values that show that gate.
         self.gate: tuple[GapLayout, Tensor] | None = None
         # Cross-entropy's shortcut, or the size of the plane that max pooling's indices point into.

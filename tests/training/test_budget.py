@@ -14,7 +14,7 @@ from comet.training.forecast import Demand, Forecast
 from comet.training.sizes import budget_bytes
 from tests.integrations.common import Block, comet_warnings, stack
 from tests.training import models
-from tests.training.gradients import Apply, flat_gradient, gradient, live_bytes, noise_between
+from tests.training.gradients import Apply, flat_gradient, forms, gradient, live_bytes, noise_between
 
 pytestmark = pytest.mark.usefixtures("without_tier")
 
@@ -318,3 +318,14 @@ def test_a_norm_whose_output_is_not_derived_holds_no_more_than_is_reported(plane
     compressor = comet.attach(model, Policy())
     for _ in range(2):
         assert held_by_step(model) <= compressor.report().stored_bytes + 4096
+
+
+def test_a_norm_s_scales_and_shifts_are_counted_although_the_first_save_of_its_output_is_dropped():
+    def function(x, w):
+        y = torch.instance_norm(x, *[None] * 4, True, 0, 1e-5, False)
+        y.sin()
+        return (y @ w).sum()
+
+    compressor = comet.attach(model := Apply(function, torch.randn(64, 64, 32), torch.randn(32, 8)), Policy())
+    assert held_by_step(model) <= compressor.report().stored_bytes + 4096
+    assert forms(compressor.report())["Mm.self"] == "computed again"
