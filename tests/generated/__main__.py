@@ -8,7 +8,6 @@ The exit status is 1 if any fails.
 """
 
 import argparse
-import gc
 import sys
 from collections import Counter
 
@@ -30,9 +29,6 @@ def show(program):
 def sweep(numbers):
     outcomes, kinds = Counter(), Counter()
     for number in numbers:
-        # Counting bytes walks the heap, which is slow unless all that is older is set aside.
-        gc.collect()
-        gc.freeze()
         try:
             faults = Trial(program := numbered(number)).faults
         except NoPlainGradient:
@@ -57,7 +53,6 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if options.last is not None:
         return sweep(range(int(options.first), options.last + 1))
-    gc.freeze()
     return show(numbered(int(options.first)) if options.first.isdigit() else eval(options.first, dict(NODES)))
 
 

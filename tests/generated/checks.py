@@ -1,5 +1,6 @@
 """What must hold for every program, judged beside its plain twin."""
 
+import gc
 import math
 import re
 import traceback
@@ -91,6 +92,9 @@ class Trial:
     """`faults` has the first fault of each kind. `steps` and `warnings` are those of the default policy."""
 
     def __init__(self, program):
+        # Counting bytes walks the heap, which is slow unless all that is older is set aside.
+        gc.collect()
+        gc.freeze()
         self.program, self.twin = program, Twin(program)
         self.steps, self.warnings, self._faults = [], [], {}
         self._changes = program.changes()
