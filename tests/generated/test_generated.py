@@ -5,7 +5,7 @@ from hypothesis import given, reject, settings
 from tests.generated.checks import NoPlainGradient, Trial
 from tests.generated.programs import programs
 
-EXAMPLES = 36  # about a minute on one core
+EXAMPLES = 50  # about a minute on one core
 
 
 @settings(max_examples=EXAMPLES)
