@@ -25,6 +25,10 @@ WHOLE, MEAN, MATRICES = range(NOISE_PARTS)
 ROUNDING = 0.05
 """A gradient that moves by this much when only the roundings change is rounding error, and is left out."""
 
+FEW_VALUES = 8
+"""A gradient with fewer values often comes near zero by chance."""
+
+_MOST_BY_CHANCE = 4.0  # a larger gradient's usual square, over that in one batch
 _VANISHED = (
     1e-9  # of the median parameter's mean square. In float32, what lies below it is usually rounding error
 )
@@ -122,6 +126,13 @@ class Findings:
         ]
 
 
+def _usual_size(square: float, usual: float, values: int) -> float:
+    """Adam divides by a gradient's usual size, so a batch in which it happens to be small adds no noise. Only
+    a gradient of few values falls far by chance.
+    """
+    return max(square, usual if values < FEW_VALUES else min(usual, _MOST_BY_CHANCE * square))
+
+
 class Gradient:
     """The squared lengths of one backward pass's gradients, which errors are measured against."""
 
@@ -132,9 +143,8 @@ class Gradient:
         }
         means = [square / parameter.numel() for parameter, square in squares.items() if square]
         least = _VANISHED * statistics.median(means) if means else 0
-        # Adam divides by a gradient's usual size, so a batch in which it happens to be small adds no noise.
         self._all_sizes = {
-            p: max(square, request.usual_shares.get(self.names[p], 0) * self.total)
+            p: _usual_size(square, request.usual_shares.get(self.names[p], 0) * self.total, p.numel())
             for p, square in squares.items()
             if square
         }

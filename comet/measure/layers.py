@@ -6,7 +6,7 @@ regions. A model without such a module has its matrices searched for in autograd
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -119,11 +119,12 @@ class WatchedLayer:
         self.is_compiled = is_compiled  # so an op of its graph shows it, and a hook would recompile that
         self.terms: list[tuple[float, Tensor, Tensor]] = []  # of each call: a factor, ‖x‖ and ‖dy‖
         self.gradient: Tensor | None = None  # its length, or while it comes in parts, their sum
-        self.accumulation: tuple[Tensor, Tensor] | None = None  # the length of `.grad`, before and after
+        self.before: Tensor | None = None  # the length of `.grad`, if there was one
+        self.after: Tensor | None = None
         self.peak = 0.0  # of its own κ in recent steps
         self.replays = 0  # calls that a reentrant checkpoint will make again in backward
         self._weight = weight
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []  # one, unless threads have raced for it
 
     def __reduce__(self) -> Any:
         return partial, (_nothing,)
@@ -160,7 +161,7 @@ class WatchedLayer:
 
     def _see_dy(self, weight: Tensor, factor: float, size: Tensor, index: int, gradients: Gradients) -> None:
         if not torch.compiler.is_compiling() and _is_real(dy := gradients[index]) and weight.requires_grad:
-            self.see(weight, factor, size, dy)  # type: ignore[arg-type]
+            self.see(weight, factor, size, dy)
 
     def see_node(self, weight: Tensor, gradients: Gradients) -> None:
         """The prehook of a node that uses the weight. An input that cannot be seen counts as a unit vector,
@@ -178,26 +179,30 @@ class WatchedLayer:
 
     def see(self, weight: Tensor, factor: float, size: Tensor, dy: Tensor) -> None:
         self.terms.append((factor, size, length(dy)))
-        if self._hook is None:
-            self._hook = internals.register_first_hook(weight, partial(self._see_weight_gradient, weight))
+        if not self._hooks:
+            self._hooks.append(
+                internals.register_first_hook(weight, partial(self._see_weight_gradient, weight))
+            )
 
     def _see_weight_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         if torch.compiler.is_compiling() or not _is_real(gradient):
             return
+        if self.gradient is None and weight.is_leaf and _is_real(earlier := weight.grad):
+            self.before = length(earlier)
+        if self.before is not None and _is_real(earlier := weight.grad):
+            self.after = length(earlier + gradient)
         if self.replays < 2:
             self.gradient = length(gradient)
-            if weight.is_leaf and (earlier := weight.grad) is not None and _is_real(earlier):
-                self.accumulation = length(earlier), length(earlier + gradient)
         else:  # each reentrant region delivers its own part
             self.gradient = gradient.detach().clone() if self.gradient is None else self.gradient + gradient
 
     def clear(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self.terms, self.gradient, self.accumulation, self._hook = [], None, None, None
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.terms, self.gradient, self.before, self.after = [], None, None, None
 
 
-def _is_real(gradient: Tensor | None) -> bool:
+def _is_real(gradient: Tensor | None) -> TypeGuard[Tensor]:
     return internals.is_final(gradient) and gradient.is_floating_point()
 
 

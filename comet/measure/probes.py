@@ -73,6 +73,8 @@ class Prober:
         # that may hide parameters.
         self.passed: dict[Tensor, Tensor] = {}
         self.hidden: list[Tensor] = []
+        self.terms: dict[Tensor, Tensor] = {}  # ‖dy‖ there, for each bias or scale
+        self.epsilon = 0.0  # of the coarsest dtype of those gradients
         self._repeatable, self._is_stepwise = probing.repeatable, probing.is_stepwise
         self._sketch = Sketcher()
         self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
@@ -110,7 +112,7 @@ class Prober:
         relative = None if energy is None or not is_plain else _relative(energy, given)
         stretch = stretch_from(head, self._heads, self._may_run) if is_plain else Stretch({}, [])
         if not stretch.nodes or (relative is None and stretch.is_idle()):
-            self._pass_through(head, relative)
+            self._pass_through(head, given, relative)
             return
         try:
             self._probe(stretch, given, relative)
@@ -136,7 +138,7 @@ class Prober:
             earlier = self._heads[node]
             self._heads[node] = energy if earlier is None else earlier + energy.to(earlier.device)
 
-    def _pass_through(self, node: Node, relative: Tensor | None) -> None:
+    def _pass_through(self, node: Node, given: Inputs, relative: Tensor | None) -> None:
         self._covered.add(node)
         passed = torch.zeros(len(self.draws), dtype=torch.float64) if relative is None else relative
         if internals.is_reentrant_checkpoint(node):
@@ -146,6 +148,9 @@ class Prober:
                 self._wait_for(edge.parent, None)
             else:
                 self.passed[edge.parameter] = passed
+                if edge.parameter.ndim == 1 and is_measurable(dy := given.get(0)):
+                    self.terms[edge.parameter] = length(dy)
+                    self.epsilon = max(self.epsilon, torch.finfo(dy.dtype).eps)
         if relative is not None:
             self._hooks.callback(node.register_hook(partial(self._hand_on, relative)).remove)
 

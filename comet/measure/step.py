@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakKeyDictionary, ref
 
@@ -16,7 +16,7 @@ from comet import internals
 from comet.internals import Gradients
 from comet.measure import closed_forms, curves, graph
 from comet.measure.closed_forms import Layer, length
-from comet.measure.findings import ClosedForm, Findings, Gradient, Request
+from comet.measure.findings import FEW_VALUES, ClosedForm, Findings, Gradient, Request
 from comet.measure.probes import Prober
 from comet.measure.results import ProbeRun, on_host
 from comet.measure.sketch import Sketcher, Sketches, is_measurable
@@ -31,7 +31,6 @@ from comet.runtime.window import Window
 _CANCELS = (
     4.0  # the squares of two passes' gradients over that of their sum, which is 1 if they are unrelated
 )
-_FEWEST_TO_CANCEL = 32  # values in a parameter, of which fewer often cancel by chance
 
 
 @dataclass
@@ -176,10 +175,8 @@ class MeasuredStep:
         self._lengths[parameter] = length(self._sketches[parameter] if in_parts else gradient)
         if parameter.is_leaf and is_measurable(earlier := parameter.grad):
             sketch = self._sketch(earlier)
-            self._before[parameter], self._after[parameter] = (
-                length(sketch),
-                length(sketch + self._sketch(gradient)),
-            )
+            self._before.setdefault(parameter, length(sketch))
+            self._after[parameter] = length(sketch + self._sketch(gradient))
 
     def at_node(self, gradients: Gradients) -> None:
         """The user's pass is about to run a node of a measured forward pass."""
@@ -207,6 +204,7 @@ class MeasuredStep:
         """None if the gradient overflowed or reached no parameter, and so shows nothing."""
         self.abandon()
         self._window.drain()
+        self._findings = replace(self._findings, sites=dict(self._findings.sites))  # another thread may go on
         shards = {} if model is None else internals.sharded_parameters(model)
         names: dict[Tensor, str] = (
             {p: name for name, p in model.named_parameters()} if model is not None else {}
@@ -217,7 +215,7 @@ class MeasuredStep:
             before, after = (
                 {p: size * size for p, size in on_host(x).items()} for x in (self._before, self._after)
             )
-            large = [p for p in after if p.numel() >= _FEWEST_TO_CANCEL]
+            large = [p for p in after if p.numel() >= 4 * FEW_VALUES]
             self._findings.cancels = any(before[p] + squares[p] > _CANCELS * after[p] for p in large)
             if self._findings.cancels:  # all the passes' errors then meet what is left
                 squares |= {p: square / (reading.position + 1) for p, square in after.items()}

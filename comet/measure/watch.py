@@ -185,11 +185,11 @@ class Watch:
         seen = [layer for layer in self._layers.values() if layer.gradient is not None]
         self.searches &= not seen
         seen = seen or [layer for layer in self._matrices.values() if layer.gradient is not None]
-        by_layer = [layer.terms for layer in seen]
+        by_layer = [list(layer.terms) for layer in seen]
         lengths = [size for terms in by_layer for term in terms for size in term[1:]]
         lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
-        if None not in (pairs := [layer.accumulation for layer in seen]):
-            lengths += [size for pair in pairs for size in pair or ()]
+        sums = [size for layer in seen for size in (layer.before, layer.after) if size is not None]
+        lengths += sums if len(sums) == 2 * len(seen) else []
         self.abandon()
         for layer in self._layers.values():
             layer.replays = 0

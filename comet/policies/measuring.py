@@ -159,18 +159,23 @@ class MeasuringPolicy(Policy):
         cancellation, kappa, sites = self._learned.cancellation, reading.accumulated, reading.sites
         if kappa is None:
             return
-        if (reading.tilt and cancellation.has_tilted(reading.tilt)) or reading.has_jumped:
+        has_tilted = reading.tilt and cancellation.has_tilted(reading.tilt)
+        if has_tilted or reading.has_jumped or 0 < cancellation.tuned < tuning.PEAK_SHARE * kappa:
             self._doubt()
         cancellation.add(kappa)
         if kappa > tuning.RISE * cancellation.tuned and self._is_loud(sites):
             self._raise_alarm()
 
-    def _is_loud(self, sites: Iterable[Site]) -> bool:
+    def _is_loud(self, sites: list[Site], as_compressed: bool = False) -> bool:
         """Judges the step that the watch has seen last, and words the warning if it was far too noisy."""
+        is_saturated = any(site.is_lossy for site in sites)
+        sites = [replace(site, waiting_bytes=None) for site in sites] if as_compressed else sites
         cancellation, noises = self._learned.cancellation, self._noises(sites)
         seen = cancellation.factor(cancellation.latest) * sum((n for _, n in noises), np.zeros(NOISE_PARTS))
-        cancellation.correct_latest(float(max(seen[WHOLE], seen[MATRICES])))
-        noise = seen[WHOLE] * saturation(seen[WHOLE])
+        noise = seen[WHOLE]
+        if is_saturated:
+            cancellation.correct_latest(float(max(noise, seen[MATRICES])))
+            noise *= saturation(noise)
         if not noise > tuning.ALARM * self._level:
             return False
         modules: dict[str, float] = defaultdict(float)
@@ -269,7 +274,7 @@ class MeasuringPolicy(Policy):
         is_doubtful = self._take(tuned, findings)
         # A doubting step's probe shows what the step before it had.
         is_doubting = isinstance(phase, Doubting)
-        is_loud = self._is_loud(replace(site, waiting_bytes=None) if is_doubting else site for site in sites)
+        is_loud = self._is_loud(sites, as_compressed=is_doubting)
         if is_loud:
             cancellation.forget_earlier()
         cancellation.tuned = cancellation.expected

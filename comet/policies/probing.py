@@ -203,8 +203,11 @@ class ProbingPolicy(MeasuringPolicy):
         )
         weight = max(1 / checks.gain.count, tuning.CHECK_WEIGHT)
         checks.concentration += (result.concentration - checks.concentration) * weight
+        if not findings.is_exact:
+            result = result._replace(
+                each={name: n * saturation(findings.factor * n) for name, n in result.each.items()}
+            )
         worst = findings.factor * parameters.take_check(learned.parameters, result, members, weight)
-        worst *= 1 if findings.is_exact else saturation(worst)
         is_surprised = checks.surprise > tuning.SURPRISE
         if is_surprised:  # a new term of the loss would pass for noise
             learned.reach.is_reproduced = False

@@ -134,6 +134,14 @@ class Knowledge(NamedTuple):
     hazards: Hazards
 
 
+def _is_latest(node: Node, number: int, end: int) -> bool:
+    """A view whose base was changed in place gets its new node just after that of the op which reads it."""
+    return number == end - 1 or any(
+        parent is not None and internals.sequence_number(parent) == end - 1
+        for parent, _ in node.next_functions
+    )
+
+
 class GraphWalk:
     def __init__(self, first_node: int, known: Knowledge, observer: Observer | None) -> None:
         """`first_node` is the sequence number from which autograd's nodes belong to this pass."""
@@ -196,7 +204,7 @@ class GraphWalk:
             number = internals.sequence_number(node)
             if number < self.first_node or (number, kind) in self._walked:
                 continue
-            if number == end - 1 and not finished:
+            if not finished and _is_latest(node, number, end):
                 self.roots.append((node, None if edges else start))
                 continue
             if self.next_node <= number < end:

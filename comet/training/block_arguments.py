@@ -28,6 +28,14 @@ def _is_tiny(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and has_values(value) and value.nbytes <= TINY
 
 
+def _with_strides(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+    """A clone closes a slice's gaps, and ops save other tensors for a dense input."""
+    if strides is None or x.stride() == strides:
+        return x
+    part = x[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return x.new_empty_strided(part.shape, strides).copy_(part).expand(x.shape)
+
+
 class Arguments:
     """A checkpointed block's, as they are before its first run.
 
@@ -40,6 +48,7 @@ class Arguments:
         self._held: list[tuple[ref[Tensor], int]] = []  # each with its version
         self._caches: list[tuple[Any, Any]] = []  # each one's snapshot, and itself
         self._before = snapshot((args, kwargs), self._take)
+        self._strides = [x.stride() if has_values(x) else None for x in self._inputs]
         direct = {id(value) for value in (*args, *kwargs.values())}
         floats = [index for index, x in enumerate(self._inputs) if x.is_floating_point()]
         self._main = min(floats, key=lambda index: id(self._inputs[index]) not in direct, default=None)
@@ -82,7 +91,7 @@ class Arguments:
         """New arguments for a second run, with what the checkpoint has restored."""
         for tensor, version in self.held():
             internals.check_version(tensor, version)
-        copies = self._copies(inputs)
+        copies = list(map(_with_strides, self._copies(inputs), self._strides))
 
         def fill(value: Any) -> Any:
             if type(value) is _Input:

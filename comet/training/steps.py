@@ -170,12 +170,14 @@ class Steps:
         self.window.trim()
 
     def _drop_failed_backward(self, which: int | None = None) -> None:
-        """If backward raised, its end callback never ran, so clear the stale state."""
+        """If backward raised, its end callback never ran, so clear the stale state. Without `which`, the
+        pass may just be another thread's.
+        """
         with self._lock:
             if self.backward != -1 and which in (None, self.backward):
                 self.backward = -1
                 self.stop_measuring()
-                if any(site.is_lossy and site.is_region_input for site in self.sites):
+                if which is not None and any(site.is_lossy and site.is_region_input for site in self.sites):
                     self.warn_once(_FAILED_IN_CHECKPOINT)
 
     def stop_measuring(self) -> None:
@@ -205,9 +207,10 @@ class Steps:
         self._is_new_pass = False
         if self.budget is not None and not self.is_calibrating:
             self.budget.warn_if_unmet(self.warn_once)
-        if measured is not None:
-            model = self._model()
-            measured.begin_backward(() if model is None else model.parameters())
+        with self._lock:
+            if measured is not None and measured is self.measured:
+                model = self._model()
+                measured.begin_backward(() if model is None else model.parameters())
 
     @internals.never_compiled
     def _end_backward(self, which: int) -> None:
