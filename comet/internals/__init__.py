@@ -311,14 +311,15 @@ def inspect_save(frame: FrameType | None) -> tuple[nn.Module | None, nn.Module |
 
 def wrap_second_run(
     frame: FrameType | None, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
-) -> None:
-    """Wraps the function that runs a non-reentrant checkpoint again. `frame` is saving one of its inputs."""
+) -> bool:
+    """Wraps the function that runs a non-reentrant checkpoint again, if `frame` is saving an input of one."""
     while frame is not None and frame.f_code.co_filename in (_FUNCTION_FILE, _CHECKPOINT_FILE):
         for value in frame.f_locals.values():
             if type(value) is torch.utils.checkpoint._CheckpointFrame:
                 value.recompute_fn = wrap(value.recompute_fn)
-                return
+                return True
         frame = frame.f_back
+    return False
 
 
 def innermost_module(frame: FrameType | None) -> nn.Module | None:

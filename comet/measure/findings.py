@@ -22,9 +22,6 @@ K = TypeVar("K")
 NOISE_PARTS = 3
 WHOLE, MEAN, MATRICES = range(NOISE_PARTS)
 
-ROUNDING = 0.05
-"""A gradient that moves by this much when only the roundings change is rounding error, and is left out."""
-
 FEW_VALUES = 8
 """A gradient with fewer values often comes near zero by chance."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from comet.measure.curves import Array
-from comet.measure.findings import ROUNDING, Findings, Gradient, Probe, ProbeResult, Probing
+from comet.measure.findings import Findings, Gradient, Probe, ProbeResult, Probing
 from comet.measure.probes import Draw, Prober
 from comet.measure.sketch import SKETCH_SIZE, Sketches
 
@@ -18,6 +18,9 @@ K = TypeVar("K")
 
 _SEED_STEP = 0x9E3779B97F4A7C15
 _RESCALED = 0.7  # it is far from any power of two, so every product is rounded differently
+# A gradient that moves by this share of its square when only the roundings change is rounding error. In
+# BERT, the keys' biases move by 0.13 or more, and every other gradient by under 0.003.
+_ROUNDING = 0.05
 _SAME = 1e-4  # of a gradient's square, under which a baseline has reproduced it
 
 
@@ -77,7 +80,9 @@ class ProbeRun:
             # Rounding to nearest leaves a twelfth of ε², and two passes differ by twice that.
             moved |= {p: prober.epsilon**2 / 6 * size * size for p, size in terms.items()}
             sizes = {p: gradient.squares.get(p, 0) for p in moved}
-            findings.is_rounding = {gradient.names[p]: moved[p] > ROUNDING * s for p, s in sizes.items() if s}
+            findings.is_rounding = {
+                gradient.names[p]: moved[p] > _ROUNDING * s for p, s in sizes.items() if s
+            }
             gradient.leave_out(findings.is_rounding)
         if prober.baseline is not None:
             missed = gradient.relative(_products(origin, origin, users))

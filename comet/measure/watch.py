@@ -215,6 +215,8 @@ class Watch:
         if not reading.adds_to_grad and self._position < self._cancels_at:
             self._cancels_at = 0
         reading.position = self._position = self._position + 1 if reading.adds_to_grad else 0
+        if reading.accumulated != reading.kappa:
+            self._cancels_at = reading.position
         reading.is_partial = reading.position < self._cancels_at
         for layer, kappa in reading.by_layer.items():
             reading.has_jumped |= 0 < _JUMP * layer.peak < kappa

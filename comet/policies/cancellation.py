@@ -1,11 +1,9 @@
 """What a policy makes of κ, the cancellation in each step's gradient (see measure/watch.py)."""
 
 from dataclasses import dataclass, field
-from operator import mul
 
 from comet.policies import tuning
 
-_FADED = [tuning.PEAK_SHARE * tuning.PEAK_FADING**age for age in range(tuning.PEAK_STEPS)]
 _MOST_AMPLIFICATION = 2.0**16  # which leaves a bound at float32's own precision
 
 
@@ -53,7 +51,8 @@ class Cancellation:
     def expected(self) -> float:
         if not (recent := self.history[: tuning.RECENT_STEPS]):
             return 0.0
-        return max(sum(recent) / len(recent), self.floor, *map(mul, self.history, _FADED))
+        peak = max([kappa * tuning.PEAK_FADING**age for age, kappa in enumerate(self.history)])
+        return max(sum(recent) / len(recent), tuning.PEAK_SHARE * peak, self.floor)
 
     @property
     def strain(self) -> float:

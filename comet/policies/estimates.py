@@ -18,9 +18,9 @@ class Average:
     value: Array = field(default_factory=lambda: np.zeros(NOISE_PARTS))
     count: int = 0
 
-    def add(self, value: Array | float, weight: float = tuning.ESTIMATE_WEIGHT) -> None:
+    def add(self, value: Array | float, weight: float | None = None) -> None:
         self.count += 1
-        self.value = self.value + (value - self.value) * max(1 / self.count, weight)
+        self.value = self.value + (value - self.value) * max(1 / self.count, weight or tuning.ESTIMATE_WEIGHT)
 
     def reset(self) -> None:
         """Keeps the value only until the next one comes."""
@@ -50,8 +50,8 @@ class Estimate:
 
     def fits(self, site: Site) -> bool:
         """Whether the site is still what was measured."""
-        has_no_new_reader = not self.consumers or self.consumers.issuperset(site.consumers)
-        return self.cap == site.cap and self.is_origin == site.is_origin and has_no_new_reader
+        has_same_readers = not self.consumers or self.consumers == set(site.consumers)
+        return self.cap == site.cap and self.is_origin == site.is_origin and has_same_readers
 
     def doubt(self) -> None:
         """Keeps what is known only until it has been measured again."""

@@ -85,8 +85,9 @@ class MeasuringPolicy(Policy):
     def _unmeasured(self, site: Site) -> float:
         """The multiple of a site whose noise is not known, which is never wider than its rule's start."""
         cancellation = self._learned.cancellation
-        amplification = cancellation.amplification if site.is_region_input else 1.0
-        return site.start / math.sqrt(cancellation.hardness * amplification)
+        if site.is_region_input:  # the gates that its error flips add noise with the bound, not its square
+            return site.start / (cancellation.hardness * math.sqrt(cancellation.amplification))
+        return site.start / math.sqrt(cancellation.hardness)
 
     def choose(self, site: Site) -> Choice:
         """A new site takes the bound of its kin. Without any, it waits for a measurement."""
@@ -224,7 +225,7 @@ class MeasuringPolicy(Policy):
             phase.wait = max(phase.wait - 1, 0)
             if self._has_new_sites and not learned.failures:
                 self._meet_new_sites([site for site in sites if site.start])
-        elif any(site.multiple and not site.is_lossy for site in sites):
+        elif any(site.multiple for site in sites) and not any(site.is_lossy for site in sites):
             # A budget had expected room for everything, so the step has waited without being measured.
             if isinstance(phase, Measuring) and phase.steps < tuning.EXACT_STEPS - 1:
                 phase.steps += 1
@@ -296,7 +297,7 @@ class MeasuringPolicy(Policy):
         learned, phase = self._learned, self._learned.phase
         if isinstance(phase, Measuring) and phase.steps < tuning.EXACT_STEPS - 1:
             phase.steps += 1
-        elif isinstance(phase, Settled) and self._has_new_roles(sites):
+        elif not isinstance(phase, Measuring) and self._has_new_roles(sites):
             self._measure_again(is_exact=False)
         else:
             interval = self._next_interval(

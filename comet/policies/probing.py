@@ -20,7 +20,6 @@ from comet.policies.phases import Doubting, Measuring
 from comet.policies.roles import by_role, divide, extend, grouped
 
 _ALL = "all sites"
-_HIGH_OVER_MEAN = tuning.LAYER_BUDGET / tuning.MEAN_BUDGET
 
 
 class ProbingPolicy(MeasuringPolicy):
@@ -190,7 +189,7 @@ class ProbingPolicy(MeasuringPolicy):
 
         # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
         seen = result.noise.copy()
-        seen[MEAN] = max(seen[MEAN], result.high / _HIGH_OVER_MEAN)
+        seen[MEAN] = max(seen[MEAN], result.high * tuning.MEAN_BUDGET / tuning.LAYER_BUDGET)
         noise, expected = (findings.factor * n[WHOLE] for n in (seen, predicted * self._gain))
         if not findings.is_exact:
             seen *= max(saturation(noise) / saturation(expected), 1)
@@ -222,6 +221,8 @@ class ProbingPolicy(MeasuringPolicy):
         serving = (
             "Closed forms and starting bounds serve" if self._closed_forms else "The rules' bounds serve"
         )
+        if isinstance(self._learned.phase, Doubting):
+            return ["The gradient has changed, so this noise may be too low. The next step checks it."]
         if not self._probes:
             return [f"Probes are off. {serving}."]
         if reach.obstacle:

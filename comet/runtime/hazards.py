@@ -110,6 +110,7 @@ class _Region:
     def __init__(self, hazards: Hazards) -> None:
         self._hazards = hazards
         self.inputs: list[tuple[Place, ref[Activation]]] = []
+        self.is_watched = False  # a reentrant region just before it may have begun this record
         self.is_compiled = False  # in part, so that a mode would compile it again
 
     def alive(self) -> list[Activation]:
@@ -166,8 +167,8 @@ class HazardSearch:
 
     def watch_second_run(self, frame: FrameType | None) -> None:
         """`frame` is saving an input of the latest region."""
-        if len((region := self._regions[-1]).inputs) == 1:
-            internals.wrap_second_run(frame, region.watched)
+        if not (region := self._regions[-1]).is_watched:
+            region.is_watched = internals.wrap_second_run(frame, region.watched)
 
     def see(self, node: Node, number: int) -> None:
         kind = type(node)
@@ -189,11 +190,19 @@ class HazardSearch:
         if type(softmax := producer_behind(node)) in _RELAXED:
             self._second_consumer(softmax, None)  # type: ignore[arg-type]
 
+    def _region_at(self, number: int) -> _Region | None:
+        index = bisect_right(self._starts, number)
+        return self._regions[index - 1] if index else None
+
+    def _region_of(self, reentrant: Node) -> _Region | None:
+        """Its number does not tell, since a custom Function within it takes one even without a graph."""
+        saved = {each for each in all_saved(reentrant) if type(each) is Activation}
+        return next((region for region in self._regions[::-1] if saved.intersection(region.alive())), None)
+
     def _see_in_region(self, node: Node, number: int) -> None:
         is_reentrant = internals.is_reentrant_checkpoint(node)
-        if not (index := bisect_right(self._starts, number + is_reentrant)):
+        if (region := self._region_of(node) if is_reentrant else self._region_at(number)) is None:
             return
-        region = self._regions[index - 1]
         inputs = region.alive()
         self.awaited.difference_update(handle.number for handle in inputs)
         region.is_compiled |= internals.is_compiled(internals.function_of(node))
