@@ -5,8 +5,9 @@ from numpy.typing import NDArray
 
 from comet.measure.curves import Array
 
-_WEIGHINGS = 5
-_LEAST_WEIGHT = 0.03  # from which a budget can still come to bind in the next weighing
+_ROUNDS = 64  # in which the prices of several budgets find their level
+_LEAST_PRICE = 1e-6  # of the first, from which a budget that comes to bind again soon recovers
+_RAISE = 1.05  # the least factor on the price of a budget that is still exceeded after those rounds
 
 
 def allocate(minimise: Array, spend: Array, budget: float) -> NDArray[np.intp]:
@@ -47,17 +48,30 @@ def allocate(minimise: Array, spend: Array, budget: float) -> NDArray[np.intp]:
 
 
 def allocate_within_all(bits: Array, errors: Array, shares: Array) -> NDArray[np.intp]:
-    """The fewest bits that keep several budgets. `shares` has a row for each site, with the share of each
-    budget that a unit of its error takes.
+    """The fewest bits that keep several budgets, which the finest bounds must do. `shares` has a row for each
+    site, with the share of each budget that a unit of its error takes.
 
-    One price serves all the budgets, whose weights move towards those that bind.
+    Each budget has a price, which rises while it is exceeded and falls while it is not.
     """
     sites, count = np.arange(len(bits)), shares.shape[1]
-    weights, found = np.full(count, 1 / count), []
-    for _ in range(_WEIGHINGS):
-        spend = (shares @ weights)[:, np.newaxis] * errors
-        used = errors[sites, allocate(bits, spend, 1.0)] @ shares
-        found.append(allocate(bits, spend, float(used @ weights) / max(float(used.max()), 1.0)))
-        weights = weights * (used + 1e-9) ** 2
-        weights = np.clip(weights / weights.sum(), _LEAST_WEIGHT, 1)
-    return min(found, key=lambda picks: float(bits[sites, picks].sum()))
+    first = float(np.nan_to_num(bits[:, 0], posinf=0).sum()) / count
+
+    def choose(prices: Array) -> tuple[NDArray[np.intp], Array]:
+        picks = (bits + (shares @ prices)[:, np.newaxis] * errors).argmin(1)
+        return picks, errors[sites, picks] @ shares
+
+    prices = np.full(count, first)
+    for step in np.linspace(1, 0, _ROUNDS):
+        prices = np.maximum(prices * np.clip(choose(prices)[1], 0.1, 1e6) ** step, _LEAST_PRICE * first)
+    picks, used = choose(prices)
+    while (used > 1).any() and picks.any():
+        prices *= np.where(used > 1, np.maximum(used, _RAISE), 1)
+        picks, used = choose(prices)
+
+    # What is left of the budgets goes to the largest sites.
+    for site in np.argsort(-bits[:, 0], kind="stable"):
+        now, row = picks[site], shares[site]
+        room = np.divide(1 - used, row, out=np.full(count, np.inf), where=row > 0).min()
+        picks[site] = np.where(errors[site] - errors[site, now] <= max(room, 0), bits[site], np.inf).argmin()
+        used = used + (errors[site, picks[site]] - errors[site, now]) * row
+    return picks

@@ -12,7 +12,7 @@ from comet.policies.base import positive
 from comet.policies.estimates import Tuned
 from comet.policies.probing import ProbingPolicy
 
-_MOST_HELD = 6  # parameters with a budget of their own. If yet another is too noisy, all bounds shrink for it
+_HOPELESS = 1e30  # the share of a budget that stands for a noise which has overflowed
 
 
 class GradientNoise(ProbingPolicy):
@@ -82,22 +82,12 @@ class GradientNoise(ProbingPolicy):
         too_noisy = errors * np.array([[e.own.value[WHOLE]] for _, e in free]) > tuning.LAYER_BUDGET * level
         bits[:, 1:][too_noisy[:, 1:]] = np.inf
         shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._gain / budgets
-        singles = self._in_parameters(free)[1] / (tuning.PARAMETER_BUDGET * level)
+        shares = np.column_stack([shares, self._in_parameters(free)[1] / (tuning.PARAMETER_BUDGET * level)])
+        shares = np.nan_to_num(shares, nan=_HOPELESS, posinf=_HOPELESS)
 
         # A site that is too noisy even at the grid's finest bound moves its whole grid down.
-        excess = 2 * len(free) * errors[:, 0] * np.column_stack([shares, singles]).max(1)
-        finer = np.maximum(excess, 1.0)
-        errors = errors / finer[:, np.newaxis]
-
-        # Few parameters ever bind, so each gets a budget of its own only once it has proved too noisy.
-        for _ in range(_MOST_HELD + 1):
-            picks = allocate_within_all(bits, errors, shares)
-            picked = errors[np.arange(len(free)), picks]
-            used = np.append(picked @ singles, 0)
-            if used.max() <= max(float((picked @ shares).max()), 1.0):
-                break
-            shares = np.column_stack([shares, singles[:, used.argmax()]])
-        finer *= max(float(used.max()), 1.0)
+        finer = np.maximum(2 * len(free) * errors[:, 0] * shares.max(1), 1.0)
+        picks = allocate_within_all(bits, errors / finer[:, np.newaxis], shares)
         for (_, estimate), pick, factor in zip(free, picks, finer, strict=True):
             estimate.multiple = float(estimate.multiples[pick] / factor**0.5)
 
