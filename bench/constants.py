@@ -26,10 +26,11 @@ from comet.policies import GradientNoise, tuning
 from tests.generated import losses, programs
 from tests.generated.models import Model
 from tests.training import models
-from tests.training.setups import Scorer, likelihood, ranking
+from tests.training.setups import Scorer, likelihood, nearly_cancelled
 
 _NOTABLE = 1.1  # a figure has changed if it has moved by this factor
 _SHOWN = 4
+_PROMISED = "ROLE_STEPS", "CHECK_STEPS", "EXACT_STEPS", "USUAL_LEVEL"  # to users, and so not tuned
 # Below these, a figure counts as zero. A ratio's change is raised to a power, since 3% of it matters.
 _FLOORS = {"noise": 0.005, "parameter": 0.05, "told": 0.005, "loud": 0.5, "exact": 1, "passes": 1, "ratio": 1}
 _RATIO_POWER = 3
@@ -83,16 +84,21 @@ _MLP = ["mlp", "layer_norm", "mlp"]
 SCENARIOS = {
     "cnn": Scenario(models.Cnn, _own_loss),
     "unet": Scenario(models.UNet, _own_loss, 12),
-    "learning": Scenario(models.Transformer, lambda model, step: model(step % 4, 2), 70, learns=True),
+    "learning": Scenario(models.Transformer, lambda model, step: model(step % 4, 2), 48, learns=True),
     "linear attention": _generated(["linear_attention", "sin", "linear_attention"], lambda _: "binary", 14),
-    "long run": _generated(["mlp"], lambda _: "regression", 500),
+    "small bias": Scenario(
+        nearly_cancelled, lambda model, _: F.mse_loss(model(torch.randn(8, 24, 32)), torch.randn(8, 24, 32))
+    ),
+    "long run": _generated(["mlp"], lambda _: "regression", 300),
     "loss changes": _generated(_MLP, lambda step: "ranking" if 10 <= step < 24 else "regression", 90),
     "hard batches": _generated(_MLP, lambda step: "ranking" if step % 70 == 10 else "regression", 160),
     "hard, no tier": _generated(_MLP, lambda _: "ranking", 14, offload=False),
     "hard, no probes": _generated(_MLP, lambda _: "ranking", 14, policy=partial(GradientNoise, probes=False)),
-    "hard, checkpoints": Scenario(partial(Scorer, "checkpoints"), ranking, 11),
+    "hard, checkpoints": _generated(
+        [programs.Checkpoint(["mlp", "relu_", "linear"])], lambda _: "ranking", 16
+    ),
     "sharp checkpoints": Scenario(partial(Scorer, "all checkpoints", 100), likelihood, 12),
-    "sharpening": Scenario(partial(Scorer, "plain"), _sharpening, 26),
+    "sharpening": Scenario(partial(Scorer, "plain"), _sharpening, 22),
     "unfreezing": Scenario(models.Cnn, _unfreezing, 22),
     "overflow": Scenario(models.Cnn, _overflowing, 21),
     "cancelled, no tier": Scenario(_cancelled_biases, _image_loss, 12, options={"offload": False}),
@@ -160,7 +166,7 @@ def changes(before: dict[tuple[str, str], float], after: dict[tuple[str, str], f
 
 
 def main() -> None:
-    known = [name for name in vars(tuning) if name.isupper() and name != "EXACT_STEPS"]
+    known = [name for name in vars(tuning) if name.isupper() and name not in _PROMISED]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="the constants, by default all")
     names = parser.parse_args().names or known
@@ -178,9 +184,7 @@ def main() -> None:
             is_near_one = 0.5 <= value < 1 and "BUDGET" not in name
             changed = type(value)(1 - (1 - value) * factor if is_near_one else value * factor)
             with mock.patch.object(tuning, name, changed):
-                steps = 1 + tuning.ROLE_STEPS + tuning.CHECK_STEPS
-                with mock.patch.object(tuning, "EXACT_STEPS", steps):
-                    print(f"{name} = {changed:.3g}: {changes(before, run_all())}", flush=True)
+                print(f"{name} = {changed:.3g}: {changes(before, run_all())}", flush=True)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ class Prober:
         self._repeatable, self._is_stepwise = probing.repeatable, probing.is_stepwise
         self._sketch = Sketcher()
         self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
+        self._sent: dict[Node, Inputs] = {}  # to those heads, if stretches are single nodes
         self._covered: set[Node] = set()
         self._repeated: set[Node] = set()  # those of them that have run
         self._entered: list[Node] = []
@@ -88,6 +89,7 @@ class Prober:
     def close(self) -> None:
         self._hooks.close()
         self._heads, self._covered, self._repeated, self._entered = {}, set(), set(), []
+        self._sent = {}
         self.fidelity.close()
 
     @internals.never_compiled
@@ -107,15 +109,16 @@ class Prober:
 
     def _begin_stretch(self, head: Node, given: Inputs) -> None:
         self._entered.append(head)
-        energy = self._heads.pop(head, None)
+        # A gradient that enters from the side has no error, and may be of another shape and size altogether.
+        energy, carriers = self._heads.pop(head, None), self._sent.pop(head, given)
         is_plain = bool(given) and all(map(internals.is_plain, given.values()))
-        relative = None if energy is None or not is_plain else _relative(energy, given)
+        relative = None if energy is None or not is_plain else _relative(energy, carriers)
         stretch = stretch_from(head, self._heads, self._may_run) if is_plain else Stretch({}, [])
         if not stretch.nodes or (relative is None and stretch.is_idle()):
             self._pass_through(head, given, relative)
             return
         try:
-            self._probe(stretch, given, relative)
+            self._probe(stretch, given, carriers, relative)
         except (RuntimeError, MemoryError) as error:
             self.failure, self.is_spoilt = str(error).partition("\n")[0] or repr(error), True
 
@@ -161,7 +164,7 @@ class Prober:
                 if edge.parameter is None and is_measurable(result := results[edge.output]):
                     self._wait_for(edge.parent, relative * length(result).to(relative).square())
 
-    def _probe(self, stretch: Stretch, given: Inputs, relative: Tensor | None) -> None:
+    def _probe(self, stretch: Stretch, given: Inputs, carriers: Inputs, relative: Tensor | None) -> None:
         if self.baseline is None and stretch.exits and not self._runs:
             self.baseline = Draw({}, 0)
         self._covered.update(stretch.nodes)
@@ -173,20 +176,18 @@ class Prober:
             return
         if self.baseline is not None and not self._is_stepwise:
             self.fidelity.expect(stretch.nodes)
-        origin = {} if self.baseline is None else self._run(stretch, self.baseline, given, None)
-        ends = [
-            self._run(stretch, draw, given, None if relative is None else relative[number])
-            for number, draw in enumerate(self.draws)
-        ]
+        origin = {} if self.baseline is None else self._run(stretch, self.baseline, given)
+        ends = []
+        for number, draw in enumerate(self.draws):
+            own = None if relative is None else relative[number]
+            ends.append(self._run(stretch, draw, _with_noise(given, carriers, own, draw.seed + self._runs)))
         for node in stretch.exits:
             self._wait_for(node, None)
         for key, sketch in origin.items():
             errors = torch.stack([end.get(key, sketch) - sketch for end in ends])
             self._wait_for(key[0], errors.double().square().sum(1))
 
-    def _run(
-        self, stretch: Stretch, draw: Draw, given: Inputs, relative: Tensor | None
-    ) -> dict[tuple[Node, int], Tensor]:
+    def _run(self, stretch: Stretch, draw: Draw, given: Inputs) -> dict[tuple[Node, int], Tensor]:
         """Returns sketches of the exits' gradients."""
 
         def take(parameter: Tensor, gradient: Tensor) -> None:
@@ -203,9 +204,12 @@ class Prober:
             given = {index: gradient * draw.scale for index, gradient in given.items()}
         self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached)
         try:
-            ends = rerun(stretch, _with_noise(given, relative, draw.seed + self._runs), take, before)
+            ends = rerun(stretch, given, take, before)
         finally:
             self.running.perturbation = None
+        for node, inputs in ends.items() if draw is self.baseline and self._is_stepwise else ():
+            sent = self._sent.setdefault(node, {})
+            sent |= {index: sent[index] + x if index in sent else x for index, x in inputs.items()}
         return {
             (node, index): self._sketch(gradient) / draw.scale
             for node, inputs in ends.items()
@@ -219,12 +223,12 @@ def _relative(energy: Tensor, given: Inputs) -> Tensor | None:
     return (energy / sum(squares)).nan_to_num_(0, math.inf).clamp_max_(1e4) if squares else None
 
 
-def _with_noise(given: Inputs, relative: Tensor | None, seed: int) -> Inputs:
-    """The noise is a multiple of each value, since errors are large where the gradient is."""
+def _with_noise(given: Inputs, carriers: Inputs, relative: Tensor | None, seed: int) -> Inputs:
+    """The noise is a multiple of each value of its carrier, since errors are large where the gradient is."""
     noisy = dict(given)
-    for index, gradient in given.items():
-        if relative is not None and is_measurable(gradient):
-            generator = torch.Generator(gradient.device).manual_seed((seed + index) % 2**63)
-            noise = torch.empty_like(gradient).normal_(generator=generator)
-            noisy[index] = noise.mul_(relative.sqrt().to(gradient.device)).mul_(gradient).add_(gradient)
+    for index, carrier in carriers.items():
+        if relative is not None and index in given and is_measurable(carrier):
+            generator = torch.Generator(carrier.device).manual_seed((seed + index) % 2**63)
+            noise = torch.empty_like(carrier).normal_(generator=generator)
+            noisy[index] = noise.mul_(relative.sqrt().to(carrier.device)).mul_(carrier).add_(given[index])
     return noisy

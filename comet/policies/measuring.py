@@ -282,7 +282,7 @@ class MeasuringPolicy(Policy):
         self._allocate(tuned, findings)
 
         if is_doubting and (is_doubtful or is_loud):
-            self._measure_again(is_exact=True)
+            self._raise_alarm()
         elif not (is_doubtful and isinstance(phase, Settled)):
             self._advance(tuned, sites)
         if is_doubtful:

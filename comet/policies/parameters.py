@@ -19,14 +19,15 @@ def take_gradient(known: Parameters, findings: Findings) -> None:
         known.is_rounding[name] = is_rounding or known.is_rounding.get(name, False)
 
 
-def drop_saturated(known: Parameters, result: ProbeResult, factor: float) -> None:
+def drop_saturated(known: Parameters, findings: Findings) -> bool:
     """Without exact values, a gradient that is mostly noise while the whole is not may be any size, down to
-    rounding error. Tightening for it might never end.
+    rounding error, and tightening for it might never end. Returns whether there were any.
     """
-    if factor * result.noise[WHOLE] < tuning.SATURATED / 2:
-        known.is_rounding |= {
-            name: True for name, noise in result.each.items() if factor * noise > tuning.SATURATED
-        }
+    most = tuning.SATURATED / findings.factor
+    quiet = [result for result in findings.probes if result.noise[WHOLE] < most / 2]
+    found = {name: True for result in quiet for name, noise in result.each.items() if noise > most}
+    known.is_rounding |= found
+    return bool(found)
 
 
 def take_profile(known: Parameters, result: ProbeResult, members: Tuned) -> None:

@@ -137,12 +137,16 @@ class ProbingPolicy(MeasuringPolicy):
         is_doubtful = findings.has_strayed and not reach.is_stepwise
         reach.is_stepwise |= findings.has_strayed
         parameters.take_gradient(learned.parameters, findings)
+        if (
+            isinstance(phase, Measuring)
+            and not findings.is_exact
+            and parameters.drop_saturated(learned.parameters, findings)
+        ):
+            return False  # they have swollen the means, so the next step probes again
         for result in findings.probes:
             members = [(site, estimate) for site, estimate in tuned if site.name in result.multiples]
             if isinstance(phase, Measuring):
                 phase.roles.add(result.label)
-                if not findings.is_exact:
-                    parameters.drop_saturated(learned.parameters, result, findings.factor)
             if result.label == _ALL:
                 extend(members, findings.unreached)
                 is_doubtful |= self._check(result, members, findings)
@@ -182,7 +186,7 @@ class ProbingPolicy(MeasuringPolicy):
             checks.biased = checks.biased + 1 if is_biased else 0
         if checks.biased >= tuning.BIASED_CHECKS or not np.isfinite(result.noise).all():
             self._limit(result, [(site, estimate) for site, estimate in members if not site.terminal])
-            checks.biased = 0
+            checks.biased = tuning.BIASED_CHECKS - 1  # the next check shows whether that was enough
         predicted = sum((e.noise(site.multiple) for site, e in members), np.zeros(NOISE_PARTS))
         if not (np.isfinite(result.noise).all() and predicted[WHOLE]):
             return False

@@ -121,12 +121,12 @@ def test_only_a_site_of_a_new_kind_waits(folder):
         gradient(model, x)
     model.append(nn.Softplus())
     waiting = []
-    for _ in range(4):
+    for _ in range(EXACT_STEPS + 3):
         gradient(model, x)
         waiting.append(
             [site["readers"] for site in compressor.report().sites if "measured" in site["reason"]]
         )
-    assert waiting == [[["Softplus.self"]]] * 2 + [[]] * 2
+    assert waiting == [[["Softplus.self"]]] * (EXACT_STEPS + 1) + [[]] * 2
     assert not open_files(folder)
 
 

@@ -112,6 +112,19 @@ def ranking(model, step, apart=0.01, calls=2):
     return -F.logsigmoid((scores[0] - scores[1]).mean(1)).mean()
 
 
+class LeakyNorm(nn.LayerNorm):
+    """It normalises over the tokens, and so cancels all but a little of the bias before it."""
+
+    def forward(self, x):
+        return super().forward(x.mT).mT + 0.03 * x
+
+
+def nearly_cancelled():
+    """For inputs of 24 tokens of width 32. The first bias is one small gradient among many ordinary ones."""
+    rest = (module for _ in range(8) for module in (nn.Linear(32, 32), nn.LayerNorm(32)))
+    return nn.Sequential(nn.Linear(32, 32), LeakyNorm(24), *rest)
+
+
 class Twins:
     def __init__(self, model, *policy, **options):
         self.model, self.twin = model, copy.deepcopy(model)

@@ -59,7 +59,7 @@ def test_the_bounds_follow_a_change_between_measurements_both_ways(request, is_l
     run.noises(easy, 18)
     ratio = run.compressor.report().ratio
     assert not run.compressor._steps.policy.is_due()
-    assert assert_held(run, partial(ranking, calls=1), 3 if is_late else 2)[0] > 10
+    assert assert_held(run, partial(ranking, calls=1), 2 if is_late else 1)[0] > 10
     assert run.compressor.report().ratio < ratio / 2
     assert max(run.noises(easy, 70)) < 0.1
     assert run.compressor.report().ratio > 0.8 * ratio
@@ -76,7 +76,7 @@ def test_a_resumed_run_is_watched_before_its_first_measurement(into_policy):
     with comet_warnings() as messages:
         noises = run.noises(partial(ranking, calls=1), 4)
     assert noises[0] > 10
-    assert noises[-1] < 0.5
+    assert max(noises[1:]) < 1e-6
     assert any("gradient noise was" in message for message in messages)
 
 
@@ -97,25 +97,25 @@ def test_a_settled_step_does_not_wait_for_its_own_reading(late_host):
 
 @pytest.mark.parametrize("sharpness", [30, 300])
 def test_peaked_attention_is_tightened(sharpness):
-    noises = Twins(Scorer("plain", sharpness)).noises(likelihood, 16)
-    assert sum(noise > 0.5 for noise in noises) <= 3
+    noises = Twins(Scorer("plain", sharpness)).noises(likelihood, 24)
+    assert max(noises) < 0.5
     assert statistics.median(noises[8:]) < 0.075
 
 
 @pytest.mark.parametrize("sharpness", [100, 300])
 def test_the_inputs_of_regions_with_peaked_attention_are_tightened(sharpness):
-    noises = Twins(Scorer("all checkpoints", sharpness)).noises(likelihood, 12)
-    assert sum(noise > 0.5 for noise in noises) <= 3
-    assert statistics.median(noises[4:]) < 0.075
+    noises = Twins(Scorer("all checkpoints", sharpness)).noises(likelihood, 14)
+    assert max(noises) < 0.5
+    assert statistics.median(noises[8:]) < 0.075
 
 
-@pytest.mark.slow
-def test_attention_that_turns_sharp_brings_a_probe_forward():
+def test_attention_that_turns_sharp_is_loud_only_once():
     run = Twins(Scorer("plain"))
-    run.noises(likelihood, 30)
+    run.noises(likelihood, 9)
     for block in (*run.model.blocks, *run.twin.blocks):
         block.sharpness = 100
-    assert sum(noise > 0.5 for noise in run.noises(likelihood, 12)) <= 3
+    first, *later = run.noises(likelihood, 12)
+    assert first > 0.5 > max(later)
 
 
 class Towers(nn.ModuleList):
@@ -132,7 +132,7 @@ def test_the_watch_finds_the_layers_that_run_however_they_are_called(wrap):
     towers = (nn.Sequential(wrap(nn.Linear(64, 256)), nn.GELU(), wrap(nn.Linear(256, 8))) for _ in range(20))
     run = Twins(Towers(towers))
     run.noises(partial(pairs, apart=1), 30)
-    assert 0 < sum(noise > 0.5 for noise in run.noises(partial(pairs, apart=0.01), 10)) <= 3
+    assert sum(noise > 0.5 for noise in run.noises(partial(pairs, apart=0.01), 10)) == 1
 
 
 class Turns(nn.ModuleList):

@@ -12,7 +12,7 @@ from torch import nn
 import comet
 from comet.measure.graph import obstacle_at, stretch_from
 from comet.measure.sketch import Sketcher
-from comet.policies import GradientNoise
+from comet.policies import GradientNoise, tuning
 from comet.rules.requirements import Values
 from tests.integrations.common import has_probed
 from tests.training import models
@@ -167,17 +167,18 @@ def test_what_a_probe_must_not_run_again(function, obstacle):
     assert found.rpartition("::")[2] == obstacle
 
 
-def test_a_site_whose_bias_shows_is_tightened(monkeypatch, add_rule):
+@pytest.mark.parametrize("seed", range(4))
+def test_a_site_whose_bias_shows_is_tightened(monkeypatch, add_rule, seed):
     add_rule("SinBackward0", "self", Values(0.1, 8.0))  # a cap that is far too wide
-    monkeypatch.setattr("comet.policies.gradient_noise._BUDGETS", 2.2 * np.ones(3))  # only bias may bind
+    monkeypatch.setattr(tuning, "WHOLE_MARGIN", -0.55)  # so that only bias may bind
+    monkeypatch.setattr(tuning, "MATRIX_BUDGET", 2.2)
     model = Apply(lambda x: torch.sin(x), torch.randn(128, 128) * 3)
     exact = gradient(model)
-    # After one tightening the bias is near the share of the noise that counts, and half the seeds see it.
-    compressor, _ = settle(model, GradientNoise(1.5), steps=16, seed=2)
+    compressor, _ = settle(model, GradientNoise(1.5), steps=16, seed=seed)
     (site,) = compressor._steps.sites
     first, second = gradient(model) - exact, gradient(model) - exact
     assert first @ first / (exact @ exact) > 0.02
-    assert first @ second / (exact @ exact) < 0.1
+    assert first @ second / (exact @ exact) < 0.4, "a quarter of the level; the noise alone would allow 1.2"
     assert 0 < site.multiple <= compressor.state_dict()["sites"][site.name]["limit"] < site.cap
 
 
@@ -211,7 +212,7 @@ def test_probes_follow_the_gradient_by_every_way(way):
     assert 0.5 < run.compressor.report().noise / settled < 2
 
 
-def test_stretches_are_cut_short_once_a_probe_has_missed_the_user_s_gradient(monkeypatch):
+def test_stretches_are_single_nodes_once_a_probe_has_missed_the_user_s_gradient(monkeypatch):
     def recording(*arguments):
         lengths[-1].append(len((stretch := stretch_from(*arguments)).nodes))
         return stretch
@@ -223,7 +224,7 @@ def test_stretches_are_cut_short_once_a_probe_has_missed_the_user_s_gradient(mon
     for _ in range(3):
         lengths.append([])
         gradient(model, torch.randn(64, 64))
-    assert max(lengths[1]) > 48 == max(lengths[2])
+    assert max(lengths[1]) > 48 > 1 == max(lengths[2])
 
 
 def test_a_loss_that_is_scaled_in_place_and_module_hooks_do_not_stop_probes():
