@@ -43,7 +43,10 @@ class MeasuringPolicy(Policy):
     _level: float
     """The noise that the policy aims at, or that is usual with it."""
 
-    _advice = "The bounds have been tightened. To be safe from the first step, call compressor.calibrate()"
+    _advice = (
+        "comet now measures again, and tightens the bounds. If this was one of the first steps, call "
+        "compressor.calibrate() before them"
+    )
 
     def __init__(self) -> None:
         self._learned = Learned()
@@ -185,8 +188,8 @@ class MeasuringPolicy(Policy):
         worst = ", ".join(sorted(modules, key=modules.__getitem__, reverse=True)[:3])
         self.alarm = (
             f"a step's gradient noise was {min(noise, 100):.2g} or more, where {self._level:.2g} is the "
-            f"level. Most of it comes from what these modules save: {worst}. {self._advice}, or list "
-            "those modules in `exclude`."
+            f"level. Most of it comes from what these modules save: {worst}. {self._advice}. To keep "
+            "those modules exact, list them in `exclude`."
         )
         return True
 
