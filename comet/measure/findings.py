@@ -8,6 +8,7 @@ small gradients drown, and in the second a transformer's many biases and norms w
 import statistics
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
@@ -56,7 +57,8 @@ class Request(NamedTuple):
 
 class ProbeResult(NamedTuple):
     label: str
-    multiples: Mapping[str, float]  # of the sites that backward read
+    asked: Collection[str]  # the sites that it was for
+    multiples: Mapping[str, float]  # of those that backward read
     noise: Array
     each: dict[str, float]  # the noise in each parameter
     high: float  # their 90th percentile
@@ -135,9 +137,12 @@ class Gradient:
 
     def __init__(self, squares: dict[Tensor, float], names: Mapping[Tensor, str], request: Request) -> None:
         self.squares, self.total = squares, sum(squares.values())
-        self.names = {
-            p: names.get(p) or f"a parameter of shape {list(p.shape)} outside the model" for p in squares
-        }
+        self.names = {p: names[p] for p in squares if p in names}
+        outside = sorted((p for p in squares if p not in names), key=lambda p: p.shape)
+        for shape, alike in groupby(outside, key=lambda p: list(p.shape)):
+            self.names |= {
+                p: f"parameter {n} of shape {shape} outside the model" for n, p in enumerate(alike)
+            }
         means = [square / parameter.numel() for parameter, square in squares.items() if square]
         least = _VANISHED * statistics.median(means) if means else 0
         self._all_sizes = {
@@ -146,12 +151,11 @@ class Gradient:
             if square
         }
         self._is_rounding = {self.names[p]: square < least * p.numel() for p, square in squares.items()}
-        self._known = {name: True for name, is_rounding in request.is_rounding.items() if is_rounding}
         self.leave_out(request.is_rounding)
 
     def leave_out(self, is_rounding: Mapping[str, bool]) -> None:
         """Takes what probes have found, in the place of a guess from the gradient's size."""
-        self._is_rounding |= {**is_rounding, **self._known}
+        self._is_rounding |= is_rounding
         self._sizes = {p: size for p, size in self._all_sizes.items() if not self._is_rounding[self.names[p]]}
         self._matrix_values = sum(p.numel() for p in self._sizes if p.dim() == 2)
 

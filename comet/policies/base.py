@@ -65,6 +65,9 @@ class Policy:
         """Starts over, and numbers the steps that it takes to settle."""
         return range(0)
 
+    def doubt(self) -> None:
+        """The gradient may be another than the bounds were chosen for."""
+
     def observe(self, reading: KappaReading) -> None:
         """Takes what the watch saw of a step, which may be the one before the latest."""
 

@@ -35,6 +35,7 @@ class Estimate:
     cap: float
     is_origin: bool  # the noise is that of derived tensors too
     consumers: frozenset[str]  # empty if a loaded state did not have them
+    role: str  # as it first was, since a size that is part of it may vary
     multiple: float  # 0 keeps the site exact
     limit: float = math.inf  # where bias was seen
     direct: Average = field(default_factory=Average)  # by closed forms, in the parameters that the site feeds
@@ -46,7 +47,7 @@ class Estimate:
 
     @classmethod
     def of(cls, site: Site, curve: Curve) -> "Estimate":
-        return cls(curve, site.cap, site.is_origin, frozenset(site.consumers), site.multiple)
+        return cls(curve, site.cap, site.is_origin, frozenset(site.consumers), site.role, site.multiple)
 
     def fits(self, site: Site) -> bool:
         """Whether the site is still what was measured."""

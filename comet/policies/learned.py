@@ -61,7 +61,7 @@ class Learned:
     has_alarmed: bool = False
     estimates: dict[str, Estimate] = field(default_factory=dict)  # by the site's name
     trusted: set[str] = field(default_factory=set)  # the kin whose sites need not wait
-    roles: set[str] = field(default_factory=set)  # that a measured step has met
+    roles: set[str] = field(default_factory=set)  # that have been met, so that each begins only one round
     cancellation: Cancellation = field(default_factory=Cancellation)
     checks: Checks = field(default_factory=Checks)
     reach: Reach = field(default_factory=Reach)

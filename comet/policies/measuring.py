@@ -17,7 +17,7 @@ from comet.policies.base import Noise, Policy
 from comet.policies.cancellation import saturation
 from comet.policies.estimates import Estimate, Tuned
 from comet.policies.learned import Learned, kin_of
-from comet.policies.phases import Doubting, Measuring, Settled
+from comet.policies.phases import Doubting, Measuring, Phase, Settled
 
 
 def _kin(site: Site) -> str:
@@ -51,8 +51,11 @@ class MeasuringPolicy(Policy):
     def __init__(self) -> None:
         self._learned = Learned()
         self._tightest: dict[str, float] = {}  # the multiple of each kin
+        self._measured_roles: set[str] = set()
         self._has_new_sites = False  # one without an estimate has asked for its bound
-        self._has_requested = False  # a budget with room to spare asks for no request
+        self._missed: set[str] = set()  # the new sites that a measurement was last brought forward for
+        self._steps_since_missed = 0
+        self._requested_in: Phase | None = None  # a budget with room to spare asks for no request
 
     def _take(self, tuned: Tuned, findings: Findings) -> bool:
         """Takes the findings into the estimates. Returns whether they cast doubt on the bounds."""
@@ -102,12 +105,12 @@ class MeasuringPolicy(Policy):
         start = self._unmeasured(site) if site.known else 0
         multiple = self._tightest.get(kin, start)
         # In another role, or with another reader, the same op may serve another purpose.
-        is_alike = site.known and site.role in learned.roles and site.name not in learned.estimates
+        is_alike = site.known and site.role in self._measured_roles and site.name not in learned.estimates
         return Choice(multiple if is_alike else min(multiple, start), waits=waits)
 
     def _revise(self) -> None:
         """Follows any change of the multiples or of the phase."""
-        self._tightest = {}
+        self._tightest, self._measured_roles = {}, {e.role for e in self._learned.estimates.values()}
         for name, estimate in self._learned.estimates.items():
             if estimate.multiple:
                 kin = kin_of(name, estimate.cap, estimate.is_origin)
@@ -133,7 +136,7 @@ class MeasuringPolicy(Policy):
     def request(self) -> Request | None:
         if not self.is_due():
             return None
-        self._has_requested, learned = True, self._learned
+        self._requested_in, learned = self._learned.phase, self._learned
         is_first = isinstance(learned.phase, Measuring) and not learned.phase.steps
         refresh = is_first or learned.measurements % tuning.CURVES_EVERY == 0
         return Request(lambda site: refresh or self._estimate(site) is None)
@@ -153,7 +156,7 @@ class MeasuringPolicy(Policy):
         """Whether an exact step would show more than a compressed one, as it does to probes."""
         return False
 
-    def _doubt(self) -> None:
+    def doubt(self) -> None:
         if self._can_doubt and isinstance(self._learned.phase, Settled):
             self._learned.phase = Doubting(self._learned.phase.interval)
             self._revise()
@@ -165,7 +168,7 @@ class MeasuringPolicy(Policy):
             return
         has_tilted = reading.tilt and cancellation.has_tilted(reading.tilt)
         if has_tilted or reading.has_jumped or 0 < cancellation.tuned < tuning.PEAK_SHARE * kappa:
-            self._doubt()
+            self.doubt()
         cancellation.add(kappa)
         if kappa > tuning.RISE * cancellation.tuned and self._is_loud(sites):
             self._raise_alarm()
@@ -204,10 +207,11 @@ class MeasuringPolicy(Policy):
         self._measure_again(is_exact=True)
 
     def learn(self, sites: list[Site], findings: Findings | None) -> None:
-        was_requested, self._has_requested = self._has_requested, False
+        phase, self._requested_in = self._requested_in, None
+        self._steps_since_missed += 1
         if findings is not None:
-            self._after_measurement(findings)
-        elif was_requested:
+            self._after_measurement(findings, phase)
+        elif phase is not None:
             self._after_failure()
         else:
             self._after_ordinary_step(sites)
@@ -227,7 +231,7 @@ class MeasuringPolicy(Policy):
         if isinstance(phase, Settled):
             phase.wait = max(phase.wait - 1, 0)
             if self._has_new_sites and not learned.failures:
-                self._meet_new_sites([site for site in sites if site.start])
+                self._meet_new_sites(phase, [site for site in sites if site.start])
         elif any(site.multiple for site in sites) and not any(site.is_lossy for site in sites):
             # A budget had expected room for everything, so the step has waited without being measured.
             if isinstance(phase, Measuring) and phase.steps < tuning.EXACT_STEPS - 1:
@@ -238,17 +242,24 @@ class MeasuringPolicy(Policy):
         self._has_new_sites = False
 
     def _has_new_roles(self, sites: list[Site]) -> bool:
-        new = (site for site in sites if site.role not in self._learned.roles)
+        """Notes the roles of the sites without an estimate, and returns whether many were new."""
+        roles = self._learned.roles
+        new = [site for site in sites if site.role not in roles and self._estimate(site) is None]
+        roles.update(site.role for site in new)
         return _values(new) > tuning.MANY_NEW * _values(sites)
 
-    def _meet_new_sites(self, sites: list[Site]) -> None:
+    def _meet_new_sites(self, phase: Settled, sites: list[Site]) -> None:
         new = [site for site in sites if self._estimate(site) is None]
+        is_waiting = any(site.multiple and not site.is_lossy for site in new)
         if self._has_new_roles(sites):
             self._measure_again(is_exact=False)
-        elif _values(new) > tuning.MANY_NEW * _values(sites) or any(
-            s.multiple and not s.is_lossy for s in new
-        ):
-            self._check_next_step()
+        elif is_waiting or _values(new) > tuning.MANY_NEW * _values(sites):
+            # Sites that come back unmeasured may recur regularly, so the check waits as long again.
+            is_back = not self._missed.isdisjoint(site.name for site in new)
+            phase.wait = min(self._steps_since_missed - 1, tuning.LONGEST_INTERVAL) if is_back else 0
+        else:
+            return
+        self._missed, self._steps_since_missed = {site.name for site in new}, 0
 
     def _follow_cancellation(self) -> None:
         """A rise tightens every bound at once. Only a measurement loosens any."""
@@ -264,9 +275,12 @@ class MeasuringPolicy(Policy):
 
     # ---- Measurements
 
-    def _after_measurement(self, findings: Findings) -> None:
-        learned, cancellation, phase = self._learned, self._learned.cancellation, self._learned.phase
+    def _after_measurement(self, findings: Findings, phase: Phase | None) -> None:
+        """`phase` is the one that the step began in. The watch may have ended it since."""
+        learned, cancellation = self._learned, self._learned.cancellation
         sites = list(findings.sites.values())
+        needs_round = not learned.roles  # as after a state of version 1
+        needs_round |= self._has_new_roles(sites)
         for name, curve in findings.curves.items():
             if (estimate := self._estimate(findings.sites[name])) is None:
                 learned.estimates[name] = Estimate.of(findings.sites[name], curve)
@@ -284,24 +298,27 @@ class MeasuringPolicy(Policy):
         cancellation.tuned = cancellation.expected
         self._allocate(tuned, findings)
 
-        if is_doubting and (is_doubtful or is_loud):
-            self._raise_alarm()
-        elif not (is_doubtful and isinstance(phase, Settled)):
-            self._advance(tuned, sites)
-        if is_doubtful:
-            self._doubt()
+        if learned.phase is phase:
+            if is_doubting and (is_doubtful or is_loud):
+                self._raise_alarm()
+            elif isinstance(phase, Settled) and is_doubtful:
+                self.doubt()
+            elif needs_round and not isinstance(phase, Measuring):
+                self._measure_again(is_exact=False)
+            else:
+                self._advance(tuned)
+                if is_doubtful:  # the last step of measuring has cast doubt on its own result
+                    self.doubt()
         if isinstance(learned.phase, Settled):
-            learned.trusted.update(map(_kin, sites))
-        learned.roles.update(site.role for site in sites)
+            learned.trusted.update(kin_of(name, e.cap, e.is_origin) for name, e in learned.estimates.items())
+        learned.roles = learned.roles or {site.role for site in sites}
         learned.measurements, learned.failures = learned.measurements + 1, 0
         self._revise()
 
-    def _advance(self, tuned: Tuned, sites: list[Site]) -> None:
+    def _advance(self, tuned: Tuned) -> None:
         learned, phase = self._learned, self._learned.phase
         if isinstance(phase, Measuring) and phase.steps < tuning.EXACT_STEPS - 1:
             phase.steps += 1
-        elif not isinstance(phase, Measuring) and self._has_new_roles(sites):
-            self._measure_again(is_exact=False)
         else:
             interval = self._next_interval(
                 0 if isinstance(phase, Measuring) else phase.interval, _movement(tuned)
@@ -386,5 +403,5 @@ class MeasuringPolicy(Policy):
             raise ValueError(f"the policy's state is incomplete: {error!r}") from None
         if saved.get("settings", repr(self)) != repr(self):  # the bounds were chosen for another level
             self._check_next_step()
-        self._has_requested = False
+        self._requested_in = None
         self._revise()

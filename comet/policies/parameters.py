@@ -11,30 +11,31 @@ from comet.policies.estimates import Tuned
 from comet.policies.learned import Parameters
 
 
-def take_gradient(known: Parameters, findings: Findings) -> None:
+def take_gradient(known: Parameters, findings: Findings, forgets: bool) -> None:
+    """Unless it `forgets`, a gradient that was once found to be rounding error stays so."""
     for name, share in findings.shares.items():
         usual = known.shares.get(name, share)
         known.shares[name] = usual * (share / usual) ** tuning.SHARE_WEIGHT
     for name, is_rounding in findings.is_rounding.items():
-        known.is_rounding[name] = is_rounding or known.is_rounding.get(name, False)
+        known.is_rounding[name] = is_rounding or (not forgets and known.is_rounding.get(name, False))
 
 
-def drop_saturated(known: Parameters, findings: Findings) -> bool:
-    """Without exact values, a gradient that is mostly noise while the whole is not may be any size, down to
-    rounding error, and tightening for it might never end. Returns whether there were any.
+def saturated(known: Parameters, findings: Findings) -> set[str]:
+    """In a compressed step, a gradient that is mostly noise while the whole is not may be any size, down to
+    rounding error. These are such, and no exact step has seen them.
     """
     most = tuning.SATURATED / findings.factor
     quiet = [result for result in findings.probes if result.noise[WHOLE] < most / 2]
-    found = {name: True for result in quiet for name, noise in result.each.items() if noise > most}
-    known.is_rounding |= found
-    return bool(found)
+    return {
+        name for result in quiet for name, n in result.each.items() if n > most
+    } - known.is_rounding.keys()
 
 
 def take_profile(known: Parameters, result: ProbeResult, members: Tuned) -> None:
     whole = float(result.noise[WHOLE])
     noisiest = sorted(result.each, key=result.each.__getitem__, reverse=True)[: tuning.PROFILE_LENGTH]
     profile = {name: result.each[name] / whole for name in noisiest if whole}
-    known.profiles |= {site.role: profile for site, _ in members}
+    known.profiles |= {estimate.role: profile for _, estimate in members}
 
 
 def rates(known: Parameters, tuned: Tuned) -> tuple[list[str], Array]:
@@ -44,11 +45,11 @@ def rates(known: Parameters, tuned: Tuned) -> tuple[list[str], Array]:
     names = [name for name in known.shares if not known.is_rounding.get(name)]
     columns = {name: column for column, name in enumerate(names)}
     table = np.zeros((len(tuned), len(names)))
-    for row, (site, estimate) in zip(table, tuned, strict=True):
+    for row, (_, estimate) in zip(table, tuned, strict=True):
         parts = estimate.direct.value + estimate.onward.value
         row += parts[MEAN] / 2
-        is_profiled = site.role in known.profiles and estimate.onward.value.any()
-        own, scale = (known.profiles[site.role], parts[WHOLE]) if is_profiled else (estimate.feeds, 1.0)
+        is_profiled = estimate.role in known.profiles and estimate.onward.value.any()
+        own, scale = (known.profiles[estimate.role], parts[WHOLE]) if is_profiled else (estimate.feeds, 1.0)
         for name in own.keys() & columns.keys():
             row[columns[name]] += scale * own[name]
     return names, table

@@ -13,7 +13,7 @@ class Measuring:
 
     is_exact: bool  # if not, only the sites of a new kind wait, and the others keep their bounds
     steps: int = 0
-    roles: set[str] = field(default_factory=set)  # that have been probed
+    probed: set[str] = field(default_factory=set)  # the names of the sites whose role has been
 
 
 @dataclass

@@ -17,7 +17,7 @@ from comet.policies.estimates import Tuned
 from comet.policies.learned import Checks
 from comet.policies.measuring import MeasuringPolicy
 from comet.policies.phases import Doubting, Measuring
-from comet.policies.roles import by_role, divide, extend, grouped
+from comet.policies.roles import by_role, divide, extend, grouped, is_covered
 
 _ALL = "all sites"
 
@@ -59,14 +59,14 @@ class ProbingPolicy(MeasuringPolicy):
     def _can_doubt(self) -> bool:
         return self._probes and not self._learned.reach.obstacle
 
-    def _advance(self, tuned: Tuned, sites: list[Site]) -> None:
+    def _advance(self, tuned: Tuned) -> None:
         learned, checks = self._learned, self._learned.checks
         if isinstance(learned.phase, Measuring):
             checks.first_gain = float(self._gain[WHOLE])
         elif self._gain[WHOLE] > tuning.OUTLIER * checks.first_gain:  # the roles' shares are out of date
             self._measure_again(is_exact=False)
             return
-        super()._advance(tuned, sites)
+        super()._advance(tuned)
         if checks.biased:
             self._check_next_step()
 
@@ -89,8 +89,12 @@ class ProbingPolicy(MeasuringPolicy):
         if not self._probes or is_first or not learned.estimates or self._has_given_up:
             return request
         # Rounding is looked at in two batches, since one may leave out a layer or an expert.
-        rounding = isinstance(phase, Measuring) and (not phase.roles or phase.steps == tuning.ROLE_STEPS + 1)
-        baseline = rounding or isinstance(phase, Doubting) or not learned.reach.is_reproduced
+        rounding = isinstance(phase, Doubting) or (
+            isinstance(phase, Measuring)
+            and phase.is_exact
+            and (not phase.probed or phase.steps == tuning.ROLE_STEPS + 1)
+        )
+        baseline = rounding or not learned.reach.is_reproduced
         probing = Probing(
             self._choose_probes, self._repeatable, baseline, learned.reach.is_stepwise, rounding
         )
@@ -114,7 +118,7 @@ class ProbingPolicy(MeasuringPolicy):
 
         learned, phase, roles = self._learned, self._learned.phase, self._roles(sites)
         if isinstance(phase, Measuring):
-            left = [group for group in grouped(roles) if group[0].role not in phase.roles]
+            left = [group for group in grouped(roles) if not is_covered(group, phase.probed)]
             if not left or phase.steps > tuning.ROLE_STEPS:
                 return [*map(of_role, left), check(twice=not learned.checks.gain.count)]
             # Without room in the tier, a role may spoil every step until its turn comes.
@@ -136,22 +140,23 @@ class ProbingPolicy(MeasuringPolicy):
         # Once probes stray, the loss is no longer the one that the roles were probed with.
         is_doubtful = findings.has_strayed and not reach.is_stepwise
         reach.is_stepwise |= findings.has_strayed
-        parameters.take_gradient(learned.parameters, findings)
-        if (
-            isinstance(phase, Measuring)
-            and not findings.is_exact
-            and parameters.drop_saturated(learned.parameters, findings)
-        ):
-            return False  # they have swollen the means, so the next step probes again
+        parameters.take_gradient(learned.parameters, findings, forgets=isinstance(phase, Doubting))
+        is_blurred = isinstance(phase, Measuring) and not findings.is_exact
+        if is_blurred and (unclear := parameters.saturated(learned.parameters, findings)):
+            if self.is_measuring:  # the tier has no room, and tightening for these might never end
+                learned.parameters.is_rounding |= dict.fromkeys(unclear, True)
+            else:
+                self._measure_again(is_exact=True)
+            return False  # they have swollen the means, so a later step probes again
         for result in findings.probes:
             members = [(site, estimate) for site, estimate in tuned if site.name in result.multiples]
-            if isinstance(phase, Measuring):
-                phase.roles.add(result.label)
             if result.label == _ALL:
                 extend(members, findings.unreached)
                 is_doubtful |= self._check(result, members, findings)
             elif members:
                 self._take_role(result, members, findings)
+            if isinstance(phase, Measuring) and result.label != _ALL:
+                phase.probed.update(result.asked)
         return is_doubtful
 
     def _is_biased(self, result: ProbeResult, factor: float, of_level: float) -> bool:

@@ -46,6 +46,11 @@ def grouped(roles: list[list[Site]]) -> list[list[Site]]:
     return sorted([*groups, *(role for role in roles if not role[0].known)], key=_size, reverse=True)
 
 
+def is_covered(group: list[Site], probed: Container[str]) -> bool:
+    """Its members may vary from step to step, as experts do."""
+    return 2 * _size([site for site in group if site.name in probed]) >= _size(group)
+
+
 def _share(site: Site, estimate: Estimate) -> float:
     """Of its role's noise. Rules differ in their units, but their starting bounds are equally safe."""
     return site.values / estimate.error(site.start)

@@ -33,7 +33,7 @@ def _write_phase(phase: Phase) -> dict[str, Any]:
             "name": "measuring",
             "exact": phase.is_exact,
             "steps": phase.steps,
-            "roles": sorted(phase.roles),
+            "probed": sorted(phase.probed),
         }
     if isinstance(phase, Settled):
         return {"name": "settled", "wait": phase.wait, "interval": phase.interval}
@@ -42,7 +42,7 @@ def _write_phase(phase: Phase) -> dict[str, Any]:
 
 def _read_phase(state: State) -> Phase:
     if state["name"] == "measuring":
-        return Measuring(state["exact"], state["steps"], set(state["roles"]))
+        return Measuring(state["exact"], state["steps"], set(state["probed"]))
     if state["name"] == "settled":
         return Settled(state["wait"], state["interval"])
     return Doubting(state["interval"])
@@ -54,6 +54,7 @@ def _write_estimate(estimate: Estimate) -> dict[str, Any]:
         "cap": estimate.cap,
         "is_origin": estimate.is_origin,
         "readers": sorted(estimate.consumers),
+        "role": estimate.role,
         "multiple": estimate.multiple,
         "limit": min(estimate.limit, estimate.cap),
         "direct": _write_average(estimate.direct),
@@ -71,6 +72,7 @@ def _read_estimate(state: State) -> Estimate:
         cap=state["cap"],
         is_origin=state["is_origin"],
         consumers=frozenset(state["readers"]),
+        role=state["role"],
         multiple=state["multiple"],
         limit=state["limit"] if state["limit"] < state["cap"] else math.inf,
         direct=_read_average(state["direct"]),
@@ -172,7 +174,7 @@ def _from_version_1(old: State) -> dict[str, Any]:
     new["phase"] = _write_phase(Settled(max(schedule["due"] - schedule["step"], 0), interval))
     new["measurements"] = schedule["measured"]
     for name, site in old["sites"].items():
-        new["sites"][name] = site = {"is_origin": False, "readers": [], "feeds": {}, **site}
+        new["sites"][name] = site = {"is_origin": False, "readers": [], "role": name, "feeds": {}, **site}
         new["trusted"].append(kin_of(name, site["cap"], site["is_origin"]))
     if reference := kappa.get("reference"):
         new["kappa"] |= {"unit": reference, "tuned": reference, "history": [kappa["recent"]]}

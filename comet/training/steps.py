@@ -4,6 +4,8 @@ import warnings
 import weakref
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
+from operator import attrgetter
 from threading import RLock
 
 import torch
@@ -36,6 +38,7 @@ from comet.training.budget import Budget
 
 _PATIENCE = 16  # steps in which probes may yet admit a tensor, before a warning that nothing is compressed
 _MOST_BARREN = 128  # backward passes in a row for inputs alone, from which no training step is expected
+_is_trained = attrgetter("requires_grad")
 _FAILED_IN_CHECKPOINT = (
     "a backward pass raised while the inputs of checkpointed regions were compressed. If that was a "
     "CheckpointError, a region selects by value in a way that its graph does not show: list the module that "
@@ -95,6 +98,7 @@ class Steps:
         self.backward = -1  # the id of the user's running backward pass
         self.measured: MeasuredStep | None = None
         self._model, self._seed = weakref.ref(model), seed
+        self._never_trained: list[nn.Parameter] = []
         self._searched: set[object] = set()  # by idle passes
         self._lock = RLock()
 
@@ -117,6 +121,9 @@ class Steps:
         with self._lock:
             self._drop_failed_backward()
             self.watch.abandon()
+            if any(map(_is_trained, self._never_trained)):
+                self._never_trained = list(filterfalse(_is_trained, self._never_trained))
+                self.policy.doubt()
             # A resumed run may be far from a measurement. Its first step shows which layers are active.
             is_due = self.policy.is_due() or (self.policy.watches and self._steps_here < 2)
             if (is_due or self.watch.is_frozen) and (model := self._model()) is not None:
@@ -218,6 +225,8 @@ class Steps:
             if which != self.backward:
                 return
             measured, self.measured, self.backward = self.measured, None, -1
+            if not self._steps_here and (model := self._model()) is not None:
+                self._never_trained = list(filterfalse(_is_trained, model.parameters()))
             self.count, self._steps_here = self.count + 1, self._steps_here + 1
             was_measuring = self.policy.is_measuring
             self._teach(measured)

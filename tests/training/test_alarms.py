@@ -63,6 +63,15 @@ def test_only_the_step_that_changes_is_loud(request, kind, is_late):
 
 
 @pytest.mark.filterwarnings("ignore:comet")
+def test_an_alarm_in_a_step_that_is_checked_leads_to_as_many_exact_steps():
+    run = Twins(layers())
+    run.noises(easy, EXACT_STEPS + 1)
+    run.noises(easy, run.compressor.state_dict()["phase"]["wait"])
+    first, *later = run.noises(hard, 1 + EXACT_STEPS)
+    assert first > 2 and max(later) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:comet")
 def test_alarms_that_recur_tighten_the_bounds_for_good():
     run, noises = Twins(layers()), []
     for _ in range(3):

@@ -110,3 +110,30 @@ def test_a_state_of_the_second_release_starts_settled_and_learns_each_parameter(
     run.noises(regression, 12)
     assert max(each_noise(run, regression).values()) < 1
     assert run.compressor.report().to_dict()["exact_steps"] == 0
+
+
+@pytest.mark.parametrize("frozen", ["1.0.bias", "0."])
+def test_it_is_held_from_the_step_in_which_something_is_unfrozen(frozen):
+    run = Twins(
+        nn.Sequential(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)), nearly_cancelled())
+    )
+    chosen = [
+        p
+        for model in (run.model, run.twin)
+        for name, p in model.named_parameters()
+        if name.startswith(frozen)
+    ]
+    for is_trained in (False, True):
+        for parameter in chosen:
+            parameter.requires_grad_(is_trained)
+        run.noises(regression, 0 if is_trained else 17)
+    assert all(max(each_noise(run, regression, 10).values()) < 1 for _ in range(2))
+
+
+def test_parameters_outside_the_model_have_names_of_their_own():
+    model, outside = nn.Linear(32, 32), [nn.Linear(32, 32) for _ in range(2)]
+    compressor = comet.ActivationCompressor(model)
+    with compressor:
+        loss = regression(nn.Sequential(model, *outside), 0)
+    loss.backward()
+    assert len(compressor.state_dict()["parameters"]["shares"]) == 6

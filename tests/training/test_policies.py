@@ -136,9 +136,30 @@ def test_it_measures_again_when_layers_are_unfrozen(measured_steps):
     measured_steps.clear()
     model.requires_grad_(), run.twin.requires_grad_()
     run.train(6)
-    assert len(measured_steps) == 5
+    assert len(measured_steps) == 6
     assert run.noise(3) < 0.075
     assert sum(site.multiple != site.start for site in run.compressor._steps.sites) > 5
+
+
+@pytest.mark.parametrize(("period", "offset"), [(10, 9), (16, 0), (21, 12)])
+def test_a_branch_that_seldom_runs_is_measured_once_and_then_compressed(measured_steps, period, offset):
+    model = Apply(
+        lambda x: nn.functional.gelu(x) + (nn.functional.mish(x + 1) if is_rare else 0), torch.randn(128, 64)
+    )
+    compressor = comet.attach(model)
+    for step in range(5 * period + offset + 1):
+        is_rare = step % period == offset
+        gradient(model)
+    assert len(measured_steps) <= 22
+    assert forms(compressor.report()) == {"Gelu.self": "values", "Mish.self": "values"}
+
+
+def test_a_length_that_varies_in_any_dimension_brings_no_measurement(measured_steps):
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+    comet.attach(model)
+    for step in range(50):
+        gradient(model, torch.randn(2, 20 + step, 4, 32))
+    assert len(measured_steps) <= 11 and sum(measured_steps) <= 18
 
 
 def test_settling_takes_few_passes_and_a_new_size_none(measured_steps):
