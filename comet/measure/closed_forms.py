@@ -52,7 +52,7 @@ def convolution_gain(
 class DerivedError:
     """The error that a derived tensor has from its origin, from a sample that is kept exact."""
 
-    _SAMPLE = 2048
+    _SAMPLE = 512
 
     def __init__(self, exact: Tensor) -> None:
         """`exact` is dense."""
@@ -61,6 +61,7 @@ class DerivedError:
         while gcd(self._step, exact.numel()) > 1:  # so that it meets every channel and every place
             self._step += 1
         self._exact = self._sample(exact).clone()
+        self.nbytes = self._exact.nbytes
 
     def _sample(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided((tensor.numel() // self._step,), (self._step,))

@@ -104,9 +104,9 @@ class MeasuredStep:
 
     def derived(
         self, handles: list[Activation], origins: list[Activation], exact: Tensor
-    ) -> Callable[[Tensor], None] | None:
-        """Charges the consumers of a derived tensor to its lossy origins. The function that it returns must
-        see the tensor in backward.
+    ) -> tuple[Callable[[Tensor], None] | None, int]:
+        """Charges the consumers of a derived tensor to its lossy origins. Returns a function that must see
+        the tensor in backward, and the bytes that it holds until then.
         """
         accounts, layers = list(map(self._account, origins)), []
         for handle in handles:
@@ -116,11 +116,11 @@ class MeasuredStep:
                 self._charges.append((ref(layers[-1]) if layers[-1] else None, self._account(handle)))
         own = [layer for layer in layers if layer]
         if not (own and len(origins) == 1):
-            return None
+            return None, 0
         error = closed_forms.DerivedError(exact)
         for layer in own:
             layer.derived_error = error
-        return error.see
+        return error.see, error.nbytes
 
     def stored(
         self,

@@ -233,7 +233,8 @@ class Deriver:
         if (observer := self._executor.observer) is not None:
             leaves = [x for x, is_large in zip(provenance.origins, large or (True,), strict=True) if is_large]
             lossy = [x for x in leaves if x.consumer and isinstance(x.consumer.requirement, Values)]
-            derived.watcher = observer.derived(handles, lossy, whole)
+            derived.watcher, sample_bytes = observer.derived(handles, lossy, whole)
+            provenance.nbytes += sample_bytes
             derived.rehearsal = self._executor.rehearsal
 
 
