@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from threading import get_ident
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -59,7 +60,7 @@ class MeasuredStep:
         self._charges: list[tuple[ref[Layer] | None, _Account]] = []
         self._layers: dict[int, Layer] = {}  # those that the user's backward has been through
         self._hooks = ExitStack()
-        self._in_backward = False
+        self._backward: tuple[int, int] | None = None  # the id of the measured pass, and its thread
         self._sketch = Sketcher()
         self._lengths: dict[Tensor, Tensor] = {}
         self._sketches: Sketches = {}
@@ -70,6 +71,12 @@ class MeasuredStep:
     @property
     def wants_probes(self) -> bool:
         return self._request.probing is not None and not self._findings.obstacle
+
+    @property
+    def _in_backward(self) -> bool:
+        """Other threads may run passes too. A reentrant checkpoint's has another id, in the same thread."""
+        backward = self._backward
+        return backward is not None and (backward[0] == internals.backward_id() or backward[1] == get_ident())
 
     @property
     def has_gradients(self) -> bool:
@@ -163,10 +170,10 @@ class MeasuredStep:
             if parameter.requires_grad and internals.is_plain(parameter):
                 hook = internals.register_first_hook(parameter, partial(self._take_gradient, parameter))
                 self._hooks.callback(hook.remove)
-        self._in_backward = True
+        self._backward = internals.backward_id(), get_ident()
 
     def _take_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        if torch.compiler.is_compiling() or not is_measurable(gradient):
+        if torch.compiler.is_compiling() or not (self._in_backward and is_measurable(gradient)):
             return
         if self.wants_probes or self.passes > 1:
             self._sketch.add(self._sketches, parameter, gradient)
@@ -197,7 +204,7 @@ class MeasuredStep:
             self._findings.unreached |= self._accounts[handle].sites()
 
     def abandon(self) -> None:
-        self._in_backward = False
+        self._backward = None
         self._hooks.close()
 
     def finish(self, reading: KappaReading | None, model: nn.Module | None) -> Findings | None:

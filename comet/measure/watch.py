@@ -82,6 +82,8 @@ class KappaReading:
 class Watch:
     def __init__(self, devices: Devices) -> None:
         self.is_blind = True  # no layer was seen in the latest step
+        self.has_lost_sight = False  # of these layers, for the first time, as when another branch runs
+        self._lost: set[nn.Module] | None = None
         self.searches = False  # the graph, since the modules' hooks show nothing
         self._devices = devices
         self._matrices: dict[Tensor, WatchedLayer] = {}  # that the search has found
@@ -193,6 +195,8 @@ class Watch:
         self.abandon()
         for layer in self._layers.values():
             layer.replays = 0
+        self.has_lost_sight = not (seen or self.is_blind or self._lost == self._layers.keys())
+        self._lost = set(self._layers) if self.has_lost_sight else self._lost
         self.is_blind, self._has_looked, late = not seen, True, 0
         if seen and (device := self._devices.current(lengths[0])) is not None:
             self._readings.append(reading := KappaReading(sites))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
-from threading import RLock
+from threading import RLock, get_ident
 
 import torch
 from torch import nn
@@ -96,6 +96,7 @@ class Steps:
         self._barren = 0  # measured backward passes in a row that have reached no parameter
         self.seeds = 0  # drawn so far
         self.backward = -1  # the id of the user's running backward pass
+        self._backward_thread = 0
         self.measured: MeasuredStep | None = None
         self._model, self._seed = weakref.ref(model), seed
         self._never_trained: list[nn.Parameter] = []
@@ -120,7 +121,8 @@ class Steps:
         """The context for a region."""
         with self._lock:
             self._drop_failed_backward()
-            self.watch.abandon()
+            if self.backward == -1:
+                self.watch.abandon()
             if any(map(_is_trained, self._never_trained)):
                 self._never_trained = list(filterfalse(_is_trained, self._never_trained))
                 self.policy.doubt()
@@ -177,14 +179,15 @@ class Steps:
         self.window.trim()
 
     def _drop_failed_backward(self, which: int | None = None) -> None:
-        """If backward raised, its end callback never ran, so clear the stale state. Without `which`, the
-        pass may just be another thread's.
+        """If backward raised, its end callback never ran, so clear the stale state. Without `which`, only the
+        thread that ran the pass can know that it is over.
         """
         with self._lock:
-            if self.backward != -1 and which in (None, self.backward):
+            is_over = self._backward_thread == get_ident() if which is None else which == self.backward
+            if self.backward != -1 and is_over:
                 self.backward = -1
                 self.stop_measuring()
-                if which is not None and any(site.is_lossy and site.is_region_input for site in self.sites):
+                if any(site.is_lossy and site.is_region_input for site in self.sites):
                     self.warn_once(_FAILED_IN_CHECKPOINT)
 
     def stop_measuring(self) -> None:
@@ -203,7 +206,9 @@ class Steps:
             if current == self.backward:  # each device has a thread of its own in one backward pass
                 return
             self._drop_failed_backward()
-            self.backward, measured = current, self.measured
+            if self.backward != -1:  # another thread trains too, and one pass at a time is followed
+                return
+            self.backward, self._backward_thread, measured = current, get_ident(), self.measured
         # If backward raises, autograd drops the callback without calling it.
         internals.after_backward(callback := partial(self._end_backward, current))
         weakref.finalize(callback, self._drop_failed_backward, current).atexit = False
@@ -249,6 +254,8 @@ class Steps:
             if not reading.is_partial:
                 self.policy.observe(reading)
             own = reading if reading.sites is self.sites else None
+        if self.watch.has_lost_sight:
+            self.policy.doubt()
         if measured is None:
             self.policy.learn(self.sites, None)
             return

@@ -10,6 +10,7 @@ import torch
 import comet
 from comet.planning.buffers import SMALL
 from comet.planning.sites import FITS
+from comet.training.samples import Samples
 from tests.generated.losses import LOSSES, PENALTIES, Batch, batch_of
 from tests.generated.models import Model, Switch, Tap
 from tests.training.gradients import live_bytes
@@ -37,6 +38,12 @@ def random_state_bytes():
     state = torch.get_rng_state()
     tensors = (each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor)
     return storage_bytes(x for x in tensors if (x.dtype, x.shape) == (state.dtype, state.shape))
+
+
+def sample_bytes():
+    """A recomputed block keeps a few hundred values of each save, by which its second run is checked."""
+    runs = (each for each in gc.get_referrers(Samples) if type(each) is Samples)
+    return storage_bytes(sample for run in runs for sample, _ in run._taken.values())
 
 
 class Run:
@@ -140,7 +147,7 @@ class Run:
         return [y for y, _ in results], reads + [read for tap in taps for read in tap.take()]
 
     def _live_bytes(self):
-        return live_bytes() - random_state_bytes() if self.weighs else 0
+        return live_bytes() - random_state_bytes() - sample_bytes() if self.weighs else 0
 
 
 def budget_for(program, steps):

@@ -93,3 +93,12 @@ def test_passes_that_cancel_in_the_accumulated_gradient_are_measured_together():
         )
     true, told = torch.tensor(found[-6:]).mean(0)
     assert max(found)[0] < 0.1 and 0.5 < told / true < 2 and true > 0.005
+
+
+@pytest.mark.filterwarnings("ignore:comet")
+def test_a_change_is_seen_although_the_watched_layers_stop_running():
+    run = Twins(nn.Sequential(nn.Linear(64, 64), Bare("products")))
+    run.noises(easy, EXACT_STEPS + 2)
+    run.model[0] = run.twin[0] = nn.Identity()
+    first, *later = run.noises(hard, 12)
+    assert first > 2 and max(later) < 0.1

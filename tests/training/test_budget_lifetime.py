@@ -84,7 +84,7 @@ def hasty_threads():
 
 
 @pytest.mark.usefixtures("hasty_threads")
-@pytest.mark.parametrize(("policy", "most"), [(FixedBound(abs_error=0), 1e-10), (Policy(), 0.1)])
+@pytest.mark.parametrize(("policy", "most"), [(FixedBound(abs_error=0), 1e-10), (Policy(), 0.1), (None, 0.2)])
 def test_threads_train_one_model(policy, most):
     model = tower(lambda: nn.Sequential(mlp_block(), nn.BatchNorm1d(64)))
     exact, before = train(model, None, range(12)), traces(model)
