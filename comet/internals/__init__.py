@@ -4,6 +4,7 @@ Those that run for every saved tensor are bound to torch's own functions, with n
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
@@ -366,17 +367,21 @@ def set_forward_hook(module: nn.Module, key: int, hook: Callable[..., Any] | Non
         module._forward_hooks[key] = hook
 
 
+_REGISTERING = threading.Lock()  # two threads could each make the table for a tensor's first hook
+
+
 class _FirstHook(partial[None]):
     """It changes no gradient, so the order among such hooks does not matter."""
 
 
 def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """The hook sees the gradient as autograd computed it, before any other hook has changed it."""
-    handle: RemovableHandle = parameter.register_hook(_FirstHook(hook))
-    hooks: Any = parameter._backward_hooks
-    for key, other in list(hooks.items()):  # autograd does not see `move_to_end`
-        if type(other) is not _FirstHook and hooks.pop(key, None) is not None:
-            hooks[key] = other
+    with _REGISTERING:
+        handle: RemovableHandle = parameter.register_hook(_FirstHook(hook))
+        hooks: Any = parameter._backward_hooks
+        for key, other in list(hooks.items()):  # autograd does not see `move_to_end`
+            if type(other) is not _FirstHook and hooks.pop(key, None) is not None:
+                hooks[key] = other
     return handle
 
 

@@ -122,6 +122,7 @@ class WatchedLayer:
         self.before: Tensor | None = None  # the length of `.grad`, if there was one
         self.after: Tensor | None = None
         self.peak = 0.0  # of its own κ in recent steps
+        self.is_retired = False  # no longer watched, though a live graph may still lead to it
         self.replays = 0  # calls that a reentrant checkpoint will make again in backward
         self._weight = weight
         self._hooks: list[RemovableHandle] = []  # one, unless threads have raced for it
@@ -178,6 +179,8 @@ class WatchedLayer:
             self.see(weight, 1.0, length(dy.new_ones(1)), dy)
 
     def see(self, weight: Tensor, factor: float, size: Tensor, dy: Tensor) -> None:
+        if self.is_retired:
+            return
         self.terms.append((factor, size, length(dy)))
         if not self._hooks:
             self._hooks.append(

@@ -126,6 +126,9 @@ class Watch:
                     self._layers[module] = earlier[module]
                 elif module in chosen:
                     self._layers[module] = WatchedLayer(chosen[module], is_compiled)
+            for module in earlier.keys() - self._layers.keys():
+                earlier[module].is_retired = True
+                earlier[module].clear()
             # Hooks that have shown nothing get another try only if they are on other modules.
             is_fruitless = self.is_blind and self._has_looked and self._layers.keys() == earlier.keys()
             self.searches = not self._layers or is_fruitless
