@@ -52,12 +52,12 @@ def convolution_gain(
 class DerivedError:
     """The error that a derived tensor has from its origin, from a sample that is kept exact."""
 
-    _SAMPLE = 512
+    _SAMPLE = 384  # values at most, since they count against a budget
 
     def __init__(self, exact: Tensor) -> None:
         """`exact` is dense."""
         self.rms: Tensor | None = None
-        self._step = max(exact.numel() // self._SAMPLE, 1)
+        self._step = -(-exact.numel() // self._SAMPLE)
         while gcd(self._step, exact.numel()) > 1:  # so that it meets every channel and every place
             self._step += 1
         self._exact = self._sample(exact).clone()

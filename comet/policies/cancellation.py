@@ -22,7 +22,7 @@ class Cancellation:
     history: list[float] = field(default_factory=list)  # the latest first, without their saturation
     floor: float = 0.0  # on the expected κ, after alarms that recur
     direct: float = 0.0  # the noise over κ that the layers' inputs give at their starting bounds
-    tilt: float = 0.0  # the gradient's strength in early layers over that in late ones, on average
+    tilt: float = 0.0  # the gradient's strength in early layers over that in late ones, at its recent peak
 
     def add(self, kappa: float) -> None:
         self.unit, self.tuned, self.latest = self.unit or kappa, self.tuned or kappa, kappa
@@ -38,9 +38,8 @@ class Cancellation:
 
     def has_tilted(self, tilt: float) -> bool:
         """Whether this step's tilt stands out, as it does when attention turns sharp."""
-        rise = tilt / (self.tilt or tilt)
-        stands_out = rise > tuning.TILT_RISE
-        self.tilt = tilt if stands_out or not self.tilt else self.tilt * rise**tuning.TILT_WEIGHT
+        stands_out = 0 < tuning.TILT_RISE * self.tilt < tilt
+        self.tilt = max(tilt, tuning.PEAK_FADING * self.tilt)
         return stands_out
 
     def factor(self, kappa: float | None) -> float:

@@ -376,8 +376,6 @@ class MeasuringPolicy(Policy):
 
     def noise(self, sites: list[Site], kappa: float | None) -> Noise | None:
         learned, noises = self._learned, self._noises(sites)
-        if noises and not (learned.measurements or learned.failures):
-            return None
         lossy = [site for site, _ in noises]
         total = float(sum(noise[WHOLE] for _, noise in noises))
         factor = learned.cancellation.factor(kappa or learned.cancellation.latest)

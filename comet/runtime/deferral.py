@@ -46,7 +46,6 @@ class DeferringStorer(Storer):
         """A measured step defers nothing, since the policy must see every site compressed."""
         super().__init__(executor, derivations)
         self._ledger, self._is_eager = ledger, ledger.is_eager or executor.observer is not None
-        self.lock = ledger.lock  # another thread's pass may make room by storing this one's tensors
         self._tab, self.account = ledger.open(executor.sites)
         # Dropping a tensor that is read through a norm's input frees nothing until that has been encoded.
         self._riders: dict[int, list[ref[_Deferred]]] = {}  # by the number of that input's save

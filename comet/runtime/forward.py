@@ -5,6 +5,7 @@ docs/architecture.md numbers the invariants that this package cites.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -35,7 +36,6 @@ class ForwardPass:
         self._plan = None if storer.executor.observer else runtime.plans.find()
         storer.deriver.turn = -1 if self._plan is None else runtime.plans.turn_of(self._plan)
         self._tracer = Tracer(self.saves)  # which has nothing to do while there is a plan
-        self._lock = storer.lock
         self._tried: list[Plan] = []
         self._number = 0  # of the next save
         self._followed: tuple[int, tuple[Route, ...]] = -1, ()  # the routes that held at a save that missed
@@ -43,34 +43,33 @@ class ForwardPass:
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
         """The pack hook calls this, with the frame that called the op."""
-        with self._lock:
-            if self._plan is None:
-                return self._tracer.save(tensor, frame)
-            step = self._plan.steps[self._number]
-            kind = step.kind
-            handle: Handle | None = None
-            if kind is _ACTIVATION or kind is _CAST:
-                handle = self._save_activation(step, tensor, frame)
-            elif kind is _PARAMETER:
-                base = internals.viewed(tensor)
-                base = tensor if base is None else base
-                if type(base) is nn.Parameter and base.is_leaf:
-                    handle = Handle(tensor)
-            elif (
-                kind is _SMALL
-                and type(tensor) is Tensor
-                and (storage := internals.storage_of(tensor)) is not None
-            ):
-                if (nbytes := storage.nbytes()) < SMALL * tensor.itemsize:
-                    handle = Handle(tensor.detach())
-                    self.saves.small_bytes += nbytes * step.is_first
-            elif kind is kind_of(tensor):
-                handle = Handle(tensor if isinstance(tensor, nn.Parameter) else tensor.detach())
-            if handle is None:
-                self._miss(self._plan)
-                return self.save(tensor, frame)
-            self._number += 1
-            return handle
+        if self._plan is None:
+            return self._tracer.save(tensor, frame)
+        step = self._plan.steps[self._number]
+        kind = step.kind
+        handle: Handle | None = None
+        if kind is _ACTIVATION or kind is _CAST:
+            handle = self._save_activation(step, tensor, frame)
+        elif kind is _PARAMETER:
+            base = internals.viewed(tensor)
+            base = tensor if base is None else base
+            if type(base) is nn.Parameter and base.is_leaf:
+                handle = Handle(tensor)
+        elif (
+            kind is _SMALL
+            and type(tensor) is Tensor
+            and (storage := internals.storage_of(tensor)) is not None
+        ):
+            if (nbytes := storage.nbytes()) < SMALL * tensor.itemsize:
+                handle = Handle(tensor.detach())
+                self.saves.small_bytes += nbytes * step.is_first
+        elif kind is kind_of(tensor):
+            handle = Handle(tensor if isinstance(tensor, nn.Parameter) else tensor.detach())
+        if handle is None:
+            self._miss(self._plan)
+            return self.save(tensor, frame)
+        self._number += 1
+        return handle
 
     @property
     def next_node(self) -> int:
@@ -79,10 +78,9 @@ class ForwardPass:
 
     def take_results(self, nodes: Sequence[Node]) -> None:
         """Takes the nodes of what an op or the model has returned to the caller."""
-        with self._lock:
-            for node in nodes:
-                self.saves.graph.search.see_result(node)
-            self._reach(nodes)
+        for node in nodes:
+            self.saves.graph.search.see_result(node)
+        self._reach(nodes)
 
     def _reach(self, nodes: Iterable[Node]) -> None:
         """The nodes of finished ops may be the only way to some consumers."""
@@ -92,27 +90,26 @@ class ForwardPass:
 
     def finish(self) -> list[Site]:
         """What a replay has left is decided afresh, since only now can it be seen what the caller holds."""
-        with self._lock:
-            saves, plan, plans = self.saves, self._plan, self._plans
-            self._reach(node for node in self._roots.values() if node is not None)
-            if plan is None:
-                self._tracer.finish()
-                plans.add(make_plan(self._tracer.trace))
-            else:
-                left = list(saves.waiting)
-                tracer = Tracer(saves, plan.trace[: self._number])
-                tracer.finish()
-                # A tensor that was held to the end when it was traced could now be encoded earlier.
-                let_go = any(
-                    tracer.trace[number].last_use == END and plan.trace[number].last_use in (None, AFTER_END)
-                    for number in left
-                )
-                plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
-            if saves.small_bytes:
-                site = Site.at(("", 0), (SMALL_TENSORS,), (), saves.small_bytes)
-                site.stored_bytes, site.reason = site.raw_bytes, TOO_SMALL.reason
-                saves.executor.sites.append(site)
-            return saves.executor.sites
+        saves, plan, plans = self.saves, self._plan, self._plans
+        self._reach(node for node in self._roots.values() if node is not None)
+        if plan is None:
+            self._tracer.finish()
+            plans.add(make_plan(self._tracer.trace))
+        else:
+            left = list(saves.waiting)
+            tracer = Tracer(saves, plan.trace[: self._number])
+            tracer.finish()
+            # A tensor that was held to the end when it was traced could now be encoded earlier.
+            let_go = any(
+                tracer.trace[number].last_use == END and plan.trace[number].last_use in (None, AFTER_END)
+                for number in left
+            )
+            plans.record_replay(plan, is_outdated=let_go and self._number == len(plan.trace))
+        if saves.small_bytes:
+            site = Site.at(("", 0), (SMALL_TENSORS,), (), saves.small_bytes)
+            site.stored_bytes, site.reason = site.raw_bytes, TOO_SMALL.reason
+            saves.executor.sites.append(site)
+        return saves.executor.sites
 
     def _save_activation(self, step: Step, tensor: Tensor, frame: FrameType | None) -> Activation | None:
         """Runs the plan's step, and returns None if a guard fails."""
@@ -237,3 +234,25 @@ class ForwardPass:
             )
             self.saves.graph.roots += [(node, root) for root, node in self._roots.items() if root < number]
             self._roots = {}
+
+
+class LockedPass(ForwardPass):
+    """Under a budget, another thread's pass may make room by storing this one's tensors."""
+
+    def __init__(
+        self, runtime: Runtime, first_node: int, storer: Storer, lock: AbstractContextManager[object]
+    ) -> None:
+        super().__init__(runtime, first_node, storer)
+        self._lock = lock
+
+    def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
+        with self._lock:
+            return super().save(tensor, frame)
+
+    def take_results(self, nodes: Sequence[Node]) -> None:
+        with self._lock:
+            super().take_results(nodes)
+
+    def finish(self) -> list[Site]:
+        with self._lock:
+            return super().finish()

@@ -1,7 +1,6 @@
 """Takes each storage that a forward pass is done with, and has it derived or encoded at once."""
 
 from collections.abc import Sequence
-from threading import RLock
 from weakref import ref
 
 from comet import internals
@@ -44,7 +43,6 @@ class Storer:
         self.executor, self.deriver = executor, Deriver(derivations, executor)
         # The activations that have yet to be stored, held weakly since a graph may be dropped.
         self.waiting: dict[int, ref[Activation]] = {}
-        self.lock = RLock()  # the pass holds it while it works
 
     def approve(self, lead: Activation) -> bool:
         """Approves deriving a convolution's input before the op has run, and so before its consumer can be

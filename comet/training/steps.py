@@ -24,7 +24,7 @@ from comet.runtime.deferral import DeferringStorer
 from comet.runtime.deriver import Derivations
 from comet.runtime.devices import Devices
 from comet.runtime.executor import Executor
-from comet.runtime.forward import ForwardPass
+from comet.runtime.forward import ForwardPass, LockedPass
 from comet.runtime.hazards import Hazards
 from comet.runtime.idle import IdlePass
 from comet.runtime.modules import ModuleTracker
@@ -109,7 +109,9 @@ class Steps:
         return self.offload is not None and (self.offload.options.is_requested or self.budget is not None)
 
     def noise(self) -> Noise | None:
-        """Of the latest forward pass."""
+        """Of the latest forward pass. Before any gradient has been seen, that of compression is not known."""
+        if not (self.count or self._steps_here) and any(site.is_lossy for site in self.sites):
+            return None
         return self.policy.noise(self.sites, self.watch.unobserved(self.sites))
 
     def _next_seed(self) -> int:
@@ -166,7 +168,7 @@ class Steps:
         storer = DeferringStorer(executor, runtime.derivations, budget.ledger)
         budget.accounts.append(storer.account)
         budget.is_roomy = False
-        return ForwardPass(runtime, first_node, storer)
+        return LockedPass(runtime, first_node, storer, budget.ledger.lock)
 
     def end_forward(self, forward: ForwardPass | IdlePass) -> None:
         self.sites, self._is_new_pass = forward.finish(), True

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from comet.policies.base import Noise
 from tests.generated.__main__ import main
 from tests.generated.checks import NoPlainGradient, Trial, differing
 from tests.generated.losses import LOSSES
@@ -46,7 +47,7 @@ def hoarding(run):
 
 
 def overstating(run):
-    run.compressor._steps.policy.noise = lambda sites: 0.9
+    run.compressor._steps.policy.noise = lambda sites, kappa: Noise(0.9, {}, False)
 
 
 FAULTS = {

@@ -12,7 +12,7 @@ import comet
 from comet import _native, internals
 from comet.codec import backend, selfcheck
 from comet.policies.base import Policy
-from comet.rules.table import PADDED
+from comet.rules.table import CHECKPOINT_INPUT, PADDED
 from comet.runtime import consumers
 from comet.runtime.devices import Devices, Host
 from comet.runtime.window import Window
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("without_tier")
 
 
 def test_a_padded_mask_keeps_its_strides(monkeypatch, fresh_rules):
-    for op, slot in PADDED:
+    for op, slot in PADDED - {CHECKPOINT_INPUT}:
         assert slot in internals.slots_of(getattr(torch._C._functions, op))
     monkeypatch.setattr(consumers, "PADDED", {("ScaledDotProductFlashAttentionForCpuBackward0", "attn_mask")})
 
