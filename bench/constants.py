@@ -181,7 +181,7 @@ def main() -> None:
         value = getattr(tuning, name)
         for factor in (0.5, 2):
             # A share that is near 1 has its distance from 1 halved and doubled.
-            is_near_one = 0.5 <= value < 1 and "BUDGET" not in name
+            is_near_one = 0.5 < value < 1 and "BUDGET" not in name
             changed = type(value)(1 - (1 - value) * factor if is_near_one else value * factor)
             with mock.patch.object(tuning, name, changed):
                 print(f"{name} = {changed:.3g}: {changes(before, run_all())}", flush=True)

@@ -190,10 +190,9 @@ class WatchedLayer:
     def _see_weight_gradient(self, weight: Tensor, gradient: Tensor) -> None:
         if torch.compiler.is_compiling() or not _is_real(gradient):
             return
-        if self.gradient is None and weight.is_leaf and _is_real(earlier := weight.grad):
-            self.before = length(earlier)
-        if self.before is not None and _is_real(earlier := weight.grad):
-            self.after = length(earlier + gradient)
+        if weight.is_leaf and (earlier := weight.grad) is not None and _is_real(earlier):
+            self.before = length(earlier) if self.gradient is None else self.before
+            self.after = None if self.before is None else length(earlier + gradient)
         if self.replays < 2:
             self.gradient = length(gradient)
         else:  # each reentrant region delivers its own part

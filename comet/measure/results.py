@@ -78,7 +78,8 @@ class ProbeRun:
         if self._rescaled is not None and findings.is_exact:
             moved = _products(self._rescaled.sketches, self._rescaled.sketches, origin)
             # Rounding to nearest leaves a twelfth of ε², and two passes differ by twice that.
-            moved |= {p: prober.epsilon**2 / 6 * size * size for p, size in terms.items()}
+            for p, size in terms.items():
+                moved[p] = max(float(prober.passed[p][-1]), prober.epsilon**2 / 6) * size * size
             sizes = {p: gradient.squares.get(p, 0) for p in moved}
             findings.is_rounding = {
                 gradient.names[p]: moved[p] > _ROUNDING * s for p, s in sizes.items() if s

@@ -86,8 +86,7 @@ class Estimate:
         shift = 0.0
         if site.multiple:
             shift = 8 * site.stored_bytes / site.values - self._at(self.curve.bits, site.multiple)
-        floor = tuning.LEAST_BITS * self.curve.bits
-        return self.up_to(site.values * np.maximum(self.curve.bits + shift, floor), self.limit)
+        return self.up_to(site.values * np.maximum(self.curve.bits + shift, 0), self.limit)
 
     def up_to(self, bits: Array, most: float) -> Array:
         """Rules out the wider multiples."""

@@ -219,7 +219,9 @@ class ProbingPolicy(MeasuringPolicy):
         is_surprised = checks.surprise > tuning.SURPRISE
         if is_surprised:  # a new term of the loss would pass for noise
             learned.reach.is_reproduced = False
-        return (is_surprised and noise > tuning.DOUBT * self._level) or worst > 2 * tuning.ALARM * self._level
+        return (
+            is_surprised and noise > tuning.DOUBT * self._level
+        ) or worst > tuning.PARAMETER_DOUBT * self._level
 
     def noise(self, sites: list[Site], kappa: float | None) -> Noise | None:
         noise = super().noise(sites, kappa)

@@ -198,6 +198,10 @@ class Trial:
         where = f"steps {steps[0].number} to {steps[-1].number}"
         if true > MOST_SETTLED:
             self._fail("settled noise", f"{where} have a mean of {true:.3g} > {MOST_SETTLED}")
+        # A step that makes the policy measure again has ended the settled state, and may be a false alarm.
+        exact = {step.number for step in self.steps if step.is_measuring}
+        calm = [step for step in steps if step.number + 1 not in exact] or steps
+        true, reported = np.mean([(step.noise, step.reported) for step in calm], axis=0)
         if not max(true, reported) <= max(REPORT_FLOOR, REPORT_FACTOR * min(true, reported)):
             kind = "report too low" if reported < true else "report too high"
             self._fail(kind, f"{where} have a mean noise of {true:.3g}, reported as {reported:.3g}")
