@@ -59,8 +59,8 @@ def gains(known: Parameters, names: Sequence[str]) -> Array:
     return np.array([max(known.gains.get(name, 1.0), tuning.LEAST_GAIN) for name in names])
 
 
-def take_check(known: Parameters, result: ProbeResult, members: Tuned, weight: float) -> float:
-    """Returns the most noise in any parameter that has far more than was expected."""
+def take_check(known: Parameters, result: ProbeResult, members: Tuned, weight: float, most: float) -> float:
+    """A surprise counts only up to `most`. Returns the most noise in any parameter that has had one."""
     names, table = rates(known, members)
     predicted = np.array([estimate.error(site.multiple) for site, estimate in members]) @ table
     worst = 0.0
@@ -68,7 +68,9 @@ def take_check(known: Parameters, result: ProbeResult, members: Tuned, weight: f
         if name in result.each and expected:
             ratio = result.each[name] / expected
             earlier = known.gains.get(name, ratio)
-            known.gains[name] = earlier + (ratio - earlier) * weight
+            known.gains[name] = (
+                earlier + (min(ratio, most * max(earlier, tuning.LEAST_GAIN)) - earlier) * weight
+            )
             if ratio > tuning.SURPRISE * earlier:
                 worst = max(worst, result.each[name])
     return worst

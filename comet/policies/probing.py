@@ -206,16 +206,15 @@ class ProbingPolicy(MeasuringPolicy):
         # An odd batch or draw is far noisier than the rest, so one check is believed only so far.
         is_believed = checks.surprise > tuning.OUTLIER or isinstance(learned.phase, Doubting)
         checks.surprise = float(ratios[WHOLE] / self._gain[WHOLE])
-        checks.gain.add(
-            ratios if is_believed else np.minimum(ratios, tuning.OUTLIER * self._gain), tuning.CHECK_WEIGHT
-        )
+        most = math.inf if is_believed else tuning.OUTLIER
+        checks.gain.add(np.minimum(ratios, most * self._gain), tuning.CHECK_WEIGHT)
         weight = max(1 / checks.gain.count, tuning.CHECK_WEIGHT)
         checks.concentration += (result.concentration - checks.concentration) * weight
         if not findings.is_exact:
             result = result._replace(
                 each={name: n * saturation(findings.factor * n) for name, n in result.each.items()}
             )
-        worst = findings.factor * parameters.take_check(learned.parameters, result, members, weight)
+        worst = findings.factor * parameters.take_check(learned.parameters, result, members, weight, most)
         is_surprised = checks.surprise > tuning.SURPRISE
         if is_surprised:  # a new term of the loss would pass for noise
             learned.reach.is_reproduced = False

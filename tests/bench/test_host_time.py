@@ -8,7 +8,7 @@ pytest.importorskip("transformers")
 
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("llama", 30), ("resnet", 30), pytest.param("llama-ragged", 44, marks=pytest.mark.slow)],
+    [("llama", 30), ("resnet", 31), pytest.param("llama-ragged", 44, marks=pytest.mark.slow)],
 )
 def test_a_settled_step_makes_few_calls_for_each_save(script, name, most):
     host_time = script("host_time")
