@@ -3,36 +3,43 @@
 An error in a saved tensor is multiplied by that gradient, so a probe with another one measures another noise.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from comet.codec.recipe import real_dtype
 from comet.measure.graph import reads_sites
 from comet.measure.sketch import is_measurable
 
-_SAMPLE, _SUMS = 4096, 16
+_SAMPLE, _SUMS = 2048, 16
+_BATCH = 256  # fingerprints that are allocated together
 _STRIDE = 2_654_435_761  # a prime, whose multiples meet every row and channel of any tensor
 _MOST_MISSED = 0.01  # of the gradient's square at one node, which is far above bfloat16's rounding
 
 
-def _fingerprint(gradients: Mapping[int, Tensor]) -> Tensor | None:
-    """A few sums of scattered values. They are linear, so they add up over the stretches through a node."""
-    total = None
-    for gradient in gradients.values():
-        if is_measurable(gradient) and gradient.numel():
-            places = torch.arange(_SAMPLE, device=gradient.device) * _STRIDE % gradient.numel()
-            sums = gradient.detach().take(places).view(_SUMS, -1).sum(1, dtype=real_dtype(gradient.dtype))
-            total = sums if total is None else total + sums.to(total)
-    return total
-
-
 class Fidelity:
+    """A fingerprint is a few sums of scattered values. It is linear, so it adds up over the stretches through
+    a node. Allocating each by itself, between larger temporaries, would fragment the host's heap for good.
+    """
+
     def __init__(self) -> None:
         self._expected: dict[Node, Tensor | None] = {}  # None until the baseline brings the node a gradient
         self._differs: dict[torch.device, Tensor] = {}
+        self._blanks: dict[torch.device, list[Tensor]] = {}
+        self._places: dict[tuple[int, torch.device], Tensor] = {}  # by a gradient's size
+
+    def _blank(self, device: torch.device) -> Tensor:
+        if not self._blanks.get(device):
+            self._blanks[device] = list(torch.zeros(_BATCH, _SUMS, dtype=torch.float64, device=device))
+        return self._blanks[device].pop()
+
+    def _sums(self, gradients: Mapping[int, Tensor]) -> Iterator[Tensor]:
+        for gradient in gradients.values():
+            if is_measurable(gradient) and (size := gradient.numel()):
+                if (key := (size, gradient.device)) not in self._places:
+                    self._places[key] = torch.arange(_SAMPLE, device=key[1]).mul_(_STRIDE).remainder_(size)
+                yield gradient.detach().take(self._places[key]).view(_SUMS, -1).sum(1, dtype=torch.float64)
 
     def expect(self, nodes: Iterable[Node]) -> None:
         """Takes the nodes of a stretch that the baseline is about to run."""
@@ -40,22 +47,25 @@ class Fidelity:
             self._expected.setdefault(node, None)
 
     def add(self, node: Node, gradients: Mapping[int, Tensor]) -> None:
-        if node in self._expected and (found := _fingerprint(gradients)) is not None:
-            earlier = self._expected[node]
-            self._expected[node] = found if earlier is None else earlier + found
+        for sums in self._sums(gradients) if node in self._expected else ():
+            if (total := self._expected[node]) is None:
+                total = self._expected[node] = self._blank(sums.device)
+            total += sums.to(total.device)
 
     def compare(self, node: Node, gradients: Mapping[int, Tensor]) -> None:
         """Takes what the user's pass brings, and waits for no device."""
         if node not in self._expected:
             return
         expected = self._expected.pop(node)
-        if (found := _fingerprint(gradients)) is not None:
-            missed = found if expected is None else found - expected
-            differs = missed.double().square().sum() > _MOST_MISSED * found.double().square().sum()
-            self._differs[found.device] = differs | self._differs.get(found.device, differs)
+        if not (parts := list(self._sums(gradients))):
+            return
+        found = torch.stack([part.to(parts[0].device) for part in parts]).sum(0)
+        missed = found if expected is None else found - expected
+        differs = missed.square().sum() > _MOST_MISSED * found.square().sum()
+        self._differs.setdefault(found.device, differs).logical_or_(differs)
 
     def close(self) -> None:
-        self._expected = {}
+        self._expected, self._blanks, self._places = {}, {}, {}
 
     @property
     def has_strayed(self) -> bool:
