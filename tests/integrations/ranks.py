@@ -108,7 +108,7 @@ def with_momentum(kind):
     model = stack(mlp_block)
     model = wrap(kind, model, model)
     optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.9)
-    compressor, ratios = comet.attach(model, comet.policies.COMET(optimizer, share=0.03), offload=False), []
+    compressor, ratios = comet.attach(model, comet.policies.COMET(optimizer, share=0.01), offload=False), []
     for _ in range(10):
         optimizer.zero_grad()
         loss_of(model(torch.randn(128, 64))).backward()

@@ -188,7 +188,7 @@ def test_a_selection_that_no_graph_shows_is_named_when_it_fails():
     model = Routed(lambda h, scores: model.first(constant[scores.argmax(1) == 0]).sum(0) * h, False)
     comet.attach(model)
     with comet_warnings() as messages:
-        for _ in range(4):
+        for _ in range(16):  # in some steps as many rows change over as change back
             with contextlib.suppress(torch.utils.checkpoint.CheckpointError):
                 model(torch.randn(2048, 64)).sum().backward()
     assert any("CheckpointError" in message for message in messages)

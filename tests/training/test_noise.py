@@ -104,7 +104,7 @@ def test_peaked_attention_is_tightened(sharpness):
 
 @pytest.mark.parametrize("sharpness", [100, 300])
 def test_the_inputs_of_regions_with_peaked_attention_are_tightened(sharpness):
-    noises = Twins(Scorer("all checkpoints", sharpness)).noises(likelihood, 14)
+    noises = Twins(Scorer("all checkpoints", sharpness)).noises(likelihood, 20)
     assert sum(noise > 0.5 for noise in noises) <= (sharpness == 300), "an odd batch amplifies 100 times more"
     assert statistics.median(noises[8:]) < 0.075
 
