@@ -184,6 +184,7 @@ def test_a_region_that_begins_to_select_is_noticed_in_a_replayed_step():
 
 
 def test_a_selection_that_no_graph_shows_is_named_when_it_fails():
+    torch.manual_seed(1)  # for a router that leaves many rows near a tie
     constant = torch.randn(2048, 64)
     model = Routed(lambda h, scores: model.first(constant[scores.argmax(1) == 0]).sum(0) * h, False)
     comet.attach(model)
