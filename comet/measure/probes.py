@@ -4,9 +4,9 @@ A probe quantizes some sites once more as they are unpacked. The gradient then m
 quantizer makes there, so nothing has to be stored more finely for it.
 
 Each stretch starts from the gradient that the user's own pass brings to its head. Backward is linear, so the
-parameters' gradients add up over stretches, and over calls of the model. Of the error that leaves a stretch
-only the energy is kept. An opaque node is taken to pass on the same relative energy, and the next stretch
-starts with that much random noise.
+parameters' gradients add up over stretches, and over calls of the model. The error that leaves a stretch is
+added to the next one's gradient. An opaque node is taken to pass on the same relative energy of error, and
+the next stretch starts with that much random noise. So it does if the errors would take too much memory.
 
 A gradient may also enter a stretch from the side, as that of a loss on an inner tensor does, and a hook may
 change one. The baseline shows that, and later probes then make a stretch of every single node.
@@ -14,14 +14,16 @@ change one. The baseline shows that, and later probes then make a stretch of eve
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils._pytree import tree_leaves
 
 from comet import internals
 from comet.internals import Gradients
@@ -39,8 +41,10 @@ from comet.measure.graph import (
 from comet.measure.rerun import Inputs, rerun
 from comet.measure.sketch import Sketcher, Sketches, is_measurable
 from comet.runtime.handle import Perturbation
+from comet.runtime.nodes import nodes_behind
 
 _MOST_RERUNS = 3  # of a node on average, as when several outputs of the model share it
+_MOST_CARRIED = 64 << 20  # bytes of errors that wait for a later stretch, and so add to the step's peak
 
 
 @dataclass
@@ -69,15 +73,14 @@ class Prober:
         self.obstacle = ""  # at the first opaque node
         self.failure = ""  # what a probe raised; the user's own pass may well go through
         self.is_spoilt = False  # the draws cannot be used, though stepwise ones would serve
-        # The relative noise of each draw at the opaque nodes: by the parameter that one feeds, and for those
-        # that may hide parameters.
+        # The relative noise of each draw at the opaque nodes, by the parameter that one feeds.
         self.passed: dict[Tensor, Tensor] = {}
-        self.hidden: list[Tensor] = []
         self.terms: dict[Tensor, Tensor] = {}  # ‖dy‖ there, for each bias or scale
         self.epsilon = 0.0  # of the coarsest dtype of those gradients
         self._repeatable, self._is_stepwise = probing.repeatable, probing.is_stepwise
         self._sketch = Sketcher()
         self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
+        self._errors: dict[Node, dict[int, list[Tensor]]] = {}  # each draw's, by the index of the gradient
         self._sent: dict[Node, Inputs] = {}  # to those heads, if stretches are single nodes
         self._covered: set[Node] = set()
         self._repeated: set[Node] = set()  # those of them that have run
@@ -89,7 +92,7 @@ class Prober:
     def close(self) -> None:
         self._hooks.close()
         self._heads, self._covered, self._repeated, self._entered = {}, set(), set(), []
-        self._sent = {}
+        self._sent, self._errors = {}, {}
         self.fidelity.close()
 
     @internals.never_compiled
@@ -111,14 +114,25 @@ class Prober:
         self._entered.append(head)
         # A gradient that enters from the side has no error, and may be of another shape and size altogether.
         energy, carriers = self._heads.pop(head, None), self._sent.pop(head, given)
+        errors = self._errors.pop(head, {})
         is_plain = bool(given) and all(map(internals.is_plain, given.values()))
-        relative = None if energy is None or not is_plain else _relative(energy, carriers)
         stretch = stretch_from(head, self._heads, self._may_run) if is_plain else Stretch({}, [])
-        if not stretch.nodes or (relative is None and stretch.is_idle()):
+        is_skipped = not stretch.nodes or (energy is None and not errors and stretch.is_idle())
+        for each in errors.values() if is_skipped else ():
+            own = torch.stack([length(error) for error in each]).double().square()
+            energy = own if energy is None else energy + own.to(energy.device)
+        relative = None if energy is None or not is_plain else _relative(energy, carriers)
+        if is_skipped:
             self._pass_through(head, given, relative)
             return
+
+        def perturbed(number: int) -> Inputs:
+            inputs = {i: x + errors[i][number] if i in errors else x for i, x in given.items()}
+            seed = self.draws[number].seed + self._runs
+            return inputs if relative is None else _with_noise(inputs, carriers, relative[number], seed)
+
         try:
-            self._probe(stretch, given, carriers, relative)
+            self._probe(stretch, given, perturbed)
         except (RuntimeError, MemoryError) as error:
             self.failure, self.is_spoilt = str(error).partition("\n")[0] or repr(error), True
 
@@ -144,18 +158,40 @@ class Prober:
     def _pass_through(self, node: Node, given: Inputs, relative: Tensor | None) -> None:
         self._covered.add(node)
         passed = torch.zeros(len(self.draws), dtype=torch.float64) if relative is None else relative
-        if internals.is_reentrant_checkpoint(node):
-            self.hidden.append(passed)
+        self._note_parameters(node, given.get(0), passed)
         for edge in edges_of(node):
             if edge.parameter is None:
                 self._wait_for(edge.parent, None)
-            else:
-                self.passed[edge.parameter] = passed
-                if edge.parameter.ndim == 1 and is_measurable(dy := given.get(0)):
-                    self.terms[edge.parameter] = length(dy)
-                    self.epsilon = max(self.epsilon, torch.finfo(dy.dtype).eps)
         if relative is not None:
             self._hooks.callback(node.register_hook(partial(self._hand_on, relative)).remove)
+
+    def _note_parameters(self, node: Node, dy: Tensor | None, passed: Tensor) -> None:
+        """Takes a node that no probe runs, and the relative noise of each draw in its gradient."""
+        if internals.is_reentrant_checkpoint(node):
+            function = node.run_function  # type: ignore[attr-defined]
+            node.run_function = partial(self._run_region, function, passed)  # type: ignore[attr-defined]
+            self._hooks.callback(setattr, node, "run_function", function)
+        for edge in edges_of(node):
+            if (parameter := edge.parameter) is None:
+                continue
+            self.passed[parameter] = passed
+            if parameter.ndim == 1 and is_measurable(dy):
+                self.terms[parameter] = length(dy)
+                self.epsilon = max(self.epsilon, torch.finfo(dy.dtype).eps)
+
+    def _run_region(self, function: Callable[..., object], passed: Tensor, *args: object) -> object:
+        """A reentrant checkpoint has no graph, and so shows no parameter, until it runs in backward."""
+        first = internals.next_sequence_number()
+        outputs = function(*args)
+        roots = [x.grad_fn for x in tree_leaves(outputs) if isinstance(x, Tensor)]
+        for node in filterfalse(is_view_of_parameter, nodes_behind(roots, first)):
+            node.register_prehook(partial(self._at_inner_node, passed))
+        return outputs
+
+    @internals.never_compiled
+    def _at_inner_node(self, passed: Tensor, gradients: Gradients) -> None:
+        with self._lock, internals.without_overrides():
+            self._note_parameters(internals.running_node(), next(iter(gradients), None), passed)
 
     @internals.never_compiled
     def _hand_on(self, relative: Tensor, results: Gradients, given: Gradients) -> None:
@@ -164,7 +200,8 @@ class Prober:
                 if edge.parameter is None and is_measurable(result := results[edge.output]):
                     self._wait_for(edge.parent, relative * length(result).to(relative).square())
 
-    def _probe(self, stretch: Stretch, given: Inputs, carriers: Inputs, relative: Tensor | None) -> None:
+    def _probe(self, stretch: Stretch, given: Inputs, perturbed: Callable[[int], Inputs]) -> None:
+        """`perturbed` gives the head's gradient in the draw with this number."""
         if self.baseline is None and stretch.exits and not self._runs:
             self.baseline = Draw({}, 0)
         self._covered.update(stretch.nodes)
@@ -177,18 +214,26 @@ class Prober:
         if self.baseline is not None and not self._is_stepwise:
             self.fidelity.expect(stretch.nodes)
         origin = {} if self.baseline is None else self._run(stretch, self.baseline, given)
-        ends = []
-        for number, draw in enumerate(self.draws):
-            own = None if relative is None else relative[number]
-            ends.append(self._run(stretch, draw, _with_noise(given, carriers, own, draw.seed + self._runs)))
         for node in stretch.exits:
             self._wait_for(node, None)
-        for key, sketch in origin.items():
-            errors = torch.stack([end.get(key, sketch) - sketch for end in ends])
-            self._wait_for(key[0], errors.double().square().sum(1))
+        carried = sum(x.nbytes for each in self._errors.values() for errors in each.values() for x in errors)
+        is_whole = carried + len(self.draws) * sum(x.nbytes for x in origin.values()) <= _MOST_CARRIED
+        image = (lambda x: x) if is_whole else self._sketch
+        origin = {key: image(x) for key, x in origin.items()}
+        errors: dict[tuple[Node, int], list[Tensor]] = {key: [] for key in origin}
+        for number, draw in enumerate(self.draws):
+            ends = self._run(stretch, draw, perturbed(number))
+            for key, x in origin.items():
+                errors[key].append(image(ends.pop(key)) / draw.scale - x if key in ends else x * 0)
+        for (node, index), each in errors.items():
+            if not is_whole:
+                self._wait_for(node, torch.stack(each).double().square().sum(1))
+                continue
+            waiting = self._errors.setdefault(node, {})
+            waiting[index] = list(map(torch.add, waiting[index], each)) if index in waiting else each
 
     def _run(self, stretch: Stretch, draw: Draw, given: Inputs) -> dict[tuple[Node, int], Tensor]:
-        """Returns sketches of the exits' gradients."""
+        """Returns the exits' gradients."""
 
         def take(parameter: Tensor, gradient: Tensor) -> None:
             if is_measurable(gradient):
@@ -211,7 +256,7 @@ class Prober:
             sent = self._sent.setdefault(node, {})
             sent |= {index: sent[index] + x if index in sent else x for index, x in inputs.items()}
         return {
-            (node, index): self._sketch(gradient) / draw.scale
+            (node, index): gradient
             for node, inputs in ends.items()
             for index, gradient in inputs.items()
             if is_measurable(gradient)
@@ -223,11 +268,11 @@ def _relative(energy: Tensor, given: Inputs) -> Tensor | None:
     return (energy / sum(squares)).nan_to_num_(0, math.inf).clamp_max_(1e4) if squares else None
 
 
-def _with_noise(given: Inputs, carriers: Inputs, relative: Tensor | None, seed: int) -> Inputs:
+def _with_noise(given: Inputs, carriers: Inputs, relative: Tensor, seed: int) -> Inputs:
     """The noise is a multiple of each value of its carrier, since errors are large where the gradient is."""
     noisy = dict(given)
     for index, carrier in carriers.items():
-        if relative is not None and index in given and is_measurable(carrier):
+        if index in given and is_measurable(carrier):
             generator = torch.Generator(carrier.device).manual_seed((seed + index) % 2**63)
             noise = torch.empty_like(carrier).normal_(generator=generator)
             noisy[index] = noise.mul_(relative.sqrt().to(carrier.device)).mul_(carrier).add_(given[index])

@@ -88,21 +88,16 @@ class ProbeRun:
         if prober.baseline is not None:
             missed = gradient.relative(_products(origin, origin, users))
             findings.is_reproduced = not prober.obstacle and max(missed.values(), default=1) < _SAME
-        passed = self._passed(gradient, origin, findings.kappa or 1.0, terms)
+        passed = self._passed(gradient, findings.kappa or 1.0, terms)
         findings.probes = [self._result(*each, gradient, origin, passed) for each in self._probes]
         findings.direction = _direction(users)
 
-    def _passed(
-        self, gradient: Gradient, origin: Sketches, kappa: float, terms: dict[Tensor, float]
-    ) -> dict[Tensor, Array]:
+    def _passed(self, gradient: Gradient, kappa: float, terms: dict[Tensor, float]) -> dict[Tensor, Array]:
         """Each draw's error in the parameters behind opaque nodes. Relative noise in a layer's dy becomes κ
         times as much in its weight's gradient. A bias or a scale sums the errors of all its `terms`.
         """
         prober = self.prober
         passed = {p: np.array(each.tolist()) for p, each in prober.passed.items() if p in gradient.squares}
-        if prober.hidden:
-            mean = np.mean([relative.tolist() for relative in prober.hidden], 0)
-            passed |= {p: mean for p in gradient.squares if p not in origin and p not in passed}
         return {
             p: each * max(kappa * gradient.squares[p], terms.get(p, 0) ** 2) for p, each in passed.items()
         }

@@ -32,6 +32,9 @@ from comet.runtime.nodes import nodes_behind
 
 _STANDS_OUT = 2.0  # times a backward pass's own κ, from which that of the accumulated gradient counts
 _JUMP = 5.0  # times a layer's recent peak, which takes the noise in its weight from its budget to 1
+# Terms that really cancelled so far would leave more rounding error than that in float32. Such a reading
+# comes from a huge dy at inputs that are zero, as behind F.normalize, and zeros are stored exactly.
+_MOST_KAPPA = 1e14
 _PEAK_FADING = 0.97  # in each step
 
 
@@ -61,7 +64,7 @@ class KappaReading:
         squares = (size * size for size in lengths.tolist())
         terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors.values()]
         gradients, rest = list(islice(squares, len(factors))), list(squares)
-        if 0 < sum(gradients) < math.inf and 0 < sum(terms) < math.inf:
+        if sum(gradients) < math.inf and 0 < sum(terms) < _MOST_KAPPA * sum(gradients):
             self.kappa, self.tilt = sum(terms) / sum(gradients), terms[0] / terms[-1] if terms[-1] else None
             self.by_layer = {k: term / g for k, term, g in zip(factors, terms, gradients, strict=True) if g}
             self._sums = sum(terms), sum(rest[::2]), sum(rest[1::2])

@@ -81,7 +81,7 @@ class GradientNoise(ProbingPolicy):
         bits = np.array([e.up_to(e.bits(s), most) for (s, e), most in zip(free, widest, strict=True)])
         too_noisy = errors * np.array([[e.own.value[WHOLE]] for _, e in free]) > tuning.LAYER_BUDGET * level
         bits[:, 1:][too_noisy[:, 1:]] = np.inf
-        shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._gain / budgets
+        shares = np.array([e.direct.value + e.onward.value for _, e in free]) * self._cautious_gain / budgets
         shares = np.column_stack([shares, self._in_parameters(free)[1] / (tuning.PARAMETER_BUDGET * level)])
         shares = np.nan_to_num(shares, nan=_HOPELESS, posinf=_HOPELESS)
 

@@ -92,7 +92,8 @@ class MeasuringPolicy(Policy):
         """The multiple of a site whose noise is not known, which is never wider than its rule's start."""
         cancellation = self._learned.cancellation
         if site.is_region_input:  # the gates that its error flips add noise with the bound, not its square
-            return site.start / (cancellation.hardness * math.sqrt(cancellation.amplification))
+            excess = max(cancellation.hardness, cancellation.tuned / tuning.GATE_KAPPA)
+            return site.start / (excess * math.sqrt(cancellation.amplification))
         return site.start / math.sqrt(cancellation.hardness)
 
     def choose(self, site: Site) -> Choice:
@@ -346,7 +347,7 @@ class MeasuringPolicy(Policy):
     @property
     def _gain(self) -> Array:
         """Measured over predicted noise."""
-        return np.ones(NOISE_PARTS)
+        return self._learned.checks.gain.value
 
     def _assumed(self, sites: list[Site]) -> dict[str, float]:
         """The noise of each site that has no model, from its rounding error alone."""

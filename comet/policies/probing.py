@@ -37,8 +37,9 @@ class ProbingPolicy(MeasuringPolicy):
         self._probes, self._closed_forms, self._level = probes, closed_forms, level
 
     @property
-    def _gain(self) -> Array:
-        return np.maximum(self._learned.checks.gain.value, tuning.LEAST_GAIN)
+    def _cautious_gain(self) -> Array:
+        """The one that bounds are chosen by."""
+        return np.maximum(self._gain, tuning.LEAST_GAIN)
 
     def _in_parameters(self, tuned: Tuned) -> tuple[list[str], Array]:
         known = self._learned.parameters
@@ -62,8 +63,10 @@ class ProbingPolicy(MeasuringPolicy):
     def _advance(self, tuned: Tuned) -> None:
         learned, checks = self._learned, self._learned.checks
         if isinstance(learned.phase, Measuring):
-            checks.first_gain = float(self._gain[WHOLE])
-        elif self._gain[WHOLE] > tuning.OUTLIER * checks.first_gain:  # the roles' shares are out of date
+            checks.first_gain = float(self._cautious_gain[WHOLE])
+        elif (
+            self._cautious_gain[WHOLE] > tuning.OUTLIER * checks.first_gain
+        ):  # the roles' shares are out of date
             self._measure_again(is_exact=False)
             return
         super()._advance(tuned)
@@ -199,15 +202,15 @@ class ProbingPolicy(MeasuringPolicy):
         # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
         seen = result.noise.copy()
         seen[MEAN] = max(seen[MEAN], result.high * tuning.MEAN_BUDGET / tuning.LAYER_BUDGET)
-        noise, expected = (findings.factor * n[WHOLE] for n in (seen, predicted * self._gain))
+        noise, expected = (findings.factor * n[WHOLE] for n in (seen, predicted * self._cautious_gain))
         if not findings.is_exact:
             seen *= max(saturation(noise) / saturation(expected), 1)
         ratios = np.divide(seen, predicted, out=np.ones(NOISE_PARTS), where=predicted > 0)
         # An odd batch or draw is far noisier than the rest, so one check is believed only so far.
         is_believed = checks.surprise > tuning.OUTLIER or isinstance(learned.phase, Doubting)
-        checks.surprise = float(ratios[WHOLE] / self._gain[WHOLE])
+        checks.surprise = float(ratios[WHOLE] / self._cautious_gain[WHOLE])
         most = math.inf if is_believed else tuning.OUTLIER
-        checks.gain.add(np.minimum(ratios, most * self._gain), tuning.CHECK_WEIGHT)
+        checks.gain.add(np.minimum(ratios, most * self._cautious_gain), tuning.CHECK_WEIGHT)
         weight = max(1 / checks.gain.count, tuning.CHECK_WEIGHT)
         checks.concentration += (result.concentration - checks.concentration) * weight
         if not findings.is_exact:

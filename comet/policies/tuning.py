@@ -92,6 +92,11 @@ ORDINARY_NOISE, ORDINARY_KAPPA = 0.04, 40.0
 stored. Twice that noise takes a hard loss without probes from 0.020 to 0.029. The κ is flat.
 """
 
+GATE_KAPPA = 3.0
+"""The most κ that the starting bound of a checkpointed region's input suits. A bound of b·σ flips about 0.4·b
+of a ReLU's open gates, which is a noise of 0.4·b·κ, and here a fifth of the usual level.
+"""
+
 ASSUMED_NOISE = 2.0
 """Over κ, of unmeasured sites with a mean square error of 1. Half or twice moves the report by a third."""
 

@@ -47,6 +47,7 @@ class DeferringStorer(Storer):
         super().__init__(executor, derivations)
         self._ledger, self._is_eager = ledger, ledger.is_eager or executor.observer is not None
         self._tab, self.account = ledger.open(executor.sites)
+        self.account.is_eager = self._is_eager
         # Dropping a tensor that is read through a norm's input frees nothing until that has been encoded.
         self._riders: dict[int, list[ref[_Deferred]]] = {}  # by the number of that input's save
         self._latest: dict[int, ref[_Deferred]] = {}  # by the key of its storage

@@ -48,6 +48,7 @@ class Account:
     sites: list[Site]  # all but the spared
     spared: dict[int, tuple[Site, Pool]] = field(default_factory=dict)  # by the number of the first save
     coded: list[Site] = field(default_factory=list)  # those of the lossy pool that are as small as they get
+    is_eager: bool = False  # the pass stores everything, whatever room there is
 
     @property
     def lossless(self) -> int:

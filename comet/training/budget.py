@@ -60,6 +60,7 @@ class Budget:
         self.is_roomy = False  # the next pass can keep everything
         self.is_tight = False  # this step is expected to need lossy compression
         self.has_idled = False  # a pass of this step has kept everything for good
+        self._was_lossy = False  # the latest step that stored only what it had to
         self._is_auto, self._model = limit is None, weakref.ref(model)
         self._recomputer = Recomputer(blocks, runtime, self.ledger.lock) if blocks else None
         self._forecast, self._size = Forecast(), 0
@@ -144,7 +145,9 @@ class Budget:
             ledger.limit = room_for(model, ledger.held, self._steps > 1, backward)
         self.accounts, self.most_held, self._size, self._is_over = [], 0, size, False
         self.is_roomy = self._has_ample_room(expected)
-        self.is_tight = expected is not None and ledger.held + expected[0].lossless > ledger.limit
+        self.is_tight = self._was_lossy or (
+            expected is not None and ledger.held + expected[0].lossless > ledger.limit
+        )
         if recomputer is not None:
             # Without a rate, no block would be released unless all that it saves had room.
             is_short = expected is not None and self._has_recomputed and expected[0].raw > ledger.limit
@@ -177,6 +180,8 @@ class Budget:
         self._is_over, self._steps = True, self._steps + (not is_calibrating)
         self._is_calibrated |= is_calibrating
         coded = [site for account in accounts for site in account.coded]
+        if not any(account.is_eager for account in accounts):
+            self._was_lossy = any(site.multiple for site in coded)
         if raw := sum([site.raw_bytes for site in coded]):
             ledger.rate = min(1, sum([site.stored_bytes for site in coded]) / raw)
             self._knows_rate = True

@@ -165,13 +165,14 @@ class Peak(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(x)
-        ctx.top = x.amax(1, keepdim=True)
-        return ctx.top.clone()
+        top = x.amax(1, keepdim=True)
+        ctx.save_for_backward(x, top)
+        return top.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * (ctx.saved_tensors[0] == ctx.top)
+        x, top = ctx.saved_tensors
+        return grad * (x == top)
 
 
 class Scale(torch.autograd.Function):

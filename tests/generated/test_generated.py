@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, reject, settings
 
 from tests.generated.checks import NoPlainGradient, Trial
-from tests.generated.programs import Program, programs
+from tests.generated.programs import Checkpoint, Program, Read, ReadAttention, Residual, Twice, programs
 
 EXAMPLES = 50  # about a minute on one core
 
@@ -19,10 +19,57 @@ def test_a_generated_model_keeps_every_promise(program):
     assert not faults, "\n".join([*map(str, faults), f'Its steps: python -m tests.generated "{program}"'])
 
 
-@pytest.mark.parametrize(
-    "program",
-    [Program(["half_in_place", "tanh"]), Program(["sliced", "linear"], budget=0.6, recompute=True)],
-    ids=str,
-)
-def test_a_program_with_an_odd_view(program):
-    assert not Trial(program).faults
+HARD = {
+    "a view that is changed in place": Program(["half_in_place", "tanh"]),
+    "a view with gaps": Program(["sliced", "linear"], budget=0.6, recompute=True),
+    "gates in a checkpoint": Program(
+        [Checkpoint(["linear_relu_", "causal_attention", "sin"], reentrant=True)], "two_backwards", seed=3
+    ),
+    "a bias that cancels in a reentrant checkpoint": Program(
+        [
+            ReadAttention("attribute"),
+            Checkpoint([Checkpoint(["logsigmoid", "written_out_layer_norm"], True), "mish", "mlp"], True),
+            *("joint_attention", "causal_attention", "max_pool"),
+        ],
+        "two_backwards",
+        seed=3,
+    ),
+    "tokens that are zero": Program(
+        ["overlapping", "masked_attention", Residual(["einsum_by_head", "rotary"])],
+        "contrastive",
+        form="with",
+        seed=6,
+    ),
+    "far less noise than the roles have": Program(
+        ["sin", "avg_pool", "sigmoid"], "ranking", form="with", seed=7
+    ),
+    "errors that line up behind an inner loss": Program(
+        [
+            Twice(["written_out_attention", Twice(["linear_add_", "function", "atan2"])]),
+            ReadAttention("attribute"),
+        ],
+        "ranking",
+        precision="bfloat16",
+        batch=13,
+        seed=4,
+    ),
+    "a budget that lossless storage nearly meets": Program(
+        [
+            Read("attribute", "log"),
+            "written_out_gelu",
+            "hardtanh",
+            Checkpoint([Read("attribute", "neighbours")]),
+        ],
+        "ranking",
+        form="with",
+        offload=True,
+        budget=0.6,
+        batch=13,
+        seed=2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_a_hard_program(name):
+    assert not Trial(HARD[name]).faults
