@@ -23,7 +23,6 @@ from itertools import filterfalse
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._pytree import tree_leaves
 
 from comet import internals
 from comet.internals import Gradients
@@ -183,7 +182,8 @@ class Prober:
         """A reentrant checkpoint has no graph, and so shows no parameter, until it runs in backward."""
         first = internals.next_sequence_number()
         outputs = function(*args)
-        roots = [x.grad_fn for x in tree_leaves(outputs) if isinstance(x, Tensor)]
+        listed = outputs if isinstance(outputs, tuple) else [outputs]
+        roots = [x.grad_fn for x in listed if isinstance(x, Tensor)]
         for node in filterfalse(is_view_of_parameter, nodes_behind(roots, first)):
             node.register_prehook(partial(self._at_inner_node, passed))
         return outputs
@@ -247,7 +247,7 @@ class Prober:
 
         if draw.scale != 1:
             given = {index: gradient * draw.scale for index, gradient in given.items()}
-        self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached)
+        self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached, draw.scale != 1)
         try:
             ends = rerun(stretch, given, take, before)
         finally:

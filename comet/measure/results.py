@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -13,13 +13,14 @@ from comet.measure.curves import Array
 from comet.measure.findings import Findings, Gradient, Probe, ProbeResult, Probing
 from comet.measure.probes import Draw, Prober
 from comet.measure.sketch import SKETCH_SIZE, Sketches
+from comet.planning.sites import Site
 
 K = TypeVar("K")
 
 _SEED_STEP = 0x9E3779B97F4A7C15
 _RESCALED = 0.7  # it is far from any power of two, so every product is rounded differently
 # A gradient that moves by this share of its square when only the roundings change is rounding error. In
-# BERT, the keys' biases move by 0.13 or more, and every other gradient by under 0.003.
+# BERT and ViT, the keys' biases move by 0.27 or more, and every other gradient by under 0.003.
 _ROUNDING = 0.1
 _SAME = 1e-4  # of a gradient's square, under which a baseline has reproduced it
 
@@ -50,14 +51,18 @@ def _direction(sketches: Sketches) -> Array:
 class ProbeRun:
     """The probes of one step."""
 
-    def __init__(self, probes: Sequence[Probe], probing: Probing, seed: int) -> None:
+    def __init__(self, probes: Sequence[Probe], probing: Probing, seed: int, sites: Iterable[Site]) -> None:
         draws: list[Draw] = []
         self._probes: list[tuple[Probe, range]] = []  # with the numbers of their draws
         for probe in probes:
             numbers = range(len(draws), len(draws) + 1 + probe.twice)
             draws += [Draw(probe.multiples, seed + (number + 1) * _SEED_STEP) for number in numbers]
             self._probes.append((probe, numbers))
-        self._rescaled = Draw({}, seed, _RESCALED) if probing.rounding else None
+        # A result that its op reads again, as attention does, brings the forward pass's rounding error along.
+        waiting = {
+            site.name: site.multiple for site in sites if site.known and site.waiting_bytes is not None
+        }
+        self._rescaled = Draw(waiting, seed, _RESCALED) if probing.rounding else None
         self.prober = Prober([*draws, self._rescaled] if self._rescaled else draws, probing)
 
     def add_to(self, findings: Findings, gradient: Gradient, users: Sketches) -> None:

@@ -191,7 +191,8 @@ class MeasuredStep:
         if not (self._in_backward and probing and self.wants_probes and internals.is_running_a_node()):
             return
         if self.prober is None:
-            self._run = ProbeRun(probing.choose(list(self._findings.sites.values())), probing, self._seed)
+            sites = list(self._findings.sites.values())
+            self._run = ProbeRun(probing.choose(sites), probing, self._seed, sites)
             self.prober = self._run.prober
             self._hooks.callback(self.prober.close)
         self.prober.enter(gradients)

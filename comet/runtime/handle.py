@@ -23,6 +23,7 @@ class Perturbation(NamedTuple):
     multiples: Mapping[str, float]  # by site name
     seed: int
     reached: set[str]  # filled with those that backward did read
+    only_rounds: bool = False  # their values move by about their own rounding error, whatever the multiples
 
 
 class Restorer(Protocol):

@@ -23,10 +23,22 @@ from comet.runtime.handle import Perturbation
 from comet.runtime.jobs import coded_table, job_for
 from comet.runtime.stored import on_own_sides, renormalised, without_gaps
 
+_NUDGE = 0.33  # of ε, at most
+
 
 def dense_copy(span: Tensor) -> Tensor:
     shape, strides, _ = View.of(span).closed_up()
     return span.new_empty_strided(shape, strides).copy_(span)
+
+
+def _rounded_again(values: Tensor, seed: int) -> Tensor:
+    """About one value in 20 moves to its neighbour, which is over half the variance of rounding to nearest."""
+    generator, reach = (
+        torch.Generator(values.device).manual_seed(seed),
+        _NUDGE * torch.finfo(values.dtype).eps,
+    )
+    nudges = torch.empty_like(values).uniform_(-reach, reach, generator=generator)
+    return torch.addcmul(values, values, nudges, out=nudges)
 
 
 @dataclass(slots=True)
@@ -64,6 +76,8 @@ class Trial:
 
     def restored(self, exact: Tensor, restore: Restore, perturbation: Perturbation, in_place: bool) -> Tensor:
         """`exact` is the consumer's own view."""
+        if perturbation.only_rounds:
+            return _rounded_again(exact, self.seed)
         values = self.quantized(self.span.onto(exact), perturbation, in_place)
         shape, strides, offset = restore.view
         values = values.as_strided(shape, strides, offset + values.storage_offset())
@@ -154,7 +168,7 @@ class Ungapped:
 
     def read(self, gap_map: GapMap, perturbation: Perturbation | None, leak: float = 0.0) -> Tensor:
         trial, device = self.values.trial, self.values.device
-        if trial is None or trial.gaps is None or not trial.is_in(perturbation):
+        if trial is None or trial.gaps is None or not trial.is_in(perturbation) or perturbation.only_rounds:  # type: ignore[union-attr]
             return without_gaps(gap_map, leak, self.layout, self.lines, self.values.read, self.sides.read)
         assert perturbation is not None
         x = self.values.read()

@@ -90,6 +90,27 @@ def test_a_bias_that_the_next_op_cancels_does_not_tighten_the_bounds(autocast, o
     assert left_out == {f"{index}.bias" for index in (0, 3, 6, 9)}
 
 
+class OneQuery(nn.Module):
+    """Only the first token's output counts, as in the last layer of a classifier."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value = (nn.Linear(64, 64) for _ in range(3))
+
+    def forward(self, x):
+        q, k, v = (f(x).unflatten(-1, (2, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
+        return F.scaled_dot_product_attention(q, k, v + 4)[:, :, 0]
+
+
+def test_a_gradient_that_is_the_forward_pass_s_rounding_error_is_left_out():
+    torch.manual_seed(0)
+    compressor = comet.attach(model := OneQuery().bfloat16())
+    for step in range(tuning.EXACT_STEPS):
+        gradient(model, torch.randn(8, 64, 64).bfloat16(), seed=step)
+    assert compressor.state_dict()["parameters"]["rounding"]["key.bias"]
+    assert not compressor.state_dict()["parameters"]["rounding"]["key.weight"]
+
+
 def test_a_policy_without_probes_names_its_noisiest_layers():
     run = Twins(Kernelized(), GradientNoise(probes=False))
     assert run.noises(regression, 1) and run.compressor.report().to_dict()["noisiest"] == []
