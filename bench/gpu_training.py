@@ -17,7 +17,7 @@ from memory import largest, peak_of
 from methods import METHODS, Method, device_name, measure, prepared, run_step
 
 from comet.cli.bench import choose_device
-from comet.runtime.devices import Gpu
+from comet.devices.gpu import Gpu
 
 SMALL_LLAMA = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
 # An 8B model's depth and proportions, with logits as light as those of a chunked loss.

@@ -1,4 +1,4 @@
-"""The host's time for a training step, over a plain one's, and the Python calls added for each saved tensor.
+"""The host's time for a training step, over a plain one's.
 
     python bench/host_time.py
 
@@ -9,7 +9,6 @@ the same is nearly true of a CPU. docs/figures.md has the method.
 import argparse
 import copy
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,7 +32,6 @@ class Figures(NamedTuple):
     plain_ms: float
     settled: float  # the median step's time, over the plain one's
     mean: float  # the same over all steps, the measured ones included
-    calls_per_save: float
     ratio: float
 
 
@@ -69,29 +67,6 @@ MODELS: dict[str, Callable[[int, torch.device], tuple[nn.Module, Loss]]] = {
 }
 
 
-def calls_in(work: Callable[[], object]) -> int:
-    """Of Python functions, and of built-in ones from Python."""
-    events: list[str] = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-    return events.count("call") + events.count("c_call")
-
-
-def saves_in(work: Callable[[], object]) -> int:
-    saved: list[Tensor] = []
-
-    def pack(tensor: Tensor) -> int:
-        saved.append(tensor.detach())
-        return len(saved) - 1
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, saved.__getitem__):
-        work()
-    return len(saved)
-
-
 def measure(model: nn.Module, loss: Loss, warmup: int, steps: int) -> Figures:
     """The weights stay fixed, and each step is paired with the same step of an untouched twin."""
     twin = copy.deepcopy(model.train())
@@ -103,16 +78,11 @@ def measure(model: nn.Module, loss: Loss, warmup: int, steps: int) -> Figures:
         loss(network, step).backward()
         return time.process_time() - start
 
-    def added_calls(step: int) -> int:
-        return calls_in(lambda: seconds(model, step)) - calls_in(lambda: seconds(twin, step))
-
     pairs = [(seconds(twin, step), seconds(model, step)) for step in range(warmup + steps)][warmup:]
-    calls = statistics.median(added_calls(warmup + steps + step) for step in range(5))
     return Figures(
         1e3 * statistics.median(plain for plain, _ in pairs),
         statistics.median(ours / plain for plain, ours in pairs),
         sum(ours for _, ours in pairs) / sum(plain for plain, _ in pairs),
-        calls / saves_in(lambda: loss(twin, 0)),
         compressor.report().ratio,
     )
 
@@ -134,14 +104,14 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     device = choose_device(args.device)
     torch.set_num_threads(1)
-    print(f"| model, on {device} | plain step | settled step | mean step | calls a save | ratio |")
-    print("|---|---|---|---|---|---|")
+    print(f"| model, on {device} | plain step | settled step | mean step | ratio |")
+    print("|---|---|---|---|---|")
     for name in args.models:
         torch.manual_seed(0)
         found = measure(*MODELS[name](args.layers, device), args.warmup, args.steps)
         print(
             f"| {name} | {found.plain_ms:.0f} ms | {found.settled:.2f}× | {found.mean:.2f}× | "
-            f"{found.calls_per_save:.1f} | {found.ratio:.1f} |",
+            f"{found.ratio:.1f} |",
             flush=True,
         )
 

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from comet import _native
 from comet.cli.options import list_of, parse_size
-from comet.codec import lines
 from comet.codec import statistics as scales
 from comet.codec.engine import CudaEngine
 from comet.codec.mapping import Map, float_mapping
@@ -66,7 +65,7 @@ def kinds_of(x: Tensor) -> dict[str, tuple[Tensor, Recipe]]:
 
 def work_on(x: Tensor, engine: CudaEngine) -> Iterator[tuple[str, Callable[[], object]]]:
     """`x` has the shape of a batch of images, and of attention's operands."""
-    out, channels = torch.empty_like(x), torch.ones(x.shape[1], device=x.device)
+    out = torch.empty_like(x)
     yield "copy", lambda: out.copy_(x)
 
     def there_and_back(values: Tensor, recipe: Recipe) -> None:
@@ -80,14 +79,6 @@ def work_on(x: Tensor, engine: CudaEngine) -> Iterator[tuple[str, Callable[[], o
     yield "a norm's input", lambda: scales.deviations(engine, x.view(-1, ROW), [1])
     heads = x.view(1, -1, 16, 64).transpose(1, 2)
     yield "q, k and v, each", lambda: scales.attention_units(engine, [heads] * 3, -2, 0.1)
-
-    spread = scales.Known.INVERSE, channels, 0.0
-    table = lines.norm_lines(engine, x, False, spread, channels, None, None)
-    assert table is not None
-    layout = lines.gap_layout(x.shape, x.stride(), x.dtype, table.shape, (0.0, torch.inf))
-    assert layout is not None
-    gaps = lines.Gaps(layout, table, channels, 0.25)
-    yield "gate", lambda: gaps.apply(engine, lines.GapMap.OPEN, x, x, out)
 
 
 def microseconds_by_kernel(events: list[tuple[str, float]]) -> dict[str, float]:

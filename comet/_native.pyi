@@ -50,23 +50,6 @@ class LinesJob:
         /,
     ) -> None: ...
 
-class GapJob:
-    def __init__(
-        self,
-        map: int,
-        values: int,
-        sides: int,
-        count: int,
-        dtype: int,
-        axis: tuple[int, int],
-        lines: int,
-        bounds: int,
-        unit: float,
-        thresholds: tuple[float, float, float, float],
-        leak: float,
-        /,
-    ) -> None: ...
-
 class AttentionJob:
     def __init__(self, q: _Strided, k: _Strided, v: _Strided, dtype: int, scale: float, /) -> None: ...
     def reals(self) -> int: ...
@@ -99,7 +82,7 @@ class PreparedJob:
     front_bytes: int
     def __init__(self, job: EncodeJob, deviations: DeviationJob | None, /) -> None: ...
 
-_Measurement = DeviationJob | AttentionJob | ConfidenceJob | LinesJob | GapJob
+_Measurement = DeviationJob | AttentionJob | ConfidenceJob | LinesJob
 
 def instruction_sets() -> list[str]: ...
 def cpu_encode(job: EncodeJob, stream: int, threads: int, instruction_set: int, /) -> int: ...

@@ -98,7 +98,6 @@ template void measure(const DeviationJob&, Target);
 template void measure(const AttentionJob&, Target);
 template void measure(const ConfidenceJob&, Target);
 template void measure(const LinesJob&, Target);
-template void measure(const GapJob&, Target);
 
 std::pair<int, int> versions() {
   int driver = 0;

@@ -31,7 +31,7 @@ void wait_for(const Receipt* receipt, Target target);
 
 void decode(const DecodeJob& job, Target target);
 
-// A DeviationJob, an AttentionJob, a ConfidenceJob, a LinesJob or a GapJob.
+// A DeviationJob, an AttentionJob, a ConfidenceJob or a LinesJob.
 template <class Job>
 void measure(const Job& job, Target target);
 

@@ -73,6 +73,5 @@ void launch_measure(const ConfidenceJob& job, Target target);
 void launch_measure(const DeviationJob& job, Target target);
 void launch_measure(const AttentionJob& job, Target target);
 void launch_measure(const LinesJob& job, Target target);
-void launch_measure(const GapJob& job, Target target);
 
 }  // namespace comet::cuda

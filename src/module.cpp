@@ -184,24 +184,6 @@ LinesJob make_lines_job(uint64_t entries, int dtype, uint64_t channels, uintptr_
           at<void>(biases), at<void>(means), spread,   nullptr};
 }
 
-GapJob make_gap_job(int map, uintptr_t values, uintptr_t sides, uint64_t count, int dtype, Pair axis,
-                    uintptr_t lines, uintptr_t bounds, double unit,
-                    std::tuple<double, double, double, double> thresholds, double leak) {
-  const auto [low, high, above_low, below_high] = thresholds;
-  return {GapMap(map),
-          at<void>(values),
-          at<void>(sides),
-          count,
-          Dtype(dtype),
-          {axis.first, axis.second},
-          at<void>(lines),
-          at<void>(bounds),
-          unit,
-          {low, high, above_low, below_high},
-          leak,
-          nullptr};
-}
-
 AttentionJob make_attention_job(const Strided& q, const Strided& k, const Strided& v, int dtype,
                                 double scale) {
   return {as_matrices(q), as_matrices(k), as_matrices(v), Dtype(dtype), scale, nullptr};
@@ -375,7 +357,6 @@ PYBIND11_MODULE(_native, module) {
   py::class_<ConfidenceJob>(module, "ConfidenceJob", py::module_local()).def(py::init(&make_confidence_job));
   py::class_<NormSpread>(module, "NormSpread", py::module_local()).def(py::init(&make_spread));
   py::class_<LinesJob>(module, "LinesJob", py::module_local()).def(py::init(&make_lines_job));
-  py::class_<GapJob>(module, "GapJob", py::module_local()).def(py::init(&make_gap_job));
   py::class_<DeviationJob>(module, "DeviationJob", py::module_local()).def(py::init(&make_deviation_job));
   py::class_<AttentionJob>(module, "AttentionJob", py::module_local())
       .def(py::init(&make_attention_job))
@@ -395,5 +376,4 @@ PYBIND11_MODULE(_native, module) {
   bind_measuring<AttentionJob>(module);
   bind_measuring<ConfidenceJob>(module);
   bind_measuring<LinesJob>(module);
-  bind_measuring<GapJob>(module);
 }

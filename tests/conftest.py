@@ -6,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from comet import _native
-from comet.training import compressor
-from comet.training.offloading import tier_options
+from comet.training import steps
+from comet.training.options import tier_options
 from tests.emulator.late import LateDevice
 
 settings.register_profile(
@@ -57,7 +57,7 @@ def without_tier(monkeypatch):
     """Makes `offload=False` the default, for tests of what happens to compressed tensors. The first steps
     would otherwise be exact, and such a test could not fail.
     """
-    monkeypatch.setattr(compressor, "tier_options", lambda given, size: tier_options(given or False, size))
+    monkeypatch.setattr(steps, "tier_options", lambda given, size: tier_options(given or False, size))
 
 
 def pytest_addoption(parser):

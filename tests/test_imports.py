@@ -7,20 +7,27 @@ from pathlib import Path
 import comet
 
 PACKAGE = Path(comet.__file__).parent
-BASE = {"_native", "errors", "internals", "optional"}
+BASE = {"_native", "errors", "internals", "optional", "sizes"}
+CORE = {"codec", "rules", "planning"}
+RUNTIME = CORE | {"offload", "devices", "capture", "runtime"}
 MAY_IMPORT = {
     "codec": set(),
     "files": {"codec"},
     "rules": {"codec"},
-    "planning": {"codec", "rules"},
+    "planning": CORE,
     "offload": {"planning"},
-    "runtime": {"codec", "rules", "planning", "offload"},
-    "measure": {"codec", "rules", "planning", "runtime"},
+    "devices": {"codec", "planning", "offload"},
+    "capture": CORE | {"devices"},
+    "runtime": RUNTIME,
+    "measure": RUNTIME,
     "policies": {"codec", "planning", "measure"},
-    "compiler": {"codec", "rules", "planning", "runtime", "measure"},
-    "training": {"codec", "rules", "planning", "offload", "runtime", "measure", "compiler", "policies"},
-    "integrations": {"codec", "runtime", "policies", "training"},
-    "cli": {"codec", "files", "training"},
+    "compiler": RUNTIME | {"measure"},
+    "recompute": RUNTIME | {"measure"},
+    "budget": RUNTIME | {"recompute"},
+    "report": {"rules", "planning", "policies"},
+    "training": RUNTIME | {"measure", "compiler", "policies", "recompute", "budget", "report"},
+    "integrations": {"codec", "policies", "training"},
+    "cli": {"codec", "files", "report", "training"},
 }
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -53,7 +60,11 @@ def test_there_are_no_cycles():
 
 def test_policies_see_neither_streams_nor_handles():
     used = {imported for name, tree in MODULES.items() if ".policies" in name for imported in imports(tree)}
-    assert {name for name in used if name.startswith(("comet.planning", "comet.runtime", "comet.codec"))} == {
+    assert {
+        name
+        for name in used
+        if name.startswith(("comet.planning", "comet.capture", "comet.runtime", "comet.codec"))
+    } == {
         "comet.planning.sites",
         "comet.codec.bounds",
     }

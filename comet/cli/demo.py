@@ -16,9 +16,9 @@ from rich.progress import Progress
 from rich.table import Table
 from torch import Tensor, nn
 
+from comet.report.report import Report
+from comet.sizes import readable_bytes
 from comet.training.compressor import attach
-from comet.training.report import Report
-from comet.training.sizes import readable_bytes
 
 HELP = "train a small CNN plainly, with compression and with offload, and compare"
 

@@ -1,6 +1,5 @@
 """Holds a GPU to the CPU's results before it is trusted: the kernels meet cards that they never ran on."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -82,17 +81,12 @@ def _measurements(engine: Engine, device: torch.device) -> Tensor:
     ones = torch.ones(3, dtype=x.dtype, device=device)
     table = lines.norm_lines(engine, x, False, (statistics.Known.INVERSE, ones, 0.0), ones, None, None)
     assert table is not None
-    layout = lines.gap_layout(x.shape, x.stride(), x.dtype, table.shape, (0.0, math.inf))
-    assert layout is not None
-    gaps = lines.Gaps(layout, table, ones, 0.25)
-    opened = gaps.apply(engine, lines.GapMap.OPEN, x, x - 1, torch.empty_like(x))
     tally = statistics.new_tally(device)
     found = (
         statistics.deviations(engine, x, [3]),
         *statistics.attention_units(engine, [x.bfloat16()] * 3, -2, 0.125),
         statistics.softmax_unit(engine, x - 2, 3, statistics.Reading.SOFT_TARGETS, tally),
-        opened,
-        gaps.apply(engine, lines.GapMap.OUTPUT, opened, opened, torch.empty_like(x)),
+        table,
     )
     return torch.cat([result.cpu().flatten() for result in found])
 

@@ -4,8 +4,9 @@ import pickle
 from functools import lru_cache
 from typing import NamedTuple
 
-from comet.rules.requirements import Requirement
-from comet.runtime.modules import ModulePath
+from comet.capture.modules import ModulePath
+from comet.planning.sites import Form
+from comet.rules.requirements import Exact, Requirement
 
 
 class GraphOptions(NamedTuple):
@@ -30,12 +31,12 @@ class Packed(NamedTuple):
 class Listed(NamedTuple):
     """A saved tensor that the report counts, and that stays as it is or is computed again."""
 
-    form: str
-    reason: str
+    form: Form
+    exact: Exact | None  # why it stays as it is
     module: ModulePath
     itemsize: int
     rank: int
-    origins: tuple[int, ...] = ()  # among the packed ones
+    sources: tuple[int, ...] = ()  # among the packed ones
 
 
 class Convolution(NamedTuple):

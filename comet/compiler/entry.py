@@ -9,11 +9,11 @@ from pathlib import Path
 from torch.fx import Graph
 
 from comet import internals
+from comet.capture.hooks import PackHook
 from comet.compiler.description import GraphOptions
 from comet.compiler.partition import Partition
 from comet.compiler.rewrite import rewrite
 from comet.internals import aot
-from comet.runtime.hooks import PackHook
 
 
 @cache

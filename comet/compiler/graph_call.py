@@ -6,31 +6,33 @@ from math import prod
 from types import FrameType
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from comet import internals
+from comet.capture.graph.tokens import CompiledCall
+from comet.capture.handle import Activation, Handle
+from comet.capture.modules import ModulePath
+from comet.capture.storage import Extras, Operands, SavedStorage
 from comet.compiler.description import Description, Packed
 from comet.measure.closed_forms import Layer, convolution_gain, length
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
-from comet.planning.buffers import lay_out
 from comet.planning.geometry import View
+from comet.planning.planner import store
+from comet.planning.requirement import final_consumer
 from comet.planning.sites import Place, Site
-from comet.planning.trace import Consumer, consumer
-from comet.rules.requirements import Attention, Exact, Values
+from comet.planning.trace import Consumer, Remarks, consumer
+from comet.rules.reasons import Reason
+from comet.rules.requirements import Attention, Values
 from comet.runtime import scales
-from comet.runtime.handle import Activation, Handle, Operands
-from comet.runtime.kept import Kept
-from comet.runtime.modules import EXCLUDED, ModulePath
-from comet.runtime.saves import Saves
-from comet.runtime.stored import Encoded, Kinked
-from comet.runtime.tokens import CompiledCall
+from comet.runtime.forms.encoded import Encoded, Kinked
+from comet.runtime.forms.kept import Kept
+from comet.runtime.forward import ForwardPass
 
 _CONSUMER = "CompiledFunction.tensors"
-_OTHER_BACKEND = "the model is compiled as a whole, on another backend than Inductor"
 WHOLE_MODEL = (
-    f"{_OTHER_BACKEND}, which saves no memory: use the default backend, or compile its blocks one by one."
+    f"{Reason.OTHER_BACKEND.value}, which saves no memory: use the default backend, or compile its blocks "
+    "one by one."
 )
 
 
@@ -39,7 +41,7 @@ class Region(Protocol):
     def watch(self) -> Watch: ...
     @property
     def measured(self) -> MeasuredStep | None: ...
-    def saves(self) -> Saves: ...
+    def forward_pass(self) -> ForwardPass: ...
     def see_backward(self) -> bool: ...
     @staticmethod
     def unpack(handle: Handle) -> Tensor: ...
@@ -59,64 +61,67 @@ class GraphCall(CompiledCall):
         self._operands: dict[int, Operands] = {}  # by attention op
         self._lengths: dict[int, Tensor] = {}  # of the watched layers' inputs
         self._closed_forms: dict[int, Layer] = {}
-        self._charge: object = None
+        self._entry: object = None
         if region is None:
             return
-        saves = region.saves()  # which leads to nodes, and so cannot be kept (invariant 8)
-        modules, self._reason = saves.runtime.modules, ""
-        self._modules = modules.within_graph(frame)
+        forward = region.forward_pass()  # which leads to nodes, and so cannot be kept (invariant 8)
+        modules = forward.runtime.modules
+        self._modules, self._reason = modules.within_graph(frame), None
         if not description.is_inductor and modules.is_whole_model(description.parameters):
-            self._reason = _OTHER_BACKEND
-            saves.runtime.known.hazards.warn(WHOLE_MODEL)
+            self._reason = Reason.OTHER_BACKEND
+            forward.runtime.known.hazards.warn(WHOLE_MODEL)
         self._watched = region.watch.compiled_layers(weights)
         # The compiler may run the ops in any order.
-        self._places = [self._place(saves, packed.modules[0]) for packed in description.packed]
-        self._first_number = saves.compiled_number
-        saves.compiled_number += len(self._places)
+        self._places = [self._place(forward, packed.modules[0]) for packed in description.packed]
+        self._first_number = forward.count
+        forward.count += len(self._places)
 
-    def _place(self, saves: Saves, module: ModulePath) -> Place:
+    def _place(self, forward: ForwardPass, module: ModulePath) -> Place:
         name = self._modules[module][0]
-        saves.compiled_places[name] += 1
-        return name, saves.compiled_places[name] - 1
+        forward.compiled_occurrences[name] += 1
+        return name, forward.compiled_occurrences[name] - 1
 
-    def _consumer(self, saves: Saves, packed: Packed, dtype: torch.dtype) -> Consumer:
-        reason = self._reason
-        if saves.runtime.modules.excludes_any:
+    def _consumer(self, forward: ForwardPass, packed: Packed, x: Tensor) -> Consumer:
+        reason, runtime = self._reason, forward.runtime
+        if runtime.modules.excludes_any:
             weights = {id(self._weights[layer]) for layer in packed.layers}
             if (
                 any(self._modules[path][1] for path in packed.modules)
-                or weights & saves.runtime.known.excluded
+                or weights & runtime.known.weights.excluded
             ):
-                reason = EXCLUDED
-        return consumer(_CONSUMER, dtype, Exact(reason) if reason else packed.requirement, False)
+                reason = Reason.EXCLUDED
+        return final_consumer(consumer(_CONSUMER, x.dtype, packed.requirement, False), Remarks(reason))
 
     def pack(self, number: int, x: Tensor, operands: list[Tensor]) -> Handle:
         region, packed = self._region, self._description.packed[number]
         is_callers = x.requires_grad and x.is_leaf and internals.viewed(x) is None
-        saves = None if region is None or is_callers or not x.numel() else region.saves()
-        if region is None or saves is None or (device := saves.runtime.devices.current(x)) is None:
-            handle = Handle(x.detach() if is_callers else x.detach().clone())
-            handle.region = region
-            return handle
-        x, storer, measured = x.detach(), saves.storer, region.measured
-        activation = Activation(x, self._first_number + number, self._places[number], device, None)
-        activation.region = region
-        activation.consumer = found = self._consumer(saves, packed, x.dtype)
-        buffers = lay_out((found,), (View.of(x),))
-        if device.is_gpu or storer.defers or not storer.executor.is_direct(buffers, activation):
-            activation.tensor = x.clone()
-            activation.version = internals.version(activation.tensor)
-            buffers = lay_out((found,), (View.of(activation.tensor),))
+        forward = None if region is None or is_callers or not x.numel() else region.forward_pass()
+        if region is None or forward is None or (device := forward.runtime.devices.current(x)) is None:
+            plain = Handle(x.detach() if is_callers else x.detach().clone())
+            plain.region = region
+            return plain
+        found, given = (
+            self._consumer(forward, packed, x),
+            (self._first_number + number, self._places[number], device),
+        )
+        handle, action = Activation(x, *given), store((found,), (View.of(x),), x.nbytes)
+        if device.is_gpu or not forward.runner.is_done_at_once(action, handle):
+            handle = Activation(x.detach().clone(), *given)
+            action = store((found,), (View.of(handle.held),), x.nbytes)
+        handle.region = region
+        storage = SavedStorage([handle], {}, is_new=packed.is_new, is_held=packed.is_held)
         self._lengths |= {layer: length(x) for layer in packed.layers if layer in self._watched}
         if isinstance(required := found.requirement, Values):
             if operands:
                 shared = self._operands.setdefault(packed.attention, Operands(list(operands)))
-                activation.operands = {Attention.operands: shared}
-                scales.attention_scale(activation, next(s for s in required.scales if type(s) is Attention))
-            if measured is not None:
-                self._expect(measured, packed, activation)
-        storer.take(buffers, activation, activation.held.nbytes, packed.is_new, packed.is_held)
-        return activation
+                storage.extras = {handle.number: Extras(shared)}
+                scales.attention_scale(
+                    handle, storage, next(s for s in required.scales if type(s) is Attention)
+                )
+            if region.measured is not None:
+                self._expect(region.measured, packed, handle)
+        forward.runner.run(action, storage)
+        return handle
 
     def _expect(self, measured: MeasuredStep, packed: Packed, handle: Activation) -> None:
         for number in packed.layers:
@@ -128,17 +133,21 @@ class GraphCall(CompiledCall):
         """Lists what was not packed. `sizes` are those tensors' shapes, one after another."""
         if self._region is None:
             return self
-        saves, remaining, sites = self._region.saves(), iter(sizes), []
-        for form, reason, module, itemsize, rank, origins in self._description.listed:
+        forward, remaining, sites = self._region.forward_pass(), iter(sizes), []
+        for form, exact, module, itemsize, rank, sources in self._description.listed:
             shape = tuple(islice(remaining, rank))
-            if form == "exact" and not reason:
-                saves.small_bytes += prod(shape) * itemsize
+            if exact is not None and exact.reason is Reason.SMALL:
+                forward.small_bytes += prod(shape) * itemsize
                 continue
-            site = Site.at(self._place(saves, module), (_CONSUMER,), shape, prod(shape) * itemsize)
-            site.form, site.reason, site.stored_bytes = form, reason, site.raw_bytes * bool(reason)
-            site.origins = [Site.name_at(self._places[origin], _CONSUMER) for origin in origins]
+            site = Site.at(self._place(forward, module), (_CONSUMER,), shape, prod(shape) * itemsize)
+            site.form, site.sources = (
+                form,
+                [Site.name_at(self._places[source], _CONSUMER) for source in sources],
+            )
+            if exact is not None:
+                site.reason, site.detail, site.stored_bytes = exact.reason, exact.detail, site.raw_bytes
             sites.append(site)
-        self._charge = saves.storer.count(sites)
+        self._entry = forward.runner.count(sites)
         return self
 
     @staticmethod

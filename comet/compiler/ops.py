@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from comet import internals
+from comet.capture.graph.tokens import held_by, token_for
+from comet.capture.hooks import active_region
 from comet.compiler.description import described_by
 from comet.compiler.graph_call import GraphCall
-from comet.runtime.hooks import active_region
-from comet.runtime.tokens import held_by, token_for
+from comet.internals import call_stack
 
 _library = torch.library.Library("comet", "DEF")
 OPS = torch.ops.comet
@@ -39,7 +40,7 @@ def _token(shape: Sequence[int], device: torch.device) -> Tensor:
     "begin(Tensor[] weights, str description, Device device) -> Tensor", lambda *given: _token([1], given[-1])
 )
 def _begin(weights: list[Tensor], description: str, device: torch.device) -> Tensor:
-    call = GraphCall(described_by(description), weights, active_region(), internals.frame_at(0))
+    call = GraphCall(described_by(description), weights, active_region(), call_stack.frame_at(0))
     return token_for(call, _token([1], device))
 
 

@@ -58,10 +58,10 @@ def _cheap_sources(partition: Partition, node: Node) -> set[Node] | None:
 
 def _save_instead(partition: Partition, node: Node) -> Node:
     """Has the forward graph compute a backward node, and returns it there."""
-    source = partition.to_forward(node)
-    node.replace_all_uses_with(partition.save(source))
+    value = partition.to_forward(node)
+    node.replace_all_uses_with(partition.save(value))
     partition.prune(node)
-    return source
+    return value
 
 
 def _forward_values(graph: BackwardGraph) -> Iterator[Node]:
@@ -151,17 +151,17 @@ def save_attention_weights(partition: Partition) -> list[Node]:
 
 class _Chain(NamedTuple):
     ops: frozenset[Node]  # of the forward graph
-    origins: frozenset[Node]  # the large activations that they start from
+    sources: frozenset[Node]  # the large activations that they start from
 
 
 class _ChainSearch:
     """Finds the forward ops by which one saved tensor follows from other saves."""
 
-    def __init__(self, partition: Partition, source: Node, available: set[Node], computes: bool) -> None:
+    def __init__(self, partition: Partition, value: Node, available: set[Node], computes: bool) -> None:
         """Unless it `computes`, an activation may only be a view or a repeat of another."""
-        self._partition, self._source, self._available = partition, source, available
+        self._partition, self._value, self._available = partition, value, available
         self._allowed = (
-            REARRANGING | POINTWISE if computes or partition.is_weight(source) else REARRANGING - CASTS
+            REARRANGING | POINTWISE if computes or partition.is_weight(value) else REARRANGING - CASTS
         )
 
     def _can_read(self, node: Node) -> bool:
@@ -171,13 +171,13 @@ class _ChainSearch:
         return not (is_others or node in partition.mutated)
 
     def behind(self, node: Node, depth: int = _MOST_OPS) -> _Chain | None:
-        partition, op, size = self._partition, op_of(node), size_of(self._source)
+        partition, op, size = self._partition, op_of(node), size_of(self._value)
         is_small = tensor_of(node) is not None and BROADCAST * size_of(node) <= size
         if not self._can_read(node):
             return None
         if is_symbol(node) or node in partition.static:
             return _Chain(frozenset(), frozenset())
-        if node is not self._source and (node in self._available or (is_small and op not in VIEWS)):
+        if node is not self._value and (node in self._available or (is_small and op not in VIEWS)):
             return _Chain(frozenset(), frozenset([] if is_small or not is_float(node) else [node]))
         if op not in self._allowed or not depth:
             return None
@@ -186,19 +186,19 @@ class _ChainSearch:
             repeated = node.all_input_nodes[0]
             is_repeat = op == "expand" and size_of(repeated) < size_of(node) and self._can_read(repeated)
             return _Chain(frozenset([node]), frozenset([repeated])) if is_repeat else None
-        origins = {part.origins for part in parts if part and part.origins}
-        if op in ("add", "sub", "rsub") and len(origins) > 1:  # the terms' errors may outweigh their sum
+        sources = {part.sources for part in parts if part and part.sources}
+        if op in ("add", "sub", "rsub") and len(sources) > 1:  # the terms' errors may outweigh their sum
             return None
         return _Chain(
-            frozenset([node]).union(*[part.ops for part in parts if part]), frozenset().union(*origins)
+            frozenset([node]).union(*[part.ops for part in parts if part]), frozenset().union(*sources)
         )
 
 
 def derive(partition: Partition, computes: bool) -> dict[Node, frozenset[Node]]:
     """Has backward compute again each saved tensor that follows from others, unless that would keep one of
-    those exact. Returns the forward nodes that are no longer saved, each with its origins.
+    those exact. Returns the forward nodes that are no longer saved, each with its sources.
     """
-    saved_as = {source: saved for saved, source in partition.tensors().items() if _is_large(source)}
+    saved_as = {value: saved for saved, value in partition.tensors().items() if _is_large(value)}
     graph = BackwardGraph(partition.backward)
     was_exact = {
         s for s, saved in saved_as.items() if isinstance(partition.requirement(graph, saved)[0], Exact)
@@ -206,31 +206,31 @@ def derive(partition: Partition, computes: bool) -> dict[Node, frozenset[Node]]:
     bases = Counter(base for s in saved_as if size_of(base := behind(s, VIEWS)) == size_of(s))
     available = {*partition.tensors().values(), *(base for base, count in bases.items() if count > 1)}
     chains = {
-        source: chain
-        for source in sorted(saved_as, reverse=True)
-        if (chain := _ChainSearch(partition, source, available, computes).behind(source)) and chain.ops
+        value: chain
+        for value in sorted(saved_as, reverse=True)
+        if (chain := _ChainSearch(partition, value, available, computes).behind(value)) and chain.ops
     }
 
-    def origins_of(source: Node) -> frozenset[Node]:
-        if source not in chains:
-            return frozenset([source])
-        return frozenset().union(*map(origins_of, chains[source].origins))
+    def sources_of(value: Node) -> frozenset[Node]:
+        if value not in chains:
+            return frozenset([value])
+        return frozenset().union(*map(sources_of, chains[value].sources))
 
     copies = {}
-    for source, chain in chains.items():
-        copies[source] = partition.to_backward(chain.ops, min(saved_as[source].users))
-        saved_as[source].replace_all_uses_with(copies[source])
+    for value, chain in chains.items():
+        copies[value] = partition.to_backward(chain.ops, min(saved_as[value].users))
+        saved_as[value].replace_all_uses_with(copies[value])
     while True:
-        graph, origins = BackwardGraph(partition.backward), frozenset().union(*map(origins_of, chains))
-        requirements = {o: partition.requirement(graph, partition.save(o))[0] for o in origins - was_exact}
-        spoilt = {origin for origin, required in requirements.items() if isinstance(required, Exact)}
-        if not (refused := [source for source in chains if not spoilt.isdisjoint(chains[source].origins)]):
+        graph, sources = BackwardGraph(partition.backward), frozenset().union(*map(sources_of, chains))
+        requirements = {o: partition.requirement(graph, partition.save(o))[0] for o in sources - was_exact}
+        spoilt = {source for source, required in requirements.items() if isinstance(required, Exact)}
+        if not (refused := [value for value in chains if not spoilt.isdisjoint(chains[value].sources)]):
             break
-        for source in refused:
-            del chains[source]
-            copies[source].replace_all_uses_with(saved_as[source])
-        for source in refused:
-            partition.prune(copies[source])
-    for source in chains:
-        partition.prune(saved_as[source])
-    return {source: origins_of(source) for source in chains}
+        for value in refused:
+            del chains[value]
+            copies[value].replace_all_uses_with(saved_as[value])
+        for value in refused:
+            partition.prune(copies[value])
+    for value in chains:
+        partition.prune(saved_as[value])
+    return {value: sources_of(value) for value in chains}

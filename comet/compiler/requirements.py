@@ -14,6 +14,7 @@ from comet.internals import aot
 from comet.planning.derivation import CURVED_CAP
 from comet.planning.merge import strictest
 from comet.rules.lookup import RuleContext, argument_names, requirement_for, without_a_rule
+from comet.rules.reasons import Reason
 from comet.rules.requirements import Attention, Deviation, Exact, Gate, Requirement, Values
 from comet.rules.table import (
     COMPARES,
@@ -46,7 +47,7 @@ class Traits(NamedTuple):
 
 
 def _unruled(op: str) -> Exact:
-    return Exact(f"compiled code passes it to {op}, which has no rule there")
+    return Exact(Reason.NO_COMPILED_RULE, op)
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _by_row(graph: BackwardGraph, use: Use, traits: Traits) -> Requirement:
         return _unruled(op)
     given = arguments_of(use.op)
     if isinstance(given.get("scale"), fx.Node):
-        return Exact("attention's scale is not a constant")
+        return Exact(Reason.VARIABLE_SCALE)
     # No name says which saved tensor holds a norm's statistics, so σ is measured from the values.
     given |= {"group": 0, "training": True}
     arguments = tuple(given.get(name) for name in argument_names(*row))
@@ -124,7 +125,7 @@ def _merged(found: Sequence[Requirement]) -> Requirement:
     lossy = list(dict.fromkeys(replace(values, feed=None) for values in found if isinstance(values, Values)))
     thresholds = sorted({float(t) for gate in found if isinstance(gate, Gate) for t in gate.thresholds})
     if len(thresholds) > 2 or (lossy and thresholds not in ([], [0])):
-        return Exact("compiled code both compares it and computes with it")
+        return Exact(Reason.COMPARES_AND_COMPUTES)
     if not lossy:
         return Gate(tuple(thresholds or [0]))
     if thresholds:
@@ -141,7 +142,7 @@ def attention_of(uses: Uses, required: Requirement) -> fx.Node | None:
 
 def compiled_requirement(graph: BackwardGraph, uses: Uses, traits: Traits) -> Requirement:
     if traits.is_weight:
-        return Exact("a weight or a constant")
+        return Exact(Reason.CONSTANT)
     if traits.dtype not in FLOATS:
         return without_a_rule(traits.dtype)
     if traits.spans_scales:
@@ -149,7 +150,7 @@ def compiled_requirement(graph: BackwardGraph, uses: Uses, traits: Traits) -> Re
     if uses.obstacle:
         return _unruled(uses.obstacle)
     if len({use.op for use in uses.direct if "query" in arguments_of(use.op)}) > 1:
-        return Exact("several attention ops of a compiled graph read it")
+        return Exact(Reason.SEVERAL_ATTENTIONS)
     found = [_direct(graph, use, traits) for use in uses.direct]
     found += [replace(SMOOTH, cap=CURVED_CAP)] * uses.smooth
     if uses.normalised:

@@ -8,6 +8,7 @@ from math import prod
 import torch
 from torch.fx import Node
 
+from comet.capture.modules import ModulePath
 from comet.codec.layout import is_dense
 from comet.compiler import passes
 from comet.compiler.backward_graph import BackwardGraph, Uses
@@ -18,15 +19,15 @@ from comet.compiler.partition import Partition, add_call
 from comet.compiler.requirements import arguments_of, attention_of, weight_fed_by
 from comet.internals import aot
 from comet.planning.buffers import SMALL
-from comet.planning.sites import CAST, DERIVED
+from comet.planning.sites import Form
+from comet.rules.reasons import Reason
 from comet.rules.requirements import Attention, Exact, Requirement, Values
-from comet.runtime.modules import ModulePath
 
 
 def _module_of(node: Node) -> ModulePath:
     if stack := node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack"):
-        source, kind = list(stack.values())[-1]  # such as L['self']._modules['layers'][0].mlp
-        steps = ["".join(groups) for groups in re.findall(r"'([^']*)'|\.(\w+)|\[(\d+)\]", source)]
+        value, kind = list(stack.values())[-1]  # such as L['self']._modules['layers'][0].mlp
+        steps = ["".join(groups) for groups in re.findall(r"'([^']*)'|\.(\w+)|\[(\d+)\]", value)]
         return tuple(step for step in steps[1:] if step != "_modules"), getattr(kind, "__name__", "")
     return ((), "") if node.meta.get("stack_trace") else None
 
@@ -63,8 +64,8 @@ class _Rewriter:
         self._device = partition.device  # the passes may leave no tensor to tell it by
         self._channels_last = is_inductor and aot.prefers_channels_last(partition.forward)
         # The report counts each storage that the plain graph would have kept, once.
-        self._uncounted = {behind(source, VIEWS) for source in partition.tensors().values()}
-        readers = {source: min(saved.users) for saved, source in partition.tensors().items() if saved.users}
+        self._uncounted = {behind(value, VIEWS) for value in partition.tensors().values()}
+        readers = {value: min(saved.users) for saved, value in partition.tensors().items() if saved.users}
         passes.drop_unread_values(partition)
         passes.save_gates(partition)
         self._uncounted |= {*passes.save_sums(partition), *passes.save_attention_weights(partition)}
@@ -86,23 +87,23 @@ class _Rewriter:
         """On another backend, a compiled block counts as one module."""
         return _module_of(node) if self._is_inductor else None
 
-    def _counts(self, source: Node) -> bool:
-        is_new = (base := behind(source, VIEWS)) in self._uncounted
+    def _counts(self, value: Node) -> bool:
+        is_new = (base := behind(value, VIEWS)) in self._uncounted
         self._uncounted.discard(base)
         return is_new
 
     def _list(
-        self, source: Node, form: str, reason: str, reader: Node, origins: tuple[int, ...] = ()
+        self, value: Node, form: Form, exact: Exact | None, reader: Node, sources: tuple[int, ...] = ()
     ) -> None:
-        if self._counts(source):
-            tensor = source.meta["val"]
+        if self._counts(value):
+            tensor = value.meta["val"]
             self._listed.append(
-                Listed(form, reason, self._module_of(reader), tensor.itemsize, tensor.ndim, origins)
+                Listed(form, exact, self._module_of(reader), tensor.itemsize, tensor.ndim, sources)
             )
-            self._sizes += self._partition.sizes(source)
+            self._sizes += self._partition.sizes(value)
 
     def _describe(self, saved: Node, required: Requirement, uses: Uses) -> None:
-        partition, source, operands, number = self._partition, self._partition.saved[saved], [], -1
+        partition, value, operands, number = self._partition, self._partition.saved[saved], [], -1
         if (attention := attention_of(uses, required)) is not None:
             given = arguments_of(attention)
             operands = [partition.to_forward(given[name]) for name in Attention.operands]
@@ -112,8 +113,8 @@ class _Rewriter:
         packed = Packed(
             required,
             tuple(dict.fromkeys(map(self._module_of, uses.meetings or saved.users))),
-            self._counts(source),
-            any(behind(output, VIEWS) is behind(source, VIEWS) for output in partition.outputs),
+            self._counts(value),
+            any(behind(output, VIEWS) is behind(value, VIEWS) for output in partition.outputs),
             number,
             tuple(map(list(self._layers).index, layers)),
             isinstance(required, Values) and required.terminal,
@@ -122,31 +123,31 @@ class _Rewriter:
 
     def _sort_saves(self) -> None:
         partition = self._partition
-        for saved, source in sorted(partition.tensors().items(), key=lambda item: item[1]):
-            base = behind(source, VIEWS)
+        for saved, value in sorted(partition.tensors().items(), key=lambda item: item[1]):
+            base = behind(value, VIEWS)
             is_callers = base.op == "placeholder" and base not in partition.trained - partition.static
             if is_callers or not saved.users:
                 continue
-            if _is_small(source):
-                self._list(source, "exact", "", saved)
+            if _is_small(value):
+                self._list(value, Form.EXACT, Exact(Reason.SMALL), saved)
                 continue
             required, uses = partition.requirement(self._graph, saved)
-            strides = tuple(map(aot.traced_size, source.meta["val"].stride()))
-            if prod(size for size, stride in zip(shape_of(source), strides, strict=True) if not stride) > 1:
-                self._list(base, "exact", "it is broadcast", min(saved.users))
+            strides = tuple(map(aot.traced_size, value.meta["val"].stride()))
+            if prod(size for size, stride in zip(shape_of(value), strides, strict=True) if not stride) > 1:
+                self._list(base, Form.EXACT, Exact(Reason.BROADCAST), min(saved.users))
             elif isinstance(required, Exact) and not (
                 # An op without a rule may count on gaps, which a packed tensor loses.
-                self._options.packs_exact and is_dense(shape_of(source), strides)
+                self._options.packs_exact and is_dense(shape_of(value), strides)
             ):
-                self._list(source, "exact", required.reason, min(saved.users))
+                self._list(value, Form.EXACT, required, min(saved.users))
             else:
                 self._describe(saved, required, uses)
         numbers = {partition.saved[saved]: number for number, saved in enumerate(self._packed)}
-        for source, origins in self._derived.items():
-            if behind(source, VIEWS).op != "placeholder":
-                own = tuple(sorted(numbers[origin] for origin in origins if origin in numbers))
-                form = CAST if partition.is_weight(source) else DERIVED
-                self._list(source, form, "", self._readers.get(source, source), own)
+        for value, sources in self._derived.items():
+            if behind(value, VIEWS).op != "placeholder":
+                own = tuple(sorted(numbers[source] for source in sources if source in numbers))
+                form = Form.CAST if partition.is_weight(value) else Form.DERIVED
+                self._list(value, form, None, self._readers.get(value, value), own)
 
     def _description(self) -> Description:
         def convolution(node: Node) -> Convolution | None:
@@ -190,9 +191,9 @@ class _Rewriter:
             self._device,
         )
         for number, (saved, (_, operands)) in enumerate(self._packed.items()):
-            source = partition.saved[saved]
-            anchor = partition.after([call, source, *operands, *_readers(source)])
-            tokens[saved] = add_call(forward, anchor, OPS.pack.default, call, number, source, operands)
+            value = partition.saved[saved]
+            anchor = partition.after([call, value, *operands, *_readers(value)])
+            tokens[saved] = add_call(forward, anchor, OPS.pack.default, call, number, value, operands)
         orders = {saved: _memory_order(saved, self._channels_last) for saved in tokens}
         dtypes = {saved: saved.meta["val"].dtype for saved in tokens}
         partition.replace_saved(tokens)

@@ -1,19 +1,14 @@
 """What the callbacks share."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 from comet.policies.base import Policy
-from comet.runtime.functions import FunctionRules
-from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor
-from comet.training.offloading import Offload
-from comet.training.recompute import NEEDS_BUDGET
-from comet.training.sizes import Size
+from comet.training.options import Options
 
 PolicySource = Policy | Callable[[Optimizer], Policy] | None
 
@@ -21,49 +16,14 @@ PolicySource = Policy | Callable[[Optimizer], Policy] | None
 class Settings:
     """A callback's arguments, kept until the framework has made its optimizer."""
 
-    def __init__(
-        self,
-        policy: PolicySource,
-        seed: int | None,
-        exclude: Modules,
-        offload: Offload,
-        offload_budget: Size | None,
-        verify: bool,
-        rules: FunctionRules | None,
-        budget: Size | None,
-        recompute: Modules,
-    ) -> None:
+    def __init__(self, policy: PolicySource, options: Mapping[str, Any]) -> None:
         takes_none = isinstance(policy, type) and "optimizer" not in inspect.signature(policy).parameters
         if takes_none or not (policy is None or isinstance(policy, Policy) or callable(policy)):
             raise TypeError(
                 "policy must be an instance of one of comet.policies, or a callable that makes one from the "
                 f"optimizer, not {policy!r}"
             )
-        # This makes wrong arguments fail early.
-        ActivationCompressor(
-            nn.Identity(),
-            seed=seed,
-            offload=offload,
-            offload_budget=offload_budget,
-            verify=verify,
-            rules=rules,
-            budget=budget,
-        )
-        self._policy = policy
-        exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # each run reads it
-        recompute = list(recompute) if isinstance(recompute, Iterator) else recompute
-        if budget is None and recompute:
-            raise ValueError(NEEDS_BUDGET)
-        self.keywords: dict[str, Any] = {
-            "seed": seed,
-            "exclude": exclude,
-            "offload": offload,
-            "offload_budget": offload_budget,
-            "verify": verify,
-            "rules": rules,
-            "budget": budget,
-            "recompute": recompute,
-        }
+        self._policy, self.keywords = policy, vars(Options(**options))  # wrong ones fail before training
 
     def policy(self, optimizers: Sequence[Optimizer]) -> Policy | None:
         if self._policy is None or isinstance(self._policy, Policy):

@@ -6,11 +6,7 @@ from typing import Any
 
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
-from comet.runtime.functions import FunctionRules
-from comet.runtime.modules import Modules
 from comet.training.compressor import ActivationCompressor, attach
-from comet.training.offloading import Offload
-from comet.training.sizes import Size
 
 require("transformers", "transformers")
 
@@ -56,22 +52,8 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
     what `comet.attach` returned.
     """
 
-    def __init__(
-        self,
-        policy: PolicySource = None,
-        *,
-        seed: int | None = None,
-        exclude: Modules = (),
-        offload: Offload = None,
-        offload_budget: Size | None = None,
-        verify: bool = False,
-        rules: FunctionRules | None = None,
-        budget: Size | None = None,
-        recompute: Modules = (),
-    ) -> None:
-        self._settings = Settings(
-            policy, seed, exclude, offload, offload_budget, verify, rules, budget, recompute
-        )
+    def __init__(self, policy: PolicySource = None, **options: Any) -> None:
+        self._settings = Settings(policy, options)
         self._state = CometState()
         self.compressor: ActivationCompressor | None = None
 

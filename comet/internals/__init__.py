@@ -3,13 +3,10 @@
 Those that run for every saved tensor are bound to torch's own functions, with no Python frame around them.
 """
 
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from operator import attrgetter, methodcaller
-from types import CodeType, FrameType
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -17,7 +14,6 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
-from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,7 +42,7 @@ _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
 _MISSING: Any = object()
 
 
-def _find(name: str) -> Any:
+def find(name: str) -> Any:
     """A name that is missing must not fail the import, since the codec does without all of them."""
     try:
         return attrgetter(name)(torch)
@@ -55,11 +51,7 @@ def _find(name: str) -> Any:
 
 
 _RAW = "_raw_saved_"
-_MODULE_CALL = _find("nn.Module._wrapped_call_impl.__code__")
-_FUNCTION_FILE = torch.autograd.function.__file__
-_CHECKPOINT_FILE = torch.utils.checkpoint.__file__
-CROSS_ENTROPY: CodeType = nn.functional.cross_entropy.__code__
-ACCUMULATE_GRAD: type = _find("_C._functions.AccumulateGrad")
+ACCUMULATE_GRAD: type = find("_C._functions.AccumulateGrad")
 
 version: Callable[[Tensor], int] = attrgetter("_version")
 
@@ -69,34 +61,32 @@ viewed: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 storage_key: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 """Unique among living storages only."""
 
-use_count: Callable[[int], int] = _find("_C._storage_Use_Count")
+use_count: Callable[[int], int] = find("_C._storage_Use_Count")
 """Of the storage with this key: one for each tensor, and one if a Python object for the storage is alive."""
 
 sequence_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 """Autograd numbers each thread's nodes as it makes them."""
 
-next_sequence_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
+next_sequence_number: Callable[[], int] = find("_C._autograd._get_sequence_nr")
 
-backward_id: Callable[[], int] = _find("_C._current_graph_task_id")
+backward_id: Callable[[], int] = find("_C._current_graph_task_id")
 """A number for the backward pass that this thread is in, or -1."""
 
-without_overrides: Callable[[], AbstractContextManager[object]] = _find("_C.DisableTorchFunction")
+without_overrides: Callable[[], AbstractContextManager[object]] = find("_C.DisableTorchFunction")
 """Switches off `__torch_function__`, of modes and of subclasses."""
 
-without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _find("_C._DisableTorchDispatch")
+without_dispatch_modes: Callable[[], AbstractContextManager[object]] = find("_C._DisableTorchDispatch")
 
 input_metadata: Callable[[Node], Sequence[Any]] = attrgetter("_input_metadata")
 """The shape, dtype and device of each gradient that a node takes."""
 
-current_raw_stream: Callable[[int], int] = _find(_CUDA_NAMES)
+current_raw_stream: Callable[[int], int] = find(_CUDA_NAMES)
 """The cudaStream_t that is current on the device with this index."""
 
-log_softmax_backward: Callable[[Tensor, Tensor, int, torch.dtype], Tensor] = _find(
+log_softmax_backward: Callable[[Tensor, Tensor, int, torch.dtype], Tensor] = find(
     "_log_softmax_backward_data"
 )
 """Autograd's own kernel, which takes the gradient, the result, its dimension and the input's dtype."""
-
-frame_at: Callable[[int], FrameType] = sys._getframe
 
 
 def check(arguments: Iterable[tuple[str, str]]) -> None:
@@ -105,9 +95,9 @@ def check(arguments: Iterable[tuple[str, str]]) -> None:
     `arguments` are the names of nodes, each with one that the rules read of it.
     """
     names = [*_NAMES.split(), *(_CUDA_NAMES.split() if torch.version.cuda else ())]
-    faults = [f"torch.{name} is missing" for name in names if _find(name) is _MISSING]
+    faults = [f"torch.{name} is missing" for name in names if find(name) is _MISSING]
     for op, name in arguments:
-        kind = _find(f"_C._functions.{op}")
+        kind = find(f"_C._functions.{op}")
         if kind is not _MISSING and argument_reader(kind, name) is None:
             faults.append(f"{op} has no _saved_{name}")
     if faults := faults or _changed_meanings():
@@ -175,9 +165,15 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
 def is_parameter(tensor: Tensor) -> bool:
     """Or a view of one."""
-    return isinstance(tensor, nn.Parameter) or isinstance(viewed(tensor), nn.Parameter)
+    return isinstance(base_of(tensor), nn.Parameter)
 
 
 def is_final(gradient: Tensor | None) -> TypeGuard[Tensor]:
@@ -231,7 +227,7 @@ def saved_argument(node: Node, name: str) -> Any:
 
 def node_types(names: Iterable[str]) -> frozenset[type]:
     """Testing a node's type is quicker than testing its name."""
-    return frozenset(_find(f"_C._functions.{name}") for name in names) - {_MISSING}
+    return frozenset(find(f"_C._functions.{name}") for name in names) - {_MISSING}
 
 
 def leaf_of(node: Node | None) -> Tensor | None:
@@ -296,193 +292,6 @@ def active_hooks() -> torch.autograd.graph.saved_tensors_hooks | None:
 
 def is_checkpoint_hook(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) == torch.utils.checkpoint.__name__
-
-
-def inspect_save(frame: FrameType | None) -> tuple[nn.Module | None, nn.Module | None, bool]:
-    """What the stack shows of a save, from the frame that called the pack hook.
-
-    Returns the innermost running module and its caller, and whether checkpointing saves a region's input.
-    """
-    if frame is not None and frame.f_code.co_filename == _FUNCTION_FILE:
-        frame = frame.f_back
-    modules = running_modules(frame)
-    is_input = frame is not None and frame.f_code.co_filename == _CHECKPOINT_FILE
-    return next(modules, None), next(modules, None), is_input
-
-
-def wrap_second_run(
-    frame: FrameType | None, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
-) -> bool:
-    """Wraps the function that runs a non-reentrant checkpoint again, if `frame` is saving an input of one."""
-    while frame is not None and frame.f_code.co_filename in (_FUNCTION_FILE, _CHECKPOINT_FILE):
-        for value in frame.f_locals.values():
-            if type(value) is torch.utils.checkpoint._CheckpointFrame:
-                value.recompute_fn = wrap(value.recompute_fn)
-                return True
-        frame = frame.f_back
-    return False
-
-
-def innermost_module(frame: FrameType | None) -> nn.Module | None:
-    while frame is not None and frame.f_code is not _MODULE_CALL:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
-
-
-def hides_caller(frame: FrameType) -> bool:
-    """Whether the frame that called a pack hook is `Function.apply`, which has one before torch 2.14."""
-    return frame.f_code.co_filename == _FUNCTION_FILE
-
-
-def running_modules(frame: FrameType | None) -> Iterator[nn.Module]:
-    """The modules being called, from the innermost. Reading the stack needs no hooks on them."""
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
-
-
-def call_override(module: nn.Module) -> Callable[..., Any] | None:
-    return module._compiled_call_impl
-
-
-def set_call_override(module: nn.Module, call: Callable[..., Any] | None) -> None:
-    """Makes `module(...)` run `call`, as `module.compile()` does.
-
-    Unlike a pair of hooks this can clean up after Ctrl-C, and torch leaves it out of copies and pickles.
-    """
-    if call is None:
-        vars(module).pop("_compiled_call_impl", None)
-    else:
-        vars(module)["_compiled_call_impl"] = call
-
-
-def set_forward_hook(module: nn.Module, key: int, hook: Callable[..., Any] | None) -> None:
-    """torch.compile guards on a hook's key, and `register_forward_hook` would take a new one every time."""
-    if hook is None:
-        module._forward_hooks.pop(key, None)
-        module._forward_hooks_with_kwargs.pop(key, None)
-    else:
-        module._forward_hooks_with_kwargs[key] = True
-        module._forward_hooks[key] = hook
-
-
-_REGISTERING = threading.Lock()  # two threads could each make the table for a tensor's first hook
-
-
-class _FirstHook(partial[None]):
-    """It changes no gradient, so the order among such hooks does not matter."""
-
-
-def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    """The hook sees the gradient as autograd computed it, before any other hook has changed it."""
-    with _REGISTERING:
-        handle: RemovableHandle = parameter.register_hook(_FirstHook(hook))
-        hooks: Any = parameter._backward_hooks
-        for key, other in list(hooks.items()):  # autograd does not see `move_to_end`
-            if type(other) is not _FirstHook and hooks.pop(key, None) is not None:
-                hooks[key] = other
-    return handle
-
-
-own_parameters: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
-"""Reading an attribute instead could run a parametrization."""
-
-_FORWARD_HOOKS = (
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
-)
-
-MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
-"""The attributes in which torch keeps a module's hooks, parameters, buffers, children and call."""
-
-
-def users_forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
-    """Copies of the tables, by their attributes' names, without comet's hooks, whose keys are negative."""
-    tables = {name: vars(module)[name].copy() for name in _FORWARD_HOOKS}
-    for table in tables.values():
-        for key in [key for key in table if key < 0]:
-            del table[key]
-    return tables
-
-
-own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
-
-
-def sharded_parameters(model: nn.Module) -> dict[Tensor, Tensor]:
-    """The optimizer's parameter for each one that FSDP2 gathers, and that autograd sees in its place."""
-    found: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
-            state = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            shards = (shard for group in groups if group is not None for shard in group.fsdp_params)
-            found |= {s._unsharded_param: s.sharded_param for s in shards if hasattr(s, "_unsharded_param")}
-    return found
-
-
-@contextmanager
-def without_accumulation_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Such a hook may step an optimizer within backward."""
-    tables = [(hooks, dict(hooks)) for p in parameters if (hooks := p._post_accumulate_grad_hooks)]
-    for hooks, _ in tables:
-        hooks.clear()
-    try:
-        yield
-    finally:
-        for hooks, entries in tables:
-            hooks.update(entries)
-
-
-def plain_call(module: nn.Module) -> Callable[..., Any]:
-    """`module(...)` with its hooks, and without any override."""
-    return module._call_impl
-
-
-def compiled_original(module: nn.Module) -> nn.Module | None:
-    """The module inside one that torch.compile returned."""
-    children = module._modules  # a scripted module's has no `get`
-    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
-
-
-def is_compiled(function: type | None) -> bool:
-    """Whether torch.compile made this torch.autograd.Function."""
-    return hasattr(function, "_lazy_backward_info")
-
-
-def is_compiled_callable(function: object) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
-
-
-def choose_call_again(wrapper: Any) -> None:
-    """Makes a module that torch.compile returned choose again how it calls the one inside."""
-    wrapper._initialize()
-
-
-compiler_callback: Callable[[], object] = _find("_C._dynamo.eval_frame.get_eval_frame_callback")
-"""True if the compiler takes up the frames that this thread enters."""
-
-
-class _SecondRun:
-    """A compiled Function's context, through which its backward pass frees and overwrites nothing."""
-
-    def __init__(self, node: Any, saved: Sequence[Tensor]) -> None:
-        self._node, self.saved_tensors = node, tuple(saved)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._node, name)
-
-    def maybe_clear_saved_tensors(self) -> None:
-        pass
-
-
-def rerun_compiled(node: Any, gradients: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> Any:
-    """Calls a compiled Function's backward. It gets a `copy` of each saved tensor that it may overwrite."""
-    function = node._forward_cls
-    donated = {index - function.num_symints_saved_for_bw for index in function.metadata.bw_donated_idxs or ()}
-    saved = [copy(tensor) if index in donated else tensor for index, tensor in enumerate(node.saved_tensors)]
-    is_boxed = getattr(function, "boxed_grads_call", False)
-    return function.backward(_SecondRun(node, saved), *([list(gradients)] if is_boxed else gradients))
 
 
 def _skipping(function: F, is_recursive: bool) -> F:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from comet.internals import frame_at
+from comet.internals.call_stack import frame_at
 
 
 class PartitionedGraphs(NamedTuple):

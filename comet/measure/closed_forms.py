@@ -50,7 +50,7 @@ def convolution_gain(
 
 
 class DerivedError:
-    """The error that a derived tensor has from its origin, from a sample that is kept exact."""
+    """The error that a derived tensor has from its source, from a sample that is kept exact."""
 
     _SAMPLE = 384  # values at most, since they count against a budget
 

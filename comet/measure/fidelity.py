@@ -19,7 +19,7 @@ _MOST_MISSED = 0.01  # of the gradient's square at one node, which is far above 
 
 
 class Fidelity:
-    """A fingerprint is a few sums of scattered values. It is linear, so it adds up over the stretches through
+    """A fingerprint is a few sums of scattered values. It is linear, so it adds up over the segments through
     a node. Allocating each by itself, between larger temporaries, would fragment the host's heap for good.
     """
 
@@ -42,7 +42,7 @@ class Fidelity:
                 yield gradient.detach().take(self._places[key]).view(_SUMS, -1).sum(1, dtype=torch.float64)
 
     def expect(self, nodes: Iterable[Node]) -> None:
-        """Takes the nodes of a stretch that the baseline is about to run."""
+        """Takes the nodes of a segment that the baseline is about to run."""
         for node in filter(reads_sites, nodes):
             self._expected.setdefault(node, None)
 

@@ -1,4 +1,4 @@
-"""Divides autograd's graph into stretches that can run a second time, and the opaque nodes between them."""
+"""Divides autograd's graph into segments that can run a second time, and the opaque nodes between them."""
 
 import heapq
 from collections.abc import Callable, Collection, Iterable
@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
+from comet.capture.graph.nodes import all_saved, is_packed_elsewhere, nodes_behind, parameter_behind
+from comet.capture.graph.tokens import compiled_call_of
+from comet.capture.handle import Activation, Handle
 from comet.codec.statistics import is_freed
+from comet.internals import dynamo
 from comet.rules.ops import REARRANGING
-from comet.runtime.casts import CastAgain
-from comet.runtime.consumers import parameter_behind
-from comet.runtime.handle import Activation, Handle
-from comet.runtime.nodes import all_saved, is_packed_elsewhere, nodes_behind
-from comet.runtime.tokens import compiled_call_of
+from comet.runtime.forms.casts import CastAgain
 
 _REARRANGING = internals.node_types(REARRANGING)
 _IN_PLACE_ON_VIEW = "torch::autograd::CopySlices"
@@ -39,7 +39,7 @@ def _function_obstacle(function: type) -> str:
 def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
     """What makes the node opaque, so that only the user's own pass may run it. Empty if nothing does."""
     function = internals.function_of(node)
-    if internals.is_compiled(function):
+    if dynamo.is_compiled(function):
         if (call := compiled_call_of(node)) is None:
             return "compiled code that comet has not rewritten"
         if call.side_effect:
@@ -84,7 +84,7 @@ def reads_sites(node: Node) -> bool:
 
 
 def is_view_of_parameter(node: Node) -> bool:
-    """Such a node is part of an edge, and of no stretch."""
+    """Such a node is part of an edge, and of no segment."""
     return type(node) in _REARRANGING and parameter_behind(node, 0) is not None
 
 
@@ -105,7 +105,7 @@ def edges_of(node: Node) -> list[Edge]:
     return [edge for edge in edges if edge.parameter is not None or internals.leaf_of(edge.parent) is None]
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Nodes whose whole gradient follows from that of the first, the head."""
 
     nodes: dict[Node, list[Edge]]  # in an order in which they can run
@@ -119,7 +119,7 @@ class Stretch(NamedTuple):
         )
 
 
-def stretch_from(head: Node, waiting: Iterable[Node], may_run: Callable[[Node, int], bool]) -> Stretch:
+def segment_from(head: Node, waiting: Iterable[Node], may_run: Callable[[Node, int], bool]) -> Segment:
     """`waiting` are other nodes that the user's pass has yet to run, so all behind them lacks some gradient.
     `may_run` also gets the number of nodes so far.
 
@@ -127,21 +127,21 @@ def stretch_from(head: Node, waiting: Iterable[Node], may_run: Callable[[Node, i
     """
     number = internals.sequence_number
     blocked = {node for node in waiting if number(node) < number(head)}
-    stretch, reached, queued = Stretch({}, []), {head}, {head, *blocked}
+    segment, reached, queued = Segment({}, []), {head}, {head, *blocked}
     queue = sorted((-number(node), id(node), node) for node in queued)
     while reached:
         node = heapq.heappop(queue)[-1]
         queued.remove(node)
-        runs = node in reached and node not in blocked and may_run(node, len(stretch.nodes))
+        runs = node in reached and node not in blocked and may_run(node, len(segment.nodes))
         edges = edges_of(node)
         if runs:
-            stretch.nodes[node] = edges
+            segment.nodes[node] = edges
         elif node in reached:
-            stretch.exits.append(node)
+            segment.exits.append(node)
         reached.discard(node)
         for parent in (edge.parent for edge in edges if edge.parameter is None):
             (reached if runs else blocked).add(parent)
             if parent not in queued:
                 queued.add(parent)
                 heapq.heappush(queue, (-number(parent), id(parent), parent))
-    return stretch
+    return segment

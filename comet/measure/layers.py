@@ -16,12 +16,12 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from torch.utils.hooks import RemovableHandle
 
 from comet import internals
-from comet.internals import Gradients
+from comet.capture.graph.tied import tied_weights
+from comet.capture.handle import Handle
+from comet.internals import Gradients, dynamo, nn_module
 from comet.measure.closed_forms import length
 from comet.measure.graph import edges_of, is_view_of_parameter
-from comet.runtime.casts import CastAgain
-from comet.runtime.handle import Handle
-from comet.runtime.tied import tied_weights
+from comet.runtime.forms.casts import CastAgain
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def candidates(module: nn.Module, is_compiled: bool = False) -> Iterator[tuple[n
         yield module, is_compiled
         for child in module.children():
             is_block = (
-                internals.compiled_original(child) is not None or internals.call_override(child) is not None
+                dynamo.compiled_original(child) is not None or nn_module.call_override(child) is not None
             )
             yield from candidates(child, is_compiled or is_block)
 
@@ -79,7 +79,7 @@ def chosen_modules(model: nn.Module, active: Collection[str]) -> dict[nn.Module,
         is_single = len(matrices) == 1 and next(module.children(), None) is None
         if matrices and (is_single or is_parametrized(module)):
             owner, name = matrices[0]
-            if id(internals.own_parameters(owner)[name]) not in tied:
+            if id(nn_module.own_parameters(owner)[name]) not in tied:
                 found.append((module, matrices[0]))
     return dict(_spread([each for each in found if names[each[0]] in active] or found))
 
@@ -139,7 +139,7 @@ class WatchedLayer:
     def weight(self) -> Tensor | None:
         assert self._weight is not None
         owner, name = self._weight
-        own = internals.own_parameters(owner)  # a scripted module's has no `get`
+        own = nn_module.own_parameters(owner)  # a scripted module's has no `get`
         return own[name] if name in own else None  # noqa: SIM401
 
     @internals.never_compiled
@@ -184,7 +184,7 @@ class WatchedLayer:
         self.terms.append((factor, size, length(dy)))
         if not self._hooks:
             self._hooks.append(
-                internals.register_first_hook(weight, partial(self._see_weight_gradient, weight))
+                nn_module.register_first_hook(weight, partial(self._see_weight_gradient, weight))
             )
 
     def _see_weight_gradient(self, weight: Tensor, gradient: Tensor) -> None:

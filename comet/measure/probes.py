@@ -1,15 +1,15 @@
-"""Repeats the backward pass from within the user's, a stretch at a time, and leaves no mark on it.
+"""Repeats the backward pass from within the user's, a segment at a time, and leaves no mark on it.
 
 A probe quantizes some sites once more as they are unpacked. The gradient then moves by the noise that this
 quantizer makes there, so nothing has to be stored more finely for it.
 
-Each stretch starts from the gradient that the user's own pass brings to its head. Backward is linear, so the
-parameters' gradients add up over stretches, and over calls of the model. The error that leaves a stretch is
+Each segment starts from the gradient that the user's own pass brings to its head. Backward is linear, so the
+parameters' gradients add up over segments, and over calls of the model. The error that leaves a segment is
 added to the next one's gradient. An opaque node is taken to pass on the same relative energy of error, and
-the next stretch starts with that much random noise. So it does if the errors would take too much memory.
+the next segment starts with that much random noise. So it does if the errors would take too much memory.
 
-A gradient may also enter a stretch from the side, as that of a loss on an inner tensor does, and a hook may
-change one. The baseline shows that, and later probes then make a stretch of every single node.
+A gradient may also enter a segment from the side, as that of a loss on an inner tensor does, and a hook may
+change one. The baseline shows that, and later probes then make a segment of every single node.
 """
 
 import math
@@ -25,25 +25,26 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.internals import Gradients
+from comet.capture.arguments import tensors_within
+from comet.capture.graph.nodes import nodes_behind
+from comet.capture.handle import Perturbation
+from comet.internals import Gradients, dynamo
 from comet.measure.closed_forms import length
 from comet.measure.fidelity import Fidelity
 from comet.measure.findings import Probing
 from comet.measure.graph import (
     HiddenSaves,
-    Stretch,
+    Segment,
     edges_of,
     is_view_of_parameter,
     obstacle_at,
-    stretch_from,
+    segment_from,
 )
 from comet.measure.rerun import Inputs, rerun
 from comet.measure.sketch import Sketcher, Sketches, is_measurable
-from comet.runtime.handle import Perturbation
-from comet.runtime.nodes import nodes_behind
 
 _MOST_RERUNS = 3  # of a node on average, as when several outputs of the model share it
-_MOST_CARRIED = 64 << 20  # bytes of errors that wait for a later stretch, and so add to the step's peak
+_MOST_CARRIED = 64 << 20  # bytes of errors that wait for a later segment, and so add to the step's peak
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Prober:
         self._sketch = Sketcher()
         self._heads: dict[Node, Tensor | None] = {}  # that wait, with each draw's energy of error so far
         self._errors: dict[Node, dict[int, list[Tensor]]] = {}  # each draw's, by the index of the gradient
-        self._sent: dict[Node, Inputs] = {}  # to those heads, if stretches are single nodes
+        self._sent: dict[Node, Inputs] = {}  # to those heads, if segments are single nodes
         self._covered: set[Node] = set()
         self._repeated: set[Node] = set()  # those of them that have run
         self._entered: list[Node] = []
@@ -96,27 +97,27 @@ class Prober:
 
     @internals.never_compiled
     def enter(self, gradients: Gradients) -> None:
-        """The user's pass is about to run a node. Unless a stretch has covered that, a new one begins."""
+        """The user's pass is about to run a node. Unless a segment has covered that, a new one begins."""
         node = internals.running_node()
         given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         with self._lock, internals.without_overrides():
             if self.is_spoilt or is_view_of_parameter(node):
                 return
             if node in self._heads or node not in self._covered:
-                self._begin_stretch(node, given)
+                self._begin_segment(node, given)
             self.fidelity.compare(node, given)
 
     def has_repeated(self, node: Node) -> bool:
         return node in self._repeated
 
-    def _begin_stretch(self, head: Node, given: Inputs) -> None:
+    def _begin_segment(self, head: Node, given: Inputs) -> None:
         self._entered.append(head)
         # A gradient that enters from the side has no error, and may be of another shape and size altogether.
         energy, carriers = self._heads.pop(head, None), self._sent.pop(head, given)
         errors = self._errors.pop(head, {})
         is_plain = bool(given) and all(map(internals.is_plain, given.values()))
-        stretch = stretch_from(head, self._heads, self._may_run) if is_plain else Stretch({}, [])
-        is_skipped = not stretch.nodes or (energy is None and not errors and stretch.is_idle())
+        segment = segment_from(head, self._heads, self._may_run) if is_plain else Segment({}, [])
+        is_skipped = not segment.nodes or (energy is None and not errors and segment.is_idle())
         for each in errors.values() if is_skipped else ():
             own = torch.stack([length(error) for error in each]).double().square()
             energy = own if energy is None else energy + own.to(energy.device)
@@ -131,7 +132,7 @@ class Prober:
             return inputs if relative is None else _with_noise(inputs, carriers, relative[number], seed)
 
         try:
-            self._probe(stretch, given, perturbed)
+            self._probe(segment, given, perturbed)
         except (RuntimeError, MemoryError) as error:
             self.failure, self.is_spoilt = str(error).partition("\n")[0] or repr(error), True
 
@@ -182,8 +183,7 @@ class Prober:
         """A reentrant checkpoint has no graph, and so shows no parameter, until it runs in backward."""
         first = internals.next_sequence_number()
         outputs = function(*args)
-        listed = outputs if isinstance(outputs, tuple) else [outputs]
-        roots = [x.grad_fn for x in listed if isinstance(x, Tensor)]
+        roots = [x.grad_fn for x in tensors_within(outputs)]
         for node in filterfalse(is_view_of_parameter, nodes_behind(roots, first)):
             node.register_prehook(partial(self._at_inner_node, passed))
         return outputs
@@ -200,21 +200,21 @@ class Prober:
                 if edge.parameter is None and is_measurable(result := results[edge.output]):
                     self._wait_for(edge.parent, relative * length(result).to(relative).square())
 
-    def _probe(self, stretch: Stretch, given: Inputs, perturbed: Callable[[int], Inputs]) -> None:
+    def _probe(self, segment: Segment, given: Inputs, perturbed: Callable[[int], Inputs]) -> None:
         """`perturbed` gives the head's gradient in the draw with this number."""
-        if self.baseline is None and stretch.exits and not self._runs:
+        if self.baseline is None and segment.exits and not self._runs:
             self.baseline = Draw({}, 0)
-        self._covered.update(stretch.nodes)
-        self._repeated.update(stretch.nodes)
-        self._runs += len(stretch.nodes)
+        self._covered.update(segment.nodes)
+        self._repeated.update(segment.nodes)
+        self._runs += len(segment.nodes)
         too_often = self._runs > _MOST_RERUNS * len(self._covered)
-        if too_often or (self.baseline is None and stretch.exits):
+        if too_often or (self.baseline is None and segment.exits):
             self.is_spoilt = True
             return
         if self.baseline is not None and not self._is_stepwise:
-            self.fidelity.expect(stretch.nodes)
-        origin = {} if self.baseline is None else self._run(stretch, self.baseline, given)
-        for node in stretch.exits:
+            self.fidelity.expect(segment.nodes)
+        origin = {} if self.baseline is None else self._run(segment, self.baseline, given)
+        for node in segment.exits:
             self._wait_for(node, None)
         carried = sum(x.nbytes for each in self._errors.values() for errors in each.values() for x in errors)
         is_whole = carried + len(self.draws) * sum(x.nbytes for x in origin.values()) <= _MOST_CARRIED
@@ -222,7 +222,7 @@ class Prober:
         origin = {key: image(x) for key, x in origin.items()}
         errors: dict[tuple[Node, int], list[Tensor]] = {key: [] for key in origin}
         for number, draw in enumerate(self.draws):
-            ends = self._run(stretch, draw, perturbed(number))
+            ends = self._run(segment, draw, perturbed(number))
             for key, x in origin.items():
                 errors[key].append(image(ends.pop(key)) / draw.scale - x if key in ends else x * 0)
         for (node, index), each in errors.items():
@@ -232,7 +232,7 @@ class Prober:
             waiting = self._errors.setdefault(node, {})
             waiting[index] = list(map(torch.add, waiting[index], each)) if index in waiting else each
 
-    def _run(self, stretch: Stretch, draw: Draw, given: Inputs) -> dict[tuple[Node, int], Tensor]:
+    def _run(self, segment: Segment, draw: Draw, given: Inputs) -> dict[tuple[Node, int], Tensor]:
         """Returns the exits' gradients."""
 
         def take(parameter: Tensor, gradient: Tensor) -> None:
@@ -243,13 +243,13 @@ class Prober:
             if draw is self.baseline:
                 self.fidelity.add(node, inputs)
             function = internals.function_of(node)
-            self.running.in_function = function is not None and not internals.is_compiled(function)
+            self.running.in_function = function is not None and not dynamo.is_compiled(function)
 
         if draw.scale != 1:
             given = {index: gradient * draw.scale for index, gradient in given.items()}
         self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached, draw.scale != 1)
         try:
-            ends = rerun(stretch, given, take, before)
+            ends = rerun(segment, given, take, before)
         finally:
             self.running.perturbation = None
         for node, inputs in ends.items() if draw is self.baseline and self._is_stepwise else ():

@@ -1,4 +1,4 @@
-"""Runs a stretch of the backward pass by calling its nodes directly.
+"""Runs a segment of the backward pass by calling its nodes directly.
 
 Autograd's engine is not involved, so no hook fires, no `.grad` changes, and no saved tensor is freed.
 """
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.measure.graph import Edge, Stretch, edges_of
-from comet.runtime.kept import Kept
-from comet.runtime.stored import Probabilities
+from comet.internals import dynamo
+from comet.measure.graph import Edge, Segment, edges_of
+from comet.runtime.forms.encoded import Probabilities
+from comet.runtime.forms.kept import Kept
 
 Inputs = dict[int, Tensor]
 """A node's gradients, by the index of its forward op's output."""
@@ -32,8 +33,8 @@ def _call_function(node: Node, inputs: Inputs) -> Sequence[Tensor | None]:
         inputs[index].clone() if index in inputs else torch.zeros(of.shape, dtype=of.dtype, device=of.device)
         for index, of in enumerate(internals.input_metadata(node))
     ]
-    if internals.is_compiled(internals.function_of(node)):
-        results = internals.rerun_compiled(node, given, _copy)
+    if dynamo.is_compiled(internals.function_of(node)):
+        results = dynamo.rerun_compiled(node, given, _copy)
     else:
         results = node.apply(*given)  # type: ignore[attr-defined]
     results = results if isinstance(results, tuple) else (results,)
@@ -72,15 +73,15 @@ def _to_parameter(gradient: Tensor, edge: Edge) -> Tensor | None:
 
 
 def rerun(
-    stretch: Stretch,
+    segment: Segment,
     head: Inputs,
     take: Callable[[Tensor, Tensor], None],
     before: Callable[[Node, Inputs], None],
 ) -> dict[Node, Inputs]:
     """Returns the exits' gradients. take(parameter, gradient) gets each term of a parameter's gradient."""
-    waiting = {next(iter(stretch.nodes)): head}
+    waiting = {next(iter(segment.nodes)): head}
     del head
-    for node, edges in stretch.nodes.items():
+    for node, edges in segment.nodes.items():
         if node not in waiting:
             continue
         before(node, waiting[node])

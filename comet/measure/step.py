@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.internals import Gradients
+from comet.capture.handle import Activation, Handle
+from comet.devices.host import Host
+from comet.devices.window import Window
+from comet.internals import Gradients, nn_module
 from comet.measure import closed_forms, curves, graph
 from comet.measure.closed_forms import Layer, length
 from comet.measure.findings import FEW_VALUES, ClosedForm, Findings, Gradient, Request
@@ -22,12 +25,9 @@ from comet.measure.probes import Prober
 from comet.measure.results import ProbeRun, on_host
 from comet.measure.sketch import Sketcher, Sketches, is_measurable
 from comet.measure.watch import KappaReading
-from comet.planning.plan import Buffer
 from comet.planning.sites import Site
 from comet.rules.requirements import Values
-from comet.runtime.devices import Host
-from comet.runtime.handle import Activation, Handle
-from comet.runtime.window import Window
+from comet.runtime.forms.kept import Trial
 
 _CANCELS = (
     4.0  # the squares of two passes' gradients over that of their sum, which is 1 if they are unrelated
@@ -39,16 +39,16 @@ class _Account:
     """Of one save: the site that stores it, or else the saves that it is derived from."""
 
     site: str = ""
-    origins: "list[_Account]" = field(default_factory=list)
+    sources: "list[_Account]" = field(default_factory=list)
 
     def sites(self) -> set[str]:
-        return {self.site} if self.site else {site for origin in self.origins for site in origin.sites()}
+        return {self.site} if self.site else {site for source in self.sources for site in source.sites()}
 
 
 class MeasuredStep:
     def __init__(self, request: Request, window: Window, seed: int, obstacle: str) -> None:
         """`obstacle` is what the model itself has against probes, if anything."""
-        self.prober: Prober | None = None
+        self._prober: Prober | None = None
         self.passes = 0  # forward ones
         self._request, self._window, self._seed = request, window, seed
         self._findings = Findings({}, obstacle=obstacle if request.probing else "")
@@ -79,6 +79,11 @@ class MeasuredStep:
         return backward is not None and (backward[0] == internals.backward_id() or backward[1] == get_ident())
 
     @property
+    def is_probing(self) -> bool:
+        """Whether this thread is within a probe, and not in the user's own backward pass."""
+        return self._prober is not None and self._prober.running.perturbation is not None
+
+    @property
     def has_gradients(self) -> bool:
         return bool(self._lengths)
 
@@ -88,10 +93,9 @@ class MeasuredStep:
         alive = set(map(id, self._accounts.values()))
         self._charges = [(layer, account) for layer, account in self._charges if id(account) in alive]
 
-    def found(self, node: Node, slot: str, handle: Activation, parameter: Tensor) -> None:
+    def found(self, node: Node, slot: str, handle: Activation, required: Values, parameter: Tensor) -> None:
         """Takes a consumer whose values enter the parameter's gradient."""
-        required = handle.consumer and handle.consumer.requirement
-        if self._request.closed_forms and isinstance(required, Values):
+        if self._request.closed_forms:
             self._unstored[handle] = [
                 closed_forms.watch(node, slot, handle.held, required, parameter, self.take_layer)
             ]
@@ -110,40 +114,34 @@ class MeasuredStep:
         return self._accounts.setdefault(handle, _Account())
 
     def derived(
-        self, handles: list[Activation], origins: list[Activation], exact: Tensor
+        self,
+        handles: list[Activation],
+        readers: list[Activation],
+        sources: Sequence[Activation],
+        exact: Tensor,
     ) -> tuple[Callable[[Tensor], None] | None, int]:
-        """Charges the consumers of a derived tensor to its lossy origins. Returns a function that must see
-        the tensor in backward, and the bytes that it holds until then.
+        """Charges the `readers` of a derived tensor's values to its lossy sources. Returns a function that
+        must see the tensor in backward, and the bytes that it holds until then.
         """
-        accounts, layers = list(map(self._account, origins)), []
+        accounts, layers = list(map(self._account, sources)), []
         for handle in handles:
-            self._account(handle).origins = accounts
-            if handle.consumer and isinstance(handle.consumer.requirement, Values):
-                layers.append(self._unstored.pop(handle, [None])[0])
-                self._charges.append((ref(layers[-1]) if layers[-1] else None, self._account(handle)))
+            self._account(handle).sources = accounts
+        for handle in readers:
+            layers.append(layer := self._unstored.pop(handle, [None])[0])
+            self._charges.append((ref(layer) if layer else None, self._account(handle)))
         own = [layer for layer in layers if layer]
-        if not (own and len(origins) == 1):
+        if not (own and len(sources) == 1):
             return None, 0
         error = closed_forms.DerivedError(exact)
         for layer in own:
             layer.derived_error = error
         return error.see, error.nbytes
 
-    def stored(
-        self,
-        site: Site,
-        buffer: Buffer,
-        span: Tensor,
-        table: Tensor | None,
-        handles: list[Activation],
-        device: Host,
-    ) -> None:
-        """Takes a site whose values may be lossy, with the table of its scales and the saves that read it."""
+    def stored(self, site: Site, trial: Trial, span: Tensor, handles: list[Activation], device: Host) -> None:
+        """Takes a site whose values may be lossy, with the saves that read them."""
+        name, buffer, table = site.name, trial.buffer, trial.table
         assert buffer.values is not None
-        name, layers = (
-            site.name,
-            [layer for handle in handles for layer in self._unstored.pop(handle, [None])],
-        )
+        layers = [layer for handle in handles for layer in self._unstored.pop(handle, [None])]
         self._findings.sites[name], self._complete[name] = site, None not in layers
         for handle in handles:
             self._account(handle).site = name
@@ -168,7 +166,7 @@ class MeasuredStep:
         """`known` are the model's parameters. The graph may show others, as FSDP's gathered ones."""
         for parameter in dict.fromkeys([*graph.parameters_behind(internals.running_node()), *known]):
             if parameter.requires_grad and internals.is_plain(parameter):
-                hook = internals.register_first_hook(parameter, partial(self._take_gradient, parameter))
+                hook = nn_module.register_first_hook(parameter, partial(self._take_gradient, parameter))
                 self._hooks.callback(hook.remove)
         self._backward = internals.backward_id(), get_ident()
 
@@ -190,19 +188,24 @@ class MeasuredStep:
         probing = self._request.probing
         if not (self._in_backward and probing and self.wants_probes and internals.is_running_a_node()):
             return
-        if self.prober is None:
+        if self._prober is None:
             sites = list(self._findings.sites.values())
             self._run = ProbeRun(probing.choose(sites), probing, self._seed, sites)
-            self.prober = self._run.prober
-            self._hooks.callback(self.prober.close)
-        self.prober.enter(gradients)
+            self._prober = self._run.prober
+            self._hooks.callback(self._prober.close)
+        self._prober.enter(gradients)
 
-    def see_read(self, handle: Handle) -> None:
-        """The user's pass unpacks a save."""
-        if not (isinstance(handle, Activation) and handle in self._accounts and self._in_backward):
-            return
-        if self.prober is None or not self.prober.has_repeated(internals.running_node()):
-            self._findings.unreached |= self._accounts[handle].sites()
+    def unpack(self, handle: Handle) -> Tensor:
+        """For a probe, or for the user's pass, whose reads show the consumers that no probe has run."""
+        prober = self._prober
+        if prober is not None and self.is_probing:
+            tensor = handle.unpack(prober.running.perturbation)
+            # A custom Function may overwrite what it reads, and the user's own pass is still to come.
+            return tensor.clone() if prober.running.in_function else tensor
+        is_ours = isinstance(handle, Activation) and handle in self._accounts and self._in_backward
+        if is_ours and (prober is None or not prober.has_repeated(internals.running_node())):
+            self._findings.unreached |= self._accounts[handle].sites()  # type: ignore[index]
+        return handle.unpack()
 
     def abandon(self) -> None:
         self._backward = None
@@ -213,7 +216,7 @@ class MeasuredStep:
         self.abandon()
         self._window.drain()
         self._findings = replace(self._findings, sites=dict(self._findings.sites))  # another thread may go on
-        shards = {} if model is None else internals.sharded_parameters(model)
+        shards = {} if model is None else nn_module.sharded_parameters(model)
         names: dict[Tensor, str] = (
             {p: name for name, p in model.named_parameters()} if model is not None else {}
         )
@@ -246,7 +249,7 @@ class MeasuredStep:
             charged, names = reference and reference(), account.sites()
             if charged and charged.derived_error and len(names) == 1:
                 charged.site = names.pop()
-            self._complete |= dict.fromkeys(names, False)  # only a probe can tell what each origin adds
+            self._complete |= dict.fromkeys(names, False)  # only a probe can tell what each source adds
         layers = [
             layer
             for layer in self._layers.values()

@@ -22,13 +22,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from comet import internals
+from comet.capture.graph.nodes import nodes_behind
+from comet.devices import Devices
+from comet.internals import nn_module
 from comet.measure import layers
 from comet.measure.closed_forms import length
 from comet.measure.layers import WatchedLayer
 from comet.planning.sites import CALLS, Site
-from comet.runtime.devices import Devices
-from comet.runtime.nodes import nodes_behind
 
 _STANDS_OUT = 2.0  # times a backward pass's own κ, from which that of the accumulated gradient counts
 _JUMP = 5.0  # times a layer's recent peak, which takes the noise in its weight from its budget to 1
@@ -44,7 +44,7 @@ class KappaReading:
 
     sites: list[Site]
     kappa: float | None = None  # None if the gradient overflowed or vanished
-    tilt: float | None = None  # the first layer's term of κ's numerator, over the last one's
+    depth_ratio: float | None = None  # the first layer's term of κ's numerator, over the last one's
     accumulated: float | None = None  # κ of `.grad` if that stands out, and else the pass's own
     position: int = 0  # how many earlier passes have added to `.grad`
     is_partial: bool = False  # a later pass is expected to cancel much of this one's gradient
@@ -65,7 +65,10 @@ class KappaReading:
         terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors.values()]
         gradients, rest = list(islice(squares, len(factors))), list(squares)
         if sum(gradients) < math.inf and 0 < sum(terms) < _MOST_KAPPA * sum(gradients):
-            self.kappa, self.tilt = sum(terms) / sum(gradients), terms[0] / terms[-1] if terms[-1] else None
+            self.kappa, self.depth_ratio = (
+                sum(terms) / sum(gradients),
+                terms[0] / terms[-1] if terms[-1] else None,
+            )
             self.by_layer = {k: term / g for k, term, g in zip(factors, terms, gradients, strict=True) if g}
             self._sums = sum(terms), sum(rest[::2]), sum(rest[1::2])
         self.has_arrived = True
@@ -160,14 +163,14 @@ class Watch:
 
     def remove_hooks(self) -> None:
         for module in self._layers:
-            internals.set_forward_hook(module, -id(self), None)
+            nn_module.set_forward_hook(module, -id(self), None)
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             for module, layer in self._layers.items():
                 if not layer.is_compiled:
-                    internals.set_forward_hook(module, -id(self), layer)
+                    nn_module.set_forward_hook(module, -id(self), layer)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:

@@ -1,1 +1,1 @@
-"""Turns the trace of a forward pass into a plan. Nothing here holds a tensor or an autograd node."""
+"""Plain functions from a trace to actions. Nothing here sees a tensor's values or a handle."""

@@ -1,7 +1,4 @@
-"""Lays out one storage as buffers, each stored once, at the tightest bound that any consumer needs.
-
-This is the only pass that depends on sizes, so a step with new sizes runs it again and keeps its plan.
-"""
+"""Lays out one storage as buffers, each stored once, at the tightest bound that any consumer needs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,10 +6,12 @@ from functools import lru_cache
 
 from comet.codec.layout import Layout
 from comet.codec.lines import line_shape
-from comet.planning.geometry import Piece, View, split
+from comet.planning.actions import Buffer, How, Measure, Restore
+from comet.planning.geometry import Geometry, Piece, View, split
 from comet.planning.merge import DIFFERENT_FORMS, fitted, strictest
-from comet.planning.plan import Buffer, How, Measure, Restore
-from comet.planning.trace import CHANGED, Consumer
+from comet.planning.sites import Form
+from comet.planning.trace import Consumer
+from comet.rules.reasons import Reason
 from comet.rules.requirements import (
     Deviation,
     Exact,
@@ -31,23 +30,23 @@ SMALL = 2048
 BROADCAST = 16
 """An operand with this many times fewer values than a result is a scale or a statistic."""
 
-TOO_SMALL = Exact("it is small")
+_TOO_SMALL, _CHANGED = Exact(Reason.SMALL), Exact(Reason.CHANGED)
 
 
 @lru_cache(maxsize=256)
-def lay_out(consumers: tuple[Consumer, ...], geometries: tuple[View, ...]) -> tuple[Buffer, ...]:
-    """The two arguments describe the storage's saves. Plain tuples serve as views."""
+def lay_out(consumers: tuple[Consumer, ...], geometries: tuple[Geometry, ...]) -> tuple[Buffer, ...]:
+    """The two arguments describe the storage's saves."""
     views = [View(tuple(shape), strides, offset) for shape, strides, offset in geometries]
     required = [fitted(c.requirement, view.shape, c.dtype) for c, view in zip(consumers, views, strict=True)]
     unread = [member for member, requirement in enumerate(required) if isinstance(requirement, Shape)]
     # A consumer with a scale comes first, so that the buffer takes its shape and its name.
     read = sorted(set(range(len(views))) - set(unread), key=lambda member: (_order(required[member]), member))
     names = tuple(dict.fromkeys(consumer.name for consumer in consumers))
-    if CHANGED in required or len({consumers[member].dtype for member in read}) > 1:
-        return (Buffer(views[0], consumers[0].dtype, 0, names, (), reason=CHANGED.reason),)
+    if _CHANGED in required or len({consumers[member].dtype for member in read}) > 1:
+        return (Buffer(views[0], consumers[0].dtype, 0, names, (), exact=_CHANGED),)
     shapes = tuple(Restore(member, How.SHAPE, views[member].closed_up()) for member in unread)
     if not read:
-        return (Buffer(views[0], consumers[0].dtype, 0, names, shapes, form="nothing"),)
+        return (Buffer(views[0], consumers[0].dtype, 0, names, shapes, form=Form.NOTHING),)
 
     keep_strides = any(consumers[member].strided or _may_need_strides(required[member]) for member in read)
     first, *others = (
@@ -89,28 +88,28 @@ def _buffer(
 
     lossy = {member: values for member in members if isinstance(values := required[member], Values)}
     lossless = next((r for r in own if isinstance(r, Mask | Integers)), None)
-    exact = next((r for r in own if isinstance(r, Exact)), TOO_SMALL if span.size < SMALL else None)
+    exact = next((r for r in own if isinstance(r, Exact)), _TOO_SMALL if span.size < SMALL else None)
     if exact:
-        return replace(buffer, reason=exact.reason)
+        return replace(buffer, exact=exact)
     if lossless:
         if isinstance(lossless, Integers) and not (buffer.as_saved and span.strides == dense.strides):
             lossless = Integers()
         restores = tuple(replace(restore, how=How.DECODE) for restore in kept)
-        return replace(buffer, restores=restores, form="lossless", lossless=lossless)
+        return replace(buffer, restores=restores, form=Form.LOSSLESS, lossless=lossless)
     if not lossy:
-        return replace(buffer, restores=_restores(kept, None, consumers, required), form="gate")
+        return replace(buffer, restores=_restores(kept, None, consumers, required), form=Form.GATE)
 
     merged = strictest(list(lossy.values()), any(isinstance(r, Gate) and r.zero_or_positive for r in own))
     if isinstance(merged, Exact):
-        return replace(buffer, reason=merged.reason)
+        return replace(buffer, exact=merged)
     if merged.transform and all(views[m].footprint().size < span.size for m in lossy if lossy[m].transform):
         # The transform need not be defined for the rest of the values.
-        return replace(buffer, reason=DIFFERENT_FORMS.reason)
+        return replace(buffer, exact=DIFFERENT_FORMS)
     measures, table_shape = _measures(lossy, views, span)
     return replace(
         buffer,
         restores=_restores(kept, merged, consumers, required),
-        form=merged.transform.value if merged.transform else "values",
+        form=Form(merged.transform.value) if merged.transform else Form.VALUES,
         values=merged,
         measures=measures,
         table_shape=table_shape,

@@ -1,16 +1,14 @@
-"""Decides whether a storage is derived from other saves, its origins, and what it then requires of them."""
+"""Decides whether a storage can be derived from other saves, its sources, and what that demands of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from math import inf
-from typing import NamedTuple
 
 from comet.codec.recipe import Mode
 from comet.planning.merge import READ_TWICE_CAP
 from comet.planning.sites import Scope
-from comet.planning.trace import Consumer, Formula, consumer
-from comet.rules.derivable import DERIVABLE, OPEN_GATES, RESULT_GATES
+from comet.planning.trace import Consumer
+from comet.rules.derivable import DERIVABLE
 from comet.rules.requirements import Attention, Gate, Requirement, Shape, Statistic, Transform, Values
 
 # An activation's curvature gives its output a bias. A norm's weight gradient multiplies the error of the
@@ -18,17 +16,12 @@ from comet.rules.requirements import Attention, Gate, Requirement, Shape, Statis
 CURVED_CAP, _AFTER_NORM = 0.4, Values(0.1, 0.3, (Statistic("norm's slope"),))
 
 
-class Derivation(NamedTuple):
-    origins: tuple[Consumer, ...]  # as they are once they serve the derived storage too
-    gate: tuple[float, float] | None = None  # the thresholds at which a norm's input needs gaps
-
-
-def _is_plain(requirement: Requirement) -> bool:
+def _is_plain(required: Requirement) -> bool:
     """Whether any unbiased values of about the right size will do."""
-    return (
-        isinstance(requirement, Values)
-        and requirement.known
-        and not (requirement.scales or requirement.transform or requirement.mode == Mode.STOCHASTIC_SIGN)
+    if not (isinstance(required, Values) and required.known):
+        return False
+    return not (
+        required.scales or required.transform or required.kinks or required.mode == Mode.STOCHASTIC_SIGN
     )
 
 
@@ -39,89 +32,62 @@ def serves_repeats(consumers: Sequence[Consumer]) -> bool:
     return (is_attention or _is_plain(required)) and not first.strided and set(consumers) == {first}
 
 
-def _gives_values(origin: Consumer) -> bool:
+def _gives_values(source: Consumer) -> bool:
     """A log-probability may be decoded as -inf, and a custom Function may write to an exact tensor."""
-    required = origin.requirement
-    if isinstance(required, Values) and not (
-        required.known and required.transform is not Transform.PROBABILITIES
-    ):
+    required = source.requirement
+    if isinstance(required, Values):
+        return required.known and required.transform is not Transform.PROBABILITIES and not source.strided
+    return not (source.strided or isinstance(required, Gate | Shape))
+
+
+def _is_faithful(ops: Sequence[str], version: int, sources: Sequence[Consumer]) -> bool:
+    """Whether the formula will give the storage's values from what is stored of the sources."""
+    last, *earlier = (DERIVABLE[op] for op in ops)
+    if version > last.in_place:  # it was edited under no_grad
         return False
-    return not (origin.strided or isinstance(required, Gate | Shape))
+    if any(row.kind == "clamp" for row in earlier):
+        return False
+    return all(map(_gives_values, sources[:-1] if last.kind == "clamp" else sources))  # its gate comes last
 
 
-def _thresholds(found: Consumer) -> tuple[float, ...]:
+def _needed_by(found: Consumer, ops: Sequence[str]) -> Values | None:
     required = found.requirement
-    own = required.thresholds if isinstance(required, Gate) else getattr(required, "kinks", ())
-    return (*own, inf)[:2] if own else ()
-
-
-def _tightened(origin: Consumer, demand: Values) -> Consumer:
-    own = origin.requirement
-    if not isinstance(own, Values):
-        return origin
-    cap = min(own.cap, demand.cap)
-    required = replace(
-        own,
-        start=min(own.start, demand.start, cap),
-        cap=cap,
-        scales=tuple(dict.fromkeys(own.scales + demand.scales)),
-        terminal=own.terminal and demand.terminal,
-        is_origin=True,
-    )
-    return consumer(origin.name, origin.dtype, required, origin.strided)
-
-
-@lru_cache(maxsize=1024)
-def derivation(
-    formula: Formula,
-    consumers: tuple[Consumer, ...],
-    origins: tuple[Consumer, ...],
-    large: tuple[bool, ...],
-    scope: Scope,
-    /,
-) -> Derivation | None:
-    """None if the storage must be stored. `large` is False for an origin that is broadcast, as a scale is."""
-    rows = [DERIVABLE[op] for op in formula.ops]
-    kinds = [row.kind for row in rows]
-    is_norm, is_clamped = kinds == ["channel norm"], kinds == ["clamp", "channel norm"]
-    lossy = sum(big and isinstance(o.requirement, Values) for o, big in zip(origins, large, strict=True))
-    if (
-        formula.version > any(row.in_place for row in rows[:1])  # so it was edited under no_grad
-        or ("clamp" in kinds and not is_clamped)
-        or formula.leak < 0  # the output would not show the gate
-        or not all(map(_gives_values, origins))
-        or any(found.strided for found in consumers)
-        or not any(large)
-    ):
+    if found.strided or not (isinstance(required, Values) and _is_plain(required)):
         return None
+    is_norm = len(ops) == 1 and DERIVABLE[ops[0]].kind == "channel norm"
+    return required if required.linear else _AFTER_NORM if is_norm else None
 
-    gates = {formula.clamp} if is_clamped else set()
+
+def allows(ops: Sequence[str], found: Consumer) -> bool:
+    """Whether the consumer can read a tensor that these ops compute from compressed values."""
+    return not ops or isinstance(found.requirement, Shape) or _needed_by(found, ops) is not None
+
+
+@lru_cache(maxsize=256)
+def demand_on_sources(
+    ops: tuple[str, ...],
+    version: int,
+    consumers: tuple[Consumer, ...],
+    sources: tuple[Consumer, ...],
+    lossy: int,
+    scope: Scope,
+) -> Values | None:
+    """None if the storage must be stored. `lossy` counts the sources whose error it would take on."""
+    if not _is_faithful(ops, version, sources):
+        return None
+    kinds = [DERIVABLE[op].kind for op in ops]
     demand = Values(inf, CURVED_CAP if "curved" in kinds else inf, terminal=lossy < 2)
     for found in consumers:
-        required = found.requirement
-        if thresholds := _thresholds(found):
-            if found.name not in OPEN_GATES or not (is_clamped if found.name in RESULT_GATES else is_norm):
-                return None
-            gates.add(thresholds)
-        if isinstance(required, Gate | Shape):
+        if isinstance(found.requirement, Shape):
             continue
-        if not (isinstance(required, Values) and _is_plain(required) and (required.linear or is_norm)):
+        if (needed := _needed_by(found, ops)) is None:
             return None
-        if not required.linear:
-            required = _AFTER_NORM
-        # An error that enters an activation's gradient may meet itself again where the origin is read.
-        cap = inf if required.terminal else min(required.cap, READ_TWICE_CAP)
+        # An error that enters an activation's gradient may meet itself again where the source is read.
+        cap = inf if needed.terminal else min(needed.cap, READ_TWICE_CAP)
         demand = Values(
-            min(demand.start, required.start),
+            min(demand.start, needed.start),
             min(demand.cap, cap),
-            demand.scales + required.scales,
-            terminal=demand.terminal and required.terminal,
+            demand.scales + needed.scales,
+            terminal=demand.terminal and needed.terminal,
         )
-    if len(gates) > 1 or (scope < Scope.ALL and not (scope and demand.terminal)):
-        return None
-    gate = gates.pop() if gates else None
-    if gate and not gate[1] - gate[0] >= 1:  # the error would drown a narrower range of a norm's output
-        return None
-    return Derivation(
-        tuple(_tightened(origin, demand) for origin in origins), (gate[0], gate[1]) if gate else None
-    )
+    return demand if scope is Scope.ALL or (scope is Scope.ONE_SOURCE and demand.terminal) else None

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from comet.codec.layout import contiguous_strides, is_dense, memory_order, remembered
 
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+"""A view's shape, strides and offset, as a tensor gives them."""
+
 
 class View(NamedTuple):
     shape: tuple[int, ...]
@@ -45,6 +48,14 @@ class View(NamedTuple):
 
     def onto(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided(self.shape, self.strides, self.offset)
+
+
+def with_strides(x: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+    """A dense copy of a slice with its gaps back, since torch chooses some kernels by the strides."""
+    if strides is None or x.stride() == strides:
+        return x
+    part = x[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return x.new_empty_strided(part.shape, strides).copy_(part).expand(x.shape)
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 
 from comet.codec.recipe import Mode
 from comet.codec.statistics import Known
+from comet.rules.reasons import Reason
 from comet.rules.requirements import Deviation, Exact, Gate, Requirement, Transform, Values
 
 # With few values under one statistic, the terms of a norm's gradient all but cancel, and their errors do not.
@@ -18,7 +19,7 @@ _FEWEST_IN_ROW = 32  # a table of bounds for shorter rows would cost a bit a val
 # Two reads of one stream on one backward path multiply its error by itself, which is a bias.
 READ_TWICE_CAP = 0.5
 
-DIFFERENT_FORMS = Exact("its consumers need it in different forms")
+DIFFERENT_FORMS = Exact(Reason.DIFFERENT_FORMS)
 
 
 def values_each(deviation: Deviation, shape: Sequence[int]) -> int:
@@ -39,7 +40,7 @@ def _rounded(gate: Gate, dtype: torch.dtype) -> Gate | Exact:
     most = torch.finfo(dtype).max
     inside = sorted(threshold for threshold in gate.thresholds if abs(threshold) < most / 4)
     if not inside or len(inside) < sum(abs(threshold) != inf for threshold in gate.thresholds):
-        return Exact("a gate without a usable threshold")
+        return Exact(Reason.NO_THRESHOLD)
     low, high = torch.tensor([inside[0], inside[-1]], dtype=dtype, device="cpu").tolist()
     return replace(gate, thresholds=(low, high if high > low else most))
 
@@ -59,7 +60,7 @@ def fitted(requirement: Requirement, shape: Sequence[int], dtype: torch.dtype) -
             continue
         count = values_each(scale, shape)
         if count < (FEWEST_IN_NORM if scale.of_norm else _FEWEST_IN_SQUARE):
-            return Exact("a norm over few values")
+            return Exact(Reason.NARROW_NORM)
         if scale.of_norm:
             limit = sqrt(count) / 16  # the error that goes on to earlier layers falls with the count
             values = replace(values, start=min(values.start, limit / 4), cap=min(values.cap, 2 * limit))
@@ -90,7 +91,7 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
         transform,
         terminal=terminal,
         linear=terminal and all(values.linear for values in required),
-        is_origin=any(values.is_origin for values in required),
+        is_source=any(values.is_source for values in required),
         known=all(values.known for values in required),
         dim=next((values.dim for values in required if values.renormalise), 0),
         renormalise=any(values.renormalise for values in required),

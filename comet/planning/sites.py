@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import NamedTuple
+
+from comet.rules.reasons import Reason
 
 Place = tuple[str, int]
 """A module's name, and how many saves that are not small it had made before in the same pass."""
@@ -12,16 +14,26 @@ Place = tuple[str, int]
 CALLS = ".>"
 """Joins a caller's name to that of a module which it calls and which is not its child."""
 
-DERIVED, CAST, RECOMPUTED = "computed again", "cast again", "checkpointed"
-"""The forms of sites whose values are not stored."""
-
-FITS = "it fits the budget"
-"""The reason of a site that is exact only because there is room for it."""
-
-MEASURING = "its bound has not been measured yet"
-
 SMALL_TENSORS, CAST_WEIGHT = UNCHARGED = "small tensors", "autocast.weight"
-"""These stand for the consumers of the sites that no storer sees."""
+"""These stand for the consumers of the sites that no action stores."""
+
+
+class Form(str, Enum):
+    """How a site is stored. The values are the report's words, which users' programs may read."""
+
+    EXACT = "exact"
+    VALUES = "values"
+    LOGARITHM = "logarithm"
+    PROBABILITIES = "probabilities"
+    ATANH = "atanh"
+    LOGIT = "logit"
+    GATE = "gate"
+    LOSSLESS = "lossless"
+    # No values are stored in these forms.
+    NOTHING = "nothing"
+    DERIVED = "computed again"
+    CAST = "cast again"
+    RECOMPUTED = "checkpointed"
 
 
 def layer_of(module: str) -> str:
@@ -41,8 +53,10 @@ class Site:
     values: int
     raw_bytes: int
     stored_bytes: int = 0
-    form: str = "exact"
-    reason: str = ""  # why it is exact
+    form: Form = Form.EXACT
+    sources: Sequence[str] = ()  # the names of the sites that it is derived from
+    reason: Reason | None = None  # why it is exact
+    detail: str = ""  # the dtype or the op that the reason names
     bound: float | None = None  # the widest of its streams', in `unit`s
     unit: str = ""  # empty for an absolute bound
 
@@ -52,9 +66,8 @@ class Site:
     multiple: float = 0.0  # in use; 0 while the values stay exact
     known: bool = True
     terminal: bool = False
-    is_origin: bool = False
+    is_source: bool = False
 
-    origins: Sequence[str] = ()  # the sites that it is derived from
     held: bool = False  # it was compressed at the end of the pass, while the caller still held it
     # If its exact values wait in the offload tier, their bytes. The fields above then tell the policy and the
     # budget how it would have been stored.
@@ -73,18 +86,26 @@ class Site:
     def is_lossy(self) -> bool:
         return bool(self.multiple) and self.waiting_bytes is None
 
+    @property
+    def explanation(self) -> str:
+        return "" if self.reason is None else self.reason.value.format(self.detail)
+
+    def keep_exact(self, reason: Reason, stored_bytes: int) -> None:
+        self.form, self.reason, self.stored_bytes = Form.EXACT, reason, stored_bytes
+        self.sources, self.unit, self.multiple = (), "", 0
+
     def as_stored(self) -> "Site":
         """What the step has really done with it."""
         if (nbytes := self.waiting_bytes) is None:
             return self
-        reason = self.reason or MEASURING
+        reason = self.reason or Reason.MEASURING
         return replace(
-            self, stored_bytes=nbytes, form="exact", reason=reason, bound=None, unit="", multiple=0
+            self, stored_bytes=nbytes, form=Form.EXACT, reason=reason, bound=None, unit="", multiple=0
         )
 
     @property
     def is_stream(self) -> bool:
-        return self.form not in ("exact", "nothing", DERIVED, CAST, RECOMPUTED) and not self.reason
+        return self.form not in (Form.EXACT, Form.NOTHING, Form.DERIVED, Form.CAST, Form.RECOMPUTED)
 
     @property
     def layer(self) -> str:
@@ -106,7 +127,7 @@ class Scope(IntEnum):
     """What a policy's guarantee allows to be derived."""
 
     REPEATS = 0  # which have the error of the one that is stored
-    ONE_ORIGIN = 1  # a layer's input with one lossy origin, so that the layer's closed form still holds
+    ONE_SOURCE = 1  # a layer's input with one lossy source, so that the layer's closed form still holds
     ALL = 2
 
 

@@ -1,32 +1,37 @@
-"""A trace: the tensors that one forward pass saved, in order."""
+"""A trace: a frozen record of each save that a forward pass has yet to store, the oldest first.
+
+It holds no tensor, no module's name and no bound. So repeated layers and later steps give equal traces, and
+the planner answers those from its cache.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
-from functools import lru_cache
-from types import CodeType
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from comet.planning.geometry import View
-from comet.planning.sites import Place
-from comet.rules.requirements import Exact, Requirement
-
-# The last uses that are no save's index: the end of the pass, and after it, as for a tensor that it returns.
-END, AFTER_END = 1 << 30, 1 << 31
-
-CHANGED = Exact("it was changed in place, or viewed as two dtypes")
+from comet.planning.geometry import Geometry
+from comet.rules.reasons import Reason
+from comet.rules.requirements import Integers, Requirement, Transform, Values
 
 
 @dataclass(frozen=True, eq=False)
 class Consumer:
-    """The backward op that reads a save. `consumer()` interns them, so a guard is an `is`."""
+    """The backward op that reads a save. `consumer()` interns them, so they are quick to compare."""
 
     name: str  # op.slot
     dtype: torch.dtype
     requirement: Requirement
     strided: bool  # a view with gaps must come back with them
+
+    @cached_property
+    def needs_extras(self) -> bool:
+        """Whether storing the save takes more of its node than the op's arguments."""
+        required = self.requirement
+        if isinstance(required, Values):
+            return required.transform is Transform.PROBABILITIES or any(s.operands for s in required.scales)
+        return isinstance(required, Integers) and required.window is not None
 
 
 @lru_cache(maxsize=4096)
@@ -34,49 +39,47 @@ def consumer(name: str, dtype: torch.dtype, requirement: Requirement, strided: b
     return Consumer(name, dtype, requirement, strided)
 
 
-class Kind(Enum):
-    PARAMETER = "a parameter"
-    FOREIGN = "not plain memory"
-    SMALL = "small"
-    CAST = "a parameter's cast"
-    ACTIVATION = "activation"
-
-
 class Formula(NamedTuple):
-    """How a storage was made, without any size. If there are no ops, it repeats a part of itself."""
+    """How derivable ops made a storage. If there are no ops, it repeats a part of itself."""
 
     ops: tuple[str, ...]  # autograd's nodes, the last one first, and without clones
+    sources: tuple[int, ...]  # the saves that they read, by how much older those are than the storage's first
     version: int  # of the storage
-    clamp: tuple[float, ...] = ()  # the thresholds of the last op, if it has any
-    leak: float = 0.0  # its slope beyond them, if it is a leaky ReLU
-    has_offers: bool = False  # an origin is the save of an op that is not among these
+    shape: tuple[int, ...]  # of the tensor that the saves are views of
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    first_repeat: Geometry | None = None
 
 
-class Route(NamedTuple):
-    """The way through autograd's graph to a node that holds earlier saves."""
+class Remarks(NamedTuple):
+    """What is known of a few saves only."""
 
-    start: int  # the number of a save, for its `grad_fn`; or ~i, for the end of the same save's route i
-    edges: tuple[int, ...]  # indices into `next_functions`
-    op: type
-    slots: tuple[Any, ...]  # those to read there
+    reason: Reason | None = None  # to keep it exact, whatever reads it
+    hazard: Reason | None = None  # against any error in its values; a gate or a mask loses nothing
+    is_safe: bool = False  # it is a softmax's result, and only an op of SAFE_BEFORE uses that
+    is_awaited: bool = False  # it is the input of a checkpointed region that has not been searched yet
+    is_callers: bool = False  # no op of this pass has made it
 
 
 class Save(NamedTuple):
-    number: int  # its place in the trace
-    kind: Kind
-    place: Place = "", 0
-    consumer: Consumer | None = None
-    view: View = View((), (), 0)
-    storage: int = -1  # the number of the first save of the same storage
-    last_use: int | None = None  # the save by which the pass had let go of it; None if the caller holds it
-    formula: Formula | None = None  # of the first save of a storage that is approved or derived
-    origins: tuple[int, ...] = ()  # the saves that its formula reads
-    approved_at: int | None = None  # the save at which it let go of them, if that was before it was dropped
-    is_derived: bool = False
-    is_new: bool = True  # the pass has not dropped or encoded this storage before
-    made_here: bool = False
-    caller: CodeType | tuple[object, ...] = ()  # the code that called the op, or else what the stack showed
-    routes: tuple[Route, ...] = ()  # to the consumers that came within reach at this save
+    age: int  # the saves since
+    storage: int  # the index of the first save of the same memory
+    consumer: Consumer | None  # with the requirement of its rule alone; None until its node has been found
+    view: Geometry
+    dtype: torch.dtype
+    nbytes: int  # of the storage; 0 if that has been freed in place
+    use_count: int  # of the storage: one for each tensor, the handles' own included, and one for the recorder
+    is_resizable: bool = True  # if not, the memory is not torch's own, and its owner may still hold it
+    stream: int = 0  # identifies the CUDA stream on which it was saved
+    is_changed: bool = False  # in place, since it was saved
+    formula: Formula | None = None
+    remarks: Remarks = Remarks()
 
 
-Trace = Sequence[Save]
+Trace = tuple[tuple[Any, ...], ...]
+"""Each has the fields of a Save. The planner needs their names only if its cache has no answer."""
+
+
+def is_held(saves: Sequence[Save]) -> bool:
+    """Whether anything but these saves' handles holds their storage."""
+    return saves[0].use_count > len(saves) + 1

@@ -22,7 +22,9 @@ class Cancellation:
     history: list[float] = field(default_factory=list)  # the latest first, without their saturation
     floor: float = 0.0  # on the expected κ, after alarms that recur
     direct: float = 0.0  # the noise over κ that the layers' inputs give at their starting bounds
-    tilt: float = 0.0  # the gradient's strength in early layers over that in late ones, at its recent peak
+    depth_ratio: float = (
+        0.0  # the gradient's strength in early layers over that in late ones, at its recent peak
+    )
 
     def add(self, kappa: float) -> None:
         self.unit, self.tuned, self.latest = self.unit or kappa, self.tuned or kappa, kappa
@@ -36,10 +38,10 @@ class Cancellation:
     def forget_earlier(self) -> None:
         del self.history[1:]
 
-    def has_tilted(self, tilt: float) -> bool:
-        """Whether this step's tilt stands out, as it does when attention turns sharp."""
-        stands_out = 0 < tuning.TILT_RISE * self.tilt < tilt
-        self.tilt = max(tilt, tuning.PEAK_FADING * self.tilt)
+    def has_steepened(self, depth_ratio: float) -> bool:
+        """Whether this step's depth ratio stands out, as it does when attention turns sharp."""
+        stands_out = 0 < tuning.DEPTH_RATIO_RISE * self.depth_ratio < depth_ratio
+        self.depth_ratio = max(depth_ratio, tuning.PEAK_FADING * self.depth_ratio)
         return stands_out
 
     def factor(self, kappa: float | None) -> float:
@@ -54,18 +56,23 @@ class Cancellation:
         return max(sum(recent) / len(recent), tuning.PEAK_SHARE * peak, self.floor)
 
     @property
-    def strain(self) -> float:
+    def drift(self) -> float:
         """The noise to expect, over that which the bounds were chosen for."""
         return self.expected / self.tuned if self.tuned else 1.0
 
     @property
-    def hardness(self) -> float:
+    def tightening(self) -> float:
         """What the starting bounds' noise must be divided by."""
         return max(self.tuned * self.direct / tuning.ORDINARY_NOISE, self.tuned / tuning.ORDINARY_KAPPA, 1.0)
+
+    @property
+    def tightening_at_unit(self) -> float:
+        """The same, for a noise that is stated at the unit of κ."""
+        return self.tightening / self.factor(self.tuned)
 
     @property
     def amplification(self) -> float:
         """What the noise of a checkpointed region's input must be divided by, since no probe can measure it.
         Layers that amplify gradients on the way back amplify errors on the way forward.
         """
-        return min(max(self.tilt / tuning.ORDINARY_TILT, 1.0), _MOST_AMPLIFICATION)
+        return min(max(self.depth_ratio / tuning.ORDINARY_DEPTH_RATIO, 1.0), _MOST_AMPLIFICATION)

@@ -33,7 +33,7 @@ class Estimate:
 
     curve: Curve
     cap: float
-    is_origin: bool  # the noise is that of derived tensors too
+    is_source: bool  # the noise is that of derived tensors too
     consumers: frozenset[str]  # empty if a loaded state did not have them
     role: str  # as it first was, since a size that is part of it may vary
     multiple: float  # 0 keeps the site exact
@@ -47,12 +47,12 @@ class Estimate:
 
     @classmethod
     def of(cls, site: Site, curve: Curve) -> "Estimate":
-        return cls(curve, site.cap, site.is_origin, frozenset(site.consumers), site.role, site.multiple)
+        return cls(curve, site.cap, site.is_source, frozenset(site.consumers), site.role, site.multiple)
 
     def fits(self, site: Site) -> bool:
         """Whether the site is still what was measured."""
         has_same_readers = not self.consumers or self.consumers == set(site.consumers)
-        return self.cap == site.cap and self.is_origin == site.is_origin and has_same_readers
+        return self.cap == site.cap and self.is_source == site.is_source and has_same_readers
 
     def doubt(self) -> None:
         """Keeps what is known only until it has been measured again."""

@@ -40,7 +40,7 @@ class GACT(ProbingPolicy):
             return
         values = sum(site.values for site, _ in lossy)
         cancellation = self._learned.cancellation
-        assumed = self._level * cancellation.hardness / cancellation.factor(cancellation.tuned)
+        assumed = self._level * cancellation.tightening_at_unit
         sensitivities = [
             e.onward.value @ _WEIGHTS if e.modelled else assumed * site.values / values / e.error(site.start)
             for site, e in lossy

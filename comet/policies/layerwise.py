@@ -17,7 +17,7 @@ from comet.policies.measuring import MeasuringPolicy
 class LayerwisePolicy(MeasuringPolicy):
     """A subclass gives `_budget`, `_level`, `_passed_on_share` and `_next_interval`."""
 
-    derives = Scope.ONE_ORIGIN
+    derives = Scope.ONE_SOURCE
 
     _passed_on_share: float
     """What all norms together may pass on to the layers before them, as a share of one layer's budget."""
@@ -28,7 +28,7 @@ class LayerwisePolicy(MeasuringPolicy):
 
     def _take(self, tuned: Tuned, findings: Findings) -> bool:
         forms, cancellation = findings.closed_forms, self._learned.cancellation
-        hardness = cancellation.hardness / cancellation.factor(cancellation.tuned)
+        tightening = cancellation.tightening_at_unit
         norms = sum(form.passed_on > 0 for form in forms.values())
         # A shared layer's errors add up.
         sites_of = Counter(parameter for form in forms.values() for parameter in form.layers)
@@ -41,7 +41,7 @@ class LayerwisePolicy(MeasuringPolicy):
             used = max(
                 form.layers[parameter] * sites_of[parameter] / budget for parameter, budget in budgets.items()
             )
-            passed_on = form.passed_on * norms * hardness
+            passed_on = form.passed_on * norms * tightening
             used = max(used, passed_on / (self._passed_on_share * min(budgets.values())))
             estimate.own.add(used / estimate.error(site.multiple), tuning.CHECK_WEIGHT)  # budgets move too
         return False

@@ -11,10 +11,10 @@ from comet.policies.estimates import Average, Estimate
 from comet.policies.phases import Measuring, Phase
 
 
-def kin_of(name: str, cap: float, is_origin: bool) -> str:
+def kin_of(name: str, cap: float, is_source: bool) -> str:
     """Shared by the sites of one op in repeated layers or experts, and in the turns of a loop."""
     module, _, op = name.rpartition("#")[0].rpartition(":")
-    return f"{layer_of(module)}:{op}/{cap}/{is_origin}"
+    return f"{layer_of(module)}:{op}/{cap}/{is_source}"
 
 
 @dataclass
@@ -59,6 +59,7 @@ class Learned:
     measurements: int = 0
     failures: int = 0  # measured steps in a row that have shown nothing
     has_alarmed: bool = False
+    is_migrated: bool = False  # from a state of version 1, and no round of probes has ended since
     estimates: dict[str, Estimate] = field(default_factory=dict)  # by the site's name
     trusted: set[str] = field(default_factory=set)  # the kin whose sites need not wait
     roles: set[str] = field(default_factory=set)  # that have been met, so that each begins only one round

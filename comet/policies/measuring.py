@@ -21,7 +21,7 @@ from comet.policies.phases import Doubting, Measuring, Phase, Settled
 
 
 def _kin(site: Site) -> str:
-    return kin_of(site.name, site.cap, site.is_origin)
+    return kin_of(site.name, site.cap, site.is_source)
 
 
 def _values(sites: Iterable[Site]) -> int:
@@ -92,14 +92,14 @@ class MeasuringPolicy(Policy):
         """The multiple of a site whose noise is not known, which is never wider than its rule's start."""
         cancellation = self._learned.cancellation
         if site.is_region_input:  # the gates that its error flips add noise with the bound, not its square
-            excess = max(cancellation.hardness, cancellation.tuned / tuning.GATE_KAPPA)
+            excess = max(cancellation.tightening, cancellation.tuned / tuning.GATE_KAPPA)
             return site.start / (excess * math.sqrt(cancellation.amplification))
-        return site.start / math.sqrt(cancellation.hardness)
+        return site.start / math.sqrt(cancellation.tightening)
 
     def choose(self, site: Site) -> Choice:
         """A new site takes the bound of its kin. Without any, it waits for a measurement."""
         learned, kin = self._learned, _kin(site)
-        waits = self.is_measuring or not (kin in learned.trusted or self._has_given_up)
+        waits = self.is_measuring or not (kin in learned.trusted or learned.is_migrated or self._has_given_up)
         if (estimate := self._estimate(site)) is not None:
             return Choice(estimate.multiple, waits=waits)
         self._has_new_sites = True
@@ -114,7 +114,7 @@ class MeasuringPolicy(Policy):
         self._tightest, self._measured_roles = {}, {e.role for e in self._learned.estimates.values()}
         for name, estimate in self._learned.estimates.items():
             if estimate.multiple:
-                kin = kin_of(name, estimate.cap, estimate.is_origin)
+                kin = kin_of(name, estimate.cap, estimate.is_source)
                 self._tightest[kin] = min(self._tightest.get(kin, math.inf), estimate.multiple)
         self.revision += 1
 
@@ -167,8 +167,8 @@ class MeasuringPolicy(Policy):
         cancellation, kappa, sites = self._learned.cancellation, reading.accumulated, reading.sites
         if kappa is None:
             return
-        has_tilted = reading.tilt and cancellation.has_tilted(reading.tilt)
-        if has_tilted or reading.has_jumped or 0 < cancellation.tuned < tuning.PEAK_SHARE * kappa:
+        has_steepened = reading.depth_ratio and cancellation.has_steepened(reading.depth_ratio)
+        if has_steepened or reading.has_jumped or 0 < cancellation.tuned < tuning.PEAK_SHARE * kappa:
             self.doubt()
         cancellation.add(kappa)
         if kappa > tuning.RISE * cancellation.tuned and self._is_loud(sites):
@@ -265,13 +265,13 @@ class MeasuringPolicy(Policy):
     def _follow_cancellation(self) -> None:
         """A rise tightens every bound at once. Only a measurement loosens any."""
         cancellation = self._learned.cancellation
-        if tuning.FALL < (strain := cancellation.strain) < tuning.RISE:
+        if tuning.FALL < (drift := cancellation.drift) < tuning.RISE:
             return
         self._check_next_step()
-        if strain > 1:
+        if drift > 1:
             cancellation.tuned = cancellation.expected
             for estimate in self._learned.estimates.values():
-                estimate.multiple /= math.sqrt(strain)
+                estimate.multiple /= math.sqrt(drift)
             self._revise()
 
     # ---- Measurements
@@ -280,8 +280,7 @@ class MeasuringPolicy(Policy):
         """`phase` is the one that the step began in. The watch may have ended it since."""
         learned, cancellation = self._learned, self._learned.cancellation
         sites = list(findings.sites.values())
-        needs_round = not learned.roles  # as after a state of version 1
-        needs_round |= self._has_new_roles(sites)
+        needs_round = self._has_new_roles(sites) or learned.is_migrated
         for name, curve in findings.curves.items():
             if (estimate := self._estimate(findings.sites[name])) is None:
                 learned.estimates[name] = Estimate.of(findings.sites[name], curve)
@@ -311,8 +310,8 @@ class MeasuringPolicy(Policy):
                 if is_doubtful:  # the last step of measuring has cast doubt on its own result
                     self.doubt()
         if isinstance(learned.phase, Settled):
-            learned.trusted.update(kin_of(name, e.cap, e.is_origin) for name, e in learned.estimates.items())
-        learned.roles = learned.roles or {site.role for site in sites}
+            learned.trusted.update(kin_of(name, e.cap, e.is_source) for name, e in learned.estimates.items())
+            learned.is_migrated &= not isinstance(phase, Measuring)
         learned.measurements, learned.failures = learned.measurements + 1, 0
         self._revise()
 
@@ -336,10 +335,10 @@ class MeasuringPolicy(Policy):
         if cancellation.unit:
             at_start = sum(e.direct.value[WHOLE] * e.error(s.start) for s, e, _ in formed)
             cancellation.direct = float(at_start) / cancellation.unit
-        hardness = cancellation.hardness / cancellation.factor(cancellation.tuned)
+        tightening = cancellation.tightening_at_unit
         for site, estimate, form in formed:
             if form.complete and not estimate.probed:
-                estimate.onward.add(form.passed_on * hardness / estimate.error(site.multiple))
+                estimate.onward.add(form.passed_on * tightening / estimate.error(site.multiple))
                 estimate.modelled = True
 
     # ---- Estimates of a step's noise

@@ -240,4 +240,4 @@ class ProbingPolicy(MeasuringPolicy):
             return [f"Probes are off. {serving}."]
         if reach.obstacle:
             return [f"Probes cannot run: {reach.obstacle}. {serving}."]
-        return [f"Probes cover stretches of backward, and step over {reach.opaque}."] if reach.opaque else []
+        return [f"Probes cover segments of backward, and step over {reach.opaque}."] if reach.opaque else []

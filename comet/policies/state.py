@@ -13,7 +13,7 @@ from comet.measure.findings import NOISE_PARTS
 from comet.policies import tuning
 from comet.policies.cancellation import Cancellation
 from comet.policies.estimates import Average, Estimate
-from comet.policies.learned import Checks, Learned, Parameters, Reach, kin_of
+from comet.policies.learned import Checks, Learned, Parameters, Reach
 from comet.policies.phases import Doubting, Measuring, Phase, Settled
 
 State = Mapping[str, Any]
@@ -52,7 +52,7 @@ def _write_estimate(estimate: Estimate) -> dict[str, Any]:
     return {
         "curve": [table.tolist() for table in estimate.curve],
         "cap": estimate.cap,
-        "is_origin": estimate.is_origin,
+        "is_origin": estimate.is_source,
         "readers": sorted(estimate.consumers),
         "role": estimate.role,
         "multiple": estimate.multiple,
@@ -70,7 +70,7 @@ def _read_estimate(state: State) -> Estimate:
     return Estimate(
         curve=Curve(*(np.array(table, dtype=float).reshape(BOUND_GRID.shape) for table in state["curve"])),
         cap=state["cap"],
-        is_origin=state["is_origin"],
+        is_source=state["is_origin"],
         consumers=frozenset(state["readers"]),
         role=state["role"],
         multiple=state["multiple"],
@@ -92,6 +92,7 @@ def write(learned: Learned) -> dict[str, Any]:
         "failures": learned.failures,
         "alarmed": learned.has_alarmed,
         "sites": {name: _write_estimate(estimate) for name, estimate in learned.estimates.items()},
+        "migrated": learned.is_migrated,
         "trusted": sorted(learned.trusted),
         "roles": sorted(learned.roles),
         "kappa": {
@@ -101,7 +102,7 @@ def write(learned: Learned) -> dict[str, Any]:
             "history": list(kappa.history),
             "floor": kappa.floor,
             "direct": kappa.direct,
-            "tilt": kappa.tilt,
+            "tilt": kappa.depth_ratio,
         },
         "checks": {
             "gain": _write_average(checks.gain),
@@ -133,6 +134,7 @@ def read(state: State) -> Learned:
         measurements=state["measurements"],
         failures=state["failures"],
         has_alarmed=state["alarmed"],
+        is_migrated=state["migrated"],
         estimates={name: _read_estimate(entry) for name, entry in state["sites"].items()},
         trusted=set(state["trusted"]),
         roles=set(state["roles"]),
@@ -143,7 +145,7 @@ def read(state: State) -> Learned:
             history=list(kappa["history"]),
             floor=kappa["floor"],
             direct=kappa["direct"],
-            tilt=kappa["tilt"],
+            depth_ratio=kappa["tilt"],
         ),
         checks=Checks(
             gain=_read_average(checks["gain"]),
@@ -164,7 +166,8 @@ def read(state: State) -> Learned:
 
 def _from_version_1(old: State) -> dict[str, Any]:
     """The run starts settled, at the bounds that it had. Version 1 knew nothing of single parameters, and may
-    have loosened a site on a probe that missed a reader, so the first check begins a new round of probes.
+    have loosened a site on a probe that missed a reader, so the first check begins a new round of probes. A
+    site that it does not know takes its starting bound meanwhile, as it did then.
     """
     new = write(Learned())
     if not old["sites"]:
@@ -172,10 +175,9 @@ def _from_version_1(old: State) -> dict[str, Any]:
     schedule, kappa = old["schedule"], old.get("cancellation", {})
     interval = max(schedule["interval"], tuning.SHORTEST_INTERVAL)
     new["phase"] = _write_phase(Settled(max(schedule["due"] - schedule["step"], 0), interval))
-    new["measurements"] = schedule["measured"]
+    new["measurements"], new["migrated"] = schedule["measured"], True
     for name, site in old["sites"].items():
-        new["sites"][name] = site = {"is_origin": False, "readers": [], "role": name, "feeds": {}, **site}
-        new["trusted"].append(kin_of(name, site["cap"], site["is_origin"]))
+        new["sites"][name] = {"is_origin": False, "readers": [], "role": name, "feeds": {}, **site}
     if reference := kappa.get("reference"):
         new["kappa"] |= {"unit": reference, "tuned": reference, "history": [kappa["recent"]]}
         new["kappa"] |= {key: kappa[key] for key in ("latest", "direct", "tilt")}

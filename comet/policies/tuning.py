@@ -78,14 +78,15 @@ RECENT_STEPS = 8
 
 PEAK_STEPS, PEAK_FADING, PEAK_SHARE = 50, 0.97, 1 / 3
 """A rare hard batch gets three times the level. Half the steps regain a fifth of the ratio after a hard
-stretch, and protect only against batches that recur twice as often. The others are flat.
+spell, and protect only against batches that recur twice as often. The others are flat.
 """
 
 MOST_SATURATED = 0.9
 """Of a gradient that is taken to be noise. At 0.95 an alarm overshoots, and at 0.8 it takes a second one."""
 
-TILT_RISE, ORDINARY_TILT = 5.0, 512.0
-"""The rise that casts doubt, and the tilt past which layers amplify more than a rule allows for. Flat."""
+DEPTH_RATIO_RISE, ORDINARY_DEPTH_RATIO = 5.0, 512.0
+"""The rise that casts doubt, and the depth ratio past which layers amplify more than a rule allows for. Flat.
+"""
 
 ORDINARY_NOISE, ORDINARY_KAPPA = 0.04, 40.0
 """The most that the starting bounds suit: of the noise through the layers' inputs, and of κ where none is

@@ -13,7 +13,7 @@ PARAMETER = "parameter"
 
 class Derivable(NamedTuple):
     ops: str  # autograd's nodes, as in the table of rules
-    function: str  # in runtime/recomputed.py, or else a method of Tensor or in torch.nn.functional
+    function: str  # in capture/graph/operations.py, or else a method of Tensor or in torch.nn.functional
     operands: str = EDGE  # their slots, in the order of the op's inputs; an empty slot counts as EDGE
     arguments: str = ""  # keywords; shape, size and dtype are the output's, and the node has any other
     kind: Literal["linear", "curved", "clamp", "row norm", "channel norm"] = "linear"
@@ -48,13 +48,8 @@ _ROWS = (
     Derivable("PreluKernel0", "sloped", "self weight", kind="curved"),
     _activation("Glu0", "glu", "dim", in_place=False),
     _activation("Pow0", "pow", "exponent", in_place=False),
-    # A clamp saves only its gate, so its output follows only from a norm's input with gaps. Its operand is
-    # therefore a new tensor, which it may overwrite.
-    Derivable("Relu0", "relu_", kind="clamp", in_place=True),
-    Derivable("Hardtanh0", "hardtanh_", arguments="min_val max_val", kind="clamp", in_place=True),
-    Derivable(
-        "LeakyRelu0 LeakyRelu1", "leaky_relu_", arguments="negative_slope", kind="clamp", in_place=True
-    ),
+    # A clamp's own save gives only its gate, so its values come from the ops before it.
+    Derivable("Hardtanh0", "gated", f"{EDGE} self", "min_val max_val", "clamp", in_place=True),
     Derivable("NativeLayerNorm0", "row_norm", "input result2 weight result1 bias", kind="row norm"),
     Derivable("FusedRmsNorm0", "row_norm", "input result1 weight", kind="row norm"),
     Derivable(f"{BATCH_NORMS} NativeGroupNorm0", "along_lines", "input", kind="channel norm"),
@@ -68,12 +63,6 @@ NODE_ARGUMENTS = tuple(
 )
 """Each node with each argument that is read from it."""
 
-RESULT_GATES = frozenset(("Relu.result", "LeakyRelu1.result"))
-"""The consumers that read their gate from the activation's output."""
-
-OPEN_GATES = RESULT_GATES | {"Hardtanh.self", "Hardswish.self", "LeakyRelu.self"}
-"""The consumers that treat a value on a threshold as they treat those outside the thresholds."""
-
 _OUTPUTS = {f"{op}.result" for op in ("Softmax", "SafeSoftmax", "Sigmoid", "Tanh")} | {
     consumer_name(node_name(op), "output") for op in FUSED_ATTENTION.split()
 }
@@ -86,6 +75,6 @@ AWAITING = (
     )
     | _OUTPUTS
 )
-"""The consumers whose tensor may be the origin of a save that is still to come. The output of a batch or
+"""The consumers whose tensor may be the source of a save that is still to come. The output of a batch or
 group norm is saved at once, if at all.
 """

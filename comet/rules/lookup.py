@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from comet.codec.recipe import DTYPE_CODES, FLOATS
+from comet.rules.reasons import Reason
 from comet.rules.requirements import (
     Attention,
     Deviation,
@@ -57,9 +58,9 @@ def argument_names(op: str, slot: str) -> tuple[str, ...]:
 
 def without_a_rule(dtype: torch.dtype) -> Requirement:
     if dtype not in DTYPE_CODES:
-        return Exact(f"the codec does not take {dtype}")
+        return Exact(Reason.DTYPE, str(dtype))
     if dtype in (torch.uint8, torch.int8):  # a library's workspace or packed weights, which would not shrink
-        return Exact("opaque bytes")
+        return Exact(Reason.BYTES)
     return UNKNOWN if dtype in FLOATS else Integers()
 
 

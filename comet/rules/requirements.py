@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from comet.codec.recipe import Mode
 from comet.codec.statistics import Known
+from comet.rules.reasons import Reason
 
 Operands = tuple[str, ...]
 """Slots of the same autograd node, whose tensors a scale is measured from."""
@@ -59,7 +60,8 @@ class Transform(Enum):
 
 @dataclass(frozen=True)
 class Exact:
-    reason: str
+    reason: Reason
+    detail: str = ""  # the dtype or the op that the reason names
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Values:
     terminal: bool = False  # the error reaches that gradient and goes no further
     linear: bool = False  # no bound, however wide, makes a bias
     known: bool = True  # if there is no rule, only a probe may admit the tensor
-    is_origin: bool = False  # other tensors are derived from it
+    is_source: bool = False  # other tensors are derived from it
     dim: int = 0  # of a softmax
     renormalise: bool = False  # the decoded values must sum to 1 along `dim`
     if_safe: "Values | None" = None  # applies instead if the op that follows is in SAFE_BEFORE

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from comet.codec.recipe import Mode
 from comet.codec.statistics import Known
+from comet.rules.reasons import Reason
 from comet.rules.requirements import (
     Attention,
     Deviation,
@@ -33,11 +34,11 @@ class Rule(NamedTuple):
     compiled: str = ""  # each op.argument of a compiled backward graph that reads a tensor in this way
 
 
-WEIGHT = Exact("a weight")
+WEIGHT = Exact(Reason.WEIGHT)
 SMOOTH = Values(0.08, 0.6, reach=1.0)
 _KINKED = replace(SMOOTH, mode=Mode.STOCHASTIC_SIGN)  # smooth on each side of zero
-COMPARES = Exact("its gradient compares values")
-SINGULAR = Exact("its gradient has no bound near zero, or spans many scales")
+COMPARES = Exact(Reason.COMPARES)
+SINGULAR = Exact(Reason.SINGULAR)
 
 # Keeping the sign keeps any gate, and sends small values close to zero, where a formula with a pole there
 # fails the measurement plainly instead of once in a thousand steps.
@@ -103,7 +104,7 @@ def _attention(ops: str, tokens: int, op: str = "") -> list[Rule]:
             compiled=" ".join(f"_scaled_dot_product_{name}_backward.{argument}" for name in op.split()),
         )
         for slot, argument, which in rows
-    ] + [Rule(ops, "*", Exact("attention's mask or logsumexp"))]
+    ] + [Rule(ops, "*", Exact(Reason.ATTENTION_STATISTIC))]
 
 
 CONVOLUTIONS = "Convolution0 Convolution1 ConvolutionOverrideable0"
@@ -154,7 +155,7 @@ ROWS: tuple[Rule, ...] = (
     Rule(
         f"{BATCH_NORMS} NativeGroupNorm0 NativeLayerNorm0 FusedRmsNorm0",
         "*",
-        Exact("a norm's statistics or weight"),
+        Exact(Reason.NORM_STATISTIC),
     ),
     # Whole powers occur in norms and in GELU where those are written out.
     Rule("Pow0", "self", Values(0.1, 1.0, _ROW_SCALE), "exponent", when=("exponent", 2)),
@@ -214,26 +215,25 @@ ROWS: tuple[Rule, ...] = (
         "CtcLoss0 CtcLoss1 CudnnCtcLoss0 CudnnCtcLoss1 BinaryCrossEntropy0 BinaryCrossEntropyWithLogits0 "
         "MseLoss0 SmoothL1Loss0 HuberLoss0",
         "*",
-        Exact("a loss's gradient is a small difference"),
+        Exact(Reason.LOSS),
     ),
 )
 
 # The starts of the names of nodes, which have this requirement unless a row applies. torch keeps adding such
 # ops, and a probe would see the conditioning of one batch only.
 LINEAR_ALGEBRA_OPS = "Linalg", "Cholesky", "TriangularSolve", "Ormqr"
-LINEAR_ALGEBRA = Exact("linear algebra may be ill-conditioned")
+LINEAR_ALGEBRA = Exact(Reason.LINEAR_ALGEBRA)
 
-DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact("`rules` says so")}
+DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact(Reason.DECLARED)}
 """How a user can say that a custom Function's backward reads a tensor."""
 
-LAYER_INPUT = "ConvolutionBackward0", "input"  # the consumer that a convolution's save is expected to have
 CHECKPOINT_INPUT = "checkpoint", "input"
 NORM_IN_PARTS = "compiled", "norm"
 UNPROBED_NORM = 0.1  # the start of a norm in compiled code, where it has no closed form
 
 # These consumers are no autograd nodes, so their names stand as they are.
 OTHER_ROWS: tuple[Rule, ...] = (
-    Rule(*CHECKPOINT_INPUT, Exact("a checkpointed region's constant input"), when=_CONSTANT),
+    Rule(*CHECKPOINT_INPUT, Exact(Reason.CONSTANT_INPUT), when=_CONSTANT),
     # The region is computed again from its input, through gates that any error can flip.
     Rule(*CHECKPOINT_INPUT, Values(2**-7, 2**-7, (Deviation("batch or row"),), mode=Mode.DITHER_ZEROS)),
     # A norm that the compiler has taken apart reads its input as a square does.

@@ -1,1 +1,1 @@
-"""Runs plans. To follow one tensor, read forward.py (save), executor.py (encode) and stored.py (restore)."""
+"""Runs the planner's actions, and restores what they have stored."""

@@ -13,7 +13,7 @@ from comet.codec.layout import WHOLE, Axis, Layout, is_dense
 from comet.codec.mapping import Map, float_mapping, pooling_mapping
 from comet.codec.recipe import Mode, Predictors, Recipe, Scale
 from comet.codec.statistics import prepared_deviations
-from comet.planning.plan import Buffer, How
+from comet.planning.actions import Buffer, How
 from comet.rules.requirements import Attention, Deviation, Integers, Mask, Transform
 
 _MAPS = {
@@ -36,6 +36,7 @@ class Job:
     size: int
     dtype: torch.dtype
     has_gaps: bool  # the span must be copied before it is encoded
+    is_lossy: bool
     transform: Transform | None
     deviation: Deviation | None  # a scale that the native call can measure itself
     recipe: Recipe  # without its bound and seed
@@ -102,6 +103,7 @@ def job_for(buffer: Buffer, thresholds: tuple[float, ...], plane: tuple[int, ...
         span.size,
         dtype,
         has_gaps,
+        values is not None,
         transform,
         deviation if native else None,
         recipe,

@@ -1,20 +1,28 @@
 """Measures the scales that bounds are multiples of, from each step's own values and without a wait."""
 
-from collections.abc import Sequence
 from math import inf, sqrt
 
 import torch
 from torch import Tensor
 
+from comet.capture.handle import Activation
+from comet.capture.storage import SavedStorage
 from comet.codec import bounds
 from comet.codec.lines import UNITS
 from comet.codec.recipe import Scale, real_dtype
-from comet.codec.statistics import LEAST_UNIT, Reading, attention_units, deviations, softmax_unit, usable
-from comet.planning.plan import Buffer, Measure
+from comet.codec.statistics import (
+    LEAST_UNIT,
+    Reading,
+    attention_units,
+    deviations,
+    is_freed,
+    softmax_unit,
+    usable,
+)
+from comet.devices.host import Bound
+from comet.planning.actions import Buffer, Measure
 from comet.planning.sites import Choice
 from comet.rules.requirements import Attention, Deviation, Statistic, Values
-from comet.runtime.devices import Bound
-from comet.runtime.handle import Activation
 
 _READINGS = {
     "attention weights": Reading.ATTENTION_WEIGHTS,
@@ -23,33 +31,31 @@ _READINGS = {
 }
 
 
-def norm_statistics(handle: Activation, deviation: Deviation) -> Tensor | None:
+def norm_statistics(handle: Activation, storage: SavedStorage) -> Tensor | None:
     """What the norm saved of its input's variance, if that is at hand."""
-    x, operands = handle.tensor, handle.operands
-    statistics = operands[deviation.operands].tensors[0] if operands and deviation.operands else None
+    x, operands = handle.tensor, storage.extras_of(handle).operands
+    statistics = operands.tensors[0] if operands else None
     if x is None or statistics is None or not statistics.untyped_storage().nbytes():
         return None
     real = real_dtype(x.dtype)
     return (statistics if statistics.dtype is real else statistics.to(real)).contiguous()
 
 
-def _deviations(handle: Activation, deviation: Deviation) -> Tensor:
-    x, statistics = handle.tensor, norm_statistics(handle, deviation)
-    assert x is not None
+def _deviations(handle: Activation, storage: SavedStorage, deviation: Deviation) -> Tensor:
+    x, statistics = handle.held, norm_statistics(handle, storage) if deviation.operands else None
     spread = None if statistics is None else (deviation.known, statistics, deviation.epsilon)
     table = deviations(handle.device.engine, x, deviation.dims, spread)
     return usable(table.mul_(x.amin() < 0)) if deviation.signed_only else table
 
 
-def attention_scale(handle: Activation, attention: Attention) -> Tensor:
+def attention_scale(handle: Activation, storage: SavedStorage, attention: Attention) -> Tensor:
     """The first of the op's saves to be encoded measures for all. Without q, k or v, values stay exact."""
-    shared = handle.operands_named(attention.operands)
+    shared = storage.extras_of(handle).operands
+    assert shared is not None
     if not shared.tables:
         x = handle.held
         qkv = [
-            t
-            for t in shared.tensors
-            if t is not None and t.nbytes and t.dtype is x.dtype and t.untyped_storage().nbytes()
+            t for t in shared.tensors if t is not None and t.nbytes and t.dtype is x.dtype and not is_freed(t)
         ]
         if len(qkv) == 3:
             factor = attention.factor or 1 / sqrt(qkv[0].shape[-1])
@@ -60,25 +66,26 @@ def attention_scale(handle: Activation, attention: Attention) -> Tensor:
     return shared.tables[attention.which]
 
 
-def _measured(handle: Activation, measure: Measure) -> Tensor:
+def _measured(handle: Activation, storage: SavedStorage, measure: Measure) -> Tensor:
     scale = measure.scale
     if type(scale) is Attention:
-        return attention_scale(handle, scale)
+        return attention_scale(handle, storage, scale)
     if type(scale) is Deviation:
-        return _deviations(handle, scale)
+        return _deviations(handle, storage, scale)
     assert type(scale) is Statistic
     if scale.name == "norm's slope":
-        assert handle.lines is not None
-        return handle.lines[UNITS]
+        lines = storage.extras_of(handle).lines
+        assert lines is not None
+        return lines[UNITS]
     x, device = handle.held, handle.device
     return softmax_unit(device.engine, x, measure.dim, _READINGS[scale.name], device.tally)
 
 
-def table_of(buffer: Buffer, handles: Sequence[Activation]) -> Tensor | None:
+def table_of(buffer: Buffer, storage: SavedStorage) -> Tensor | None:
     """A table that is nowhere above any consumer's scale. It has the buffer's `table_shape`, or one entry."""
     table = None
     for measure in buffer.measures:
-        own = _measured(handles[measure.member], measure)
+        own = _measured(storage.handles[measure.member], storage, measure)
         own = own if measure.elementwise or not own.ndim else own.amin()
         table = own if table is None else torch.minimum(table, own)
     if table is not None and table.ndim and table.shape != buffer.table_shape:

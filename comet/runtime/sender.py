@@ -1,40 +1,28 @@
 """Hands what a forward pass has stored to the offload tier: streams, and exact storages as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 
 from comet import internals
+from comet.capture.handle import Activation
+from comet.capture.storage import SavedStorage
 from comet.codec.statistics import is_freed
 from comet.offload.scheduler import Parcel, Scheduler, Shipment
 from comet.planning.sites import Site
-from comet.runtime.cross_entropy import Shortcut
-from comet.runtime.handle import Activation
-from comet.runtime.kept import Kept, Ungapped
-from comet.runtime.stored import Encoded, Gapped, Kinked, Probabilities
+from comet.runtime.forms.encoded import Encoded, Kinked, Probabilities
+from comet.runtime.forms.kept import Kept
 
 Sent = list[Parcel | None]
 """None for each thing that has had to stay on the device."""
 
 
-def exact_form(handle: Activation) -> Kept | Ungapped:
-    """Of a handle that still has its tensor."""
-    values = Kept(handle.held, handle.version, handle.device)
-    if handle.gate is None:
-        return values
-    assert handle.lines is not None
-    layout, sides = handle.gate
-    return Ungapped(values, Kept(sides, internals.version(sides), handle.device), layout, handle.lines)
-
-
 def _parts(stored: object) -> tuple[Kept | Encoded, ...]:
     if isinstance(stored, Kept | Encoded):
         return (stored,)
-    if isinstance(stored, Gapped | Probabilities):
-        return (stored.stored,)
     if isinstance(stored, Kinked):
         return stored.values, stored.gate
-    return (stored.values, stored.sides) if isinstance(stored, Ungapped) else ()
+    return (stored.stored,) if isinstance(stored, Probabilities) else ()
 
 
 class Sender:
@@ -43,31 +31,32 @@ class Sender:
     def __init__(self, scheduler: Scheduler, is_exact: bool) -> None:
         self._scheduler, self._shipment = scheduler, Shipment(scheduler, is_exact)
 
-    def send_stored(self, handles: Sequence[Activation], site: Site) -> Sent:
-        """`handles` are the saves of one storage, whatever has become of it."""
+    def send_stored(self, storage: SavedStorage, site: Site) -> Sent:
+        """Whatever has become of the storage."""
+        handles = storage.handles
         for handle in handles:
             if handle.tensor is not None and not handle.is_stale():
-                handle.replace(exact_form(handle))
-                handle.gate = None
-        stored = [handle for handle in handles if handle.tensor is None]
-        return self.send(stored, [handle.stored for handle in stored], site)
+                handle.replace(Kept(handle.tensor, handle.version, handle.device))
+        return self.send(
+            storage, {handle: handle.stored for handle in handles if handle.tensor is None}, site
+        )
 
-    def send(self, handles: Sequence[Activation], forms: Sequence[object], site: Site) -> Sent:
+    def send(self, storage: SavedStorage, forms: Mapping[Activation, object], site: Site) -> Sent:
         sent: Sent = []
-        storages: dict[int, list[Kept]] = {}
-        for part in dict.fromkeys(part for form in forms for part in _parts(form)):
+        exact: dict[int, list[Kept]] = {}  # by the key of their memory
+        number = min((handle.number for handle in forms), default=0)
+        for part in dict.fromkeys(part for form in forms.values() for part in _parts(form)):
             if part.parcel is not None:
                 sent.append(part.parcel)
             elif isinstance(part, Kept):
-                storages.setdefault(internals.storage_key(part.tensor.untyped_storage()), []).append(part)
+                exact.setdefault(internals.storage_key(part.tensor.untyped_storage()), []).append(part)
             else:
-                sent.append(self._send_stream(part, handles[0].number, site))
+                sent.append(self._send_stream(part, number, site))
         # What is derived from a tensor must not see a later edit through `.data`.
-        is_origin = any(handle.followers for handle in handles)
-        sent += [self.send_exact(kept, handles[0].number, site, not is_origin) for kept in storages.values()]
-        for handle, form in zip(handles, forms, strict=True):
-            if isinstance(form, Kept) and form.parcel is not None and isinstance(handle.extra, Shortcut):
-                form.shortcut = handle.extra
+        sent += [self.send_exact(views, number, site, not storage.is_source) for views in exact.values()]
+        for handle, form in forms.items():
+            if isinstance(form, Kept) and form.parcel is not None:
+                form.shortcut = storage.extras_of(handle).shortcut
         return sent
 
     def _send_stream(self, stream: Encoded, number: int, site: Site) -> Parcel | None:
@@ -78,7 +67,7 @@ class Sender:
                 stream.parcel, stream.data = parcel, None
         return parcel
 
-    def send_exact(self, views: list[Kept], number: int, site: Site, follows_source: bool) -> Parcel | None:
+    def send_exact(self, views: list[Kept], number: int, site: Site, follows_memory: bool) -> Parcel | None:
         """`views` share a storage, which goes as a whole, so that they come back with the same strides."""
         tensor, device = views[0].tensor, views[0].device
         if (
@@ -94,5 +83,5 @@ class Sender:
         if is_held:  # its holder may change it or free it in place, which must not reach the copy
             parcel.evict()
         for view in views:
-            view.leave(parcel, is_held and follows_source)
+            view.leave(parcel, is_held and follows_memory)
         return parcel

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 from comet import _native
 from comet.codec.recipe import Scale
-from comet.planning.plan import Buffer
+from comet.devices.host import LOSSLESS, Bound
+from comet.planning.actions import Buffer
 from comet.planning.sites import Choice, Place, Site
+from comet.rules.reasons import Reason
 from comet.rules.requirements import Mask
 from comet.runtime import scales
-from comet.runtime.devices import LOSSLESS, Bound
+from comet.runtime.forms.copies import SharedCopies
 from comet.runtime.jobs import Job, direct_job
-from comet.runtime.stored import SharedCopies
 
 _fields_of = attrgetter(*Site.__slots__)
 _SIZES = slice(Site.__slots__.index("shape"), Site.__slots__.index("raw_bytes") + 1)
@@ -33,7 +34,7 @@ class Chooser(Protocol):
 @dataclass(slots=True)
 class Prepared:
     buffer: Buffer
-    revision: int | None  # None after a measured step, which takes the executor's long way
+    revision: int | None  # None after a measured step, which encodes each part by itself
     site: list[Any]  # the fields that each step's Site starts with
     choice: Choice
     bound: Bound
@@ -41,16 +42,18 @@ class Prepared:
     direct: Job | None  # if one stream, of the saved tensor as it is, serves all the buffer's consumers
     table: _native.CachedTable  # of that stream
 
+    def new_site(self) -> Site:
+        return Site(*self.site)
+
 
 @dataclass
 class SiteCache:
     policy: Chooser
     verify: bool
-    shared: SharedCopies = field(default_factory=SharedCopies)
+    copies: SharedCopies = field(default_factory=SharedCopies)
     entries: dict[tuple[Place, str], Prepared] = field(default_factory=dict)
 
-    def open(self, place: Place, buffer: Buffer, measured: bool) -> tuple[Prepared, Site]:
-        """Begins this step's record of a site."""
+    def prepared(self, place: Place, buffer: Buffer, measured: bool) -> Prepared:
         key = place, buffer.consumers[0]
         prepared = self.entries.get(key)
         if (
@@ -60,21 +63,23 @@ class SiteCache:
             or (prepared.buffer is not buffer and not _resize(prepared, buffer))
         ):
             prepared = self.entries[key] = self._prepare(place, buffer, prepared, measured)
-        return prepared, Site(*prepared.site)
+        return prepared
 
     def _prepare(self, place: Place, buffer: Buffer, earlier: Prepared | None, measured: bool) -> Prepared:
         site = Site.at(place, buffer.consumers, buffer.span.shape, buffer.nbytes)
-        site.form, site.reason = buffer.form, buffer.reason
+        site.form = buffer.form
+        if buffer.exact is not None:
+            site.reason, site.detail = buffer.exact.reason, buffer.exact.detail
         choice, bound = Choice(0), LOSSLESS
         if (values := buffer.values) is not None:
             site.start, site.cap = values.start, values.cap
-            site.known, site.terminal, site.is_origin = values.known, values.terminal, values.is_origin
+            site.known, site.terminal, site.is_source = values.known, values.terminal, values.is_source
             choice = self.policy.choose(site)
             site.multiple = min(choice.multiple, site.cap)
             if site.multiple:
                 bound, site.unit = scales.bound_for(buffer, values, choice)
             else:
-                site.reason = "the policy keeps it" if values.known else "its consumer has no rule"
+                site.reason = Reason.POLICY if values.known else Reason.NO_RULE
         elif isinstance(buffer.lossless, Mask):
             bound = Scale.LATTICE, buffer.lossless.level, 0.0
         tables = _tables_from(earlier, bound, measured) if earlier else defaultdict(_native.CachedTable)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from comet.codec.mapping import mapped
 from comet.codec.recipe import Mode, Recipe, Scale
-from comet.runtime.devices import Host, Stream
+from comet.devices.host import Host, Stream
 
 
 def _holds(x: Tensor, y: Tensor, recipe: Recipe, unit: float) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from comet import internals
-from comet.runtime.nodes import nodes_behind
+from comet.capture.graph.nodes import nodes_behind
+from comet.internals import nn_module
 from comet.training.steps import Steps
 
 
@@ -28,7 +29,7 @@ def _random_state_kept(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def _buffers_kept(model: nn.Module) -> Iterator[None]:
     """A module may change a buffer in place, or put another in its place."""
-    tables = [(table := internals.own_buffers(module), dict(table)) for module in model.modules()]
+    tables = [(table := nn_module.own_buffers(module), dict(table)) for module in model.modules()]
     kept = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     try:
         yield
@@ -94,7 +95,7 @@ def calibrate(
                 loss = _loss_of(closure, region)
                 leaves = [x for x in map(internals.leaf_of, nodes_behind([loss.grad_fn])) if x is not None]
                 gradients.clear(leaves)
-                with internals.without_accumulation_hooks({*parameters, *leaves}):
+                with nn_module.without_accumulation_hooks({*parameters, *leaves}):
                     loss.backward()
                 if steps.count == count + run:
                     raise ValueError("calibrate's closure did not call the model that comet compresses")

@@ -1,6 +1,5 @@
 """`attach` and `ActivationCompressor`."""
 
-import numbers
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -11,28 +10,26 @@ import torch
 from torch import nn
 
 from comet import internals
+from comet.capture.arguments import tensors_within
+from comet.capture.calls import Calls, owners_of
+from comet.capture.graph.hazards import Hazards
+from comet.capture.hooks import active_pack_hook
+from comet.capture.modules import ModuleTracker
 from comet.codec.backend import is_capturing
-from comet.planning.sites import MEASURING
+from comet.internals import dynamo
+from comet.planning.sites import Site
 from comet.policies import GradientNoise
-from comet.policies.base import Policy
+from comet.policies.base import Noise, Policy
 from comet.policies.tuning import EXACT_STEPS
+from comet.recompute.recomputer import WITHIN_GRAPH, outermost_blocks
+from comet.report.peak import Peak
+from comet.report.report import Report, held_notes
 from comet.rules.derivable import NODE_ARGUMENTS
 from comet.rules.lookup import RULES, argument_names
-from comet.runtime.functions import FunctionRules, checked_rules
-from comet.runtime.hazards import Hazards
-from comet.runtime.hooks import active_pack_hook
-from comet.runtime.modules import Modules, ModuleTracker
-from comet.training.arguments import tensors_in
-from comet.training.budget import Budget
+from comet.rules.reasons import Reason
 from comet.training.calibration import calibrate
-from comet.training.calls import Calls, owners_of
-from comet.training.card import NO_GPU
-from comet.training.offloading import Offload, tier_options
-from comet.training.peak import Peak
-from comet.training.recompute import NEEDS_BUDGET, WITHIN_GRAPH, outermost_blocks
+from comet.training.options import Options
 from comet.training.region import Region, Results
-from comet.training.report import Report, held_notes
-from comet.training.sizes import Size, budget_bytes
 from comet.training.steps import Steps
 from comet.training.tripwire import Tripwire
 
@@ -48,7 +45,7 @@ _MEASURING = (
 def _unwrapped(model: nn.Module) -> nn.Module:
     """A probe from outside DistributedDataParallel would pass through its reductions."""
     while True:
-        inner = internals.compiled_original(model)
+        inner = dynamo.compiled_original(model)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             inner = model.module
         if inner is None:
@@ -86,48 +83,22 @@ class ActivationCompressor:
 
     __module__ = "comet"
 
-    def __init__(
-        self,
-        model: nn.Module,
-        policy: Policy | None = None,
-        *,
-        seed: int | None = None,
-        exclude: Modules = (),
-        offload: Offload = None,
-        offload_budget: Size | None = None,
-        verify: bool = False,
-        rules: FunctionRules | None = None,
-        budget: Size | None = None,
-        recompute: Modules = (),
-    ) -> None:
+    def __init__(self, model: nn.Module, policy: Policy | None = None, **options: Any) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be an instance of one of comet.policies, not {policy!r}")
-        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
-            raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}")
-        if not isinstance(verify, bool):
-            raise TypeError(f"verify must be True or False, not {verify!r}")
-        tier = tier_options(offload, offload_budget)
+        chosen = Options(**options)
         internals.check(
             [*NODE_ARGUMENTS, *((op, name) for op, slot in RULES for name in argument_names(op, slot))]
         )
         self._model = _unwrapped(model)
-        seed = torch.initial_seed() if seed is None else int(seed)
-        modules = ModuleTracker(self._model, exclude, names_from=model)
-        self._steps = Steps(
-            self._model, policy or GradientNoise(), modules, seed, tier, verify, checked_rules(rules)
-        )
-        blocks = outermost_blocks(self._model, () if recompute is None else recompute, model)
-        if budget is not None:
-            if (limit := budget_bytes(budget)) is None and not torch.cuda.is_available():
-                raise ValueError(NO_GPU)
-            self._steps.budget = Budget(limit, self._model, blocks, self._steps.runtime, self._steps.offload)
-        elif blocks:
-            raise ValueError(NEEDS_BUDGET)
+        modules = ModuleTracker(self._model, chosen.exclude, names_from=model)
+        blocks = outermost_blocks(self._model, () if chosen.recompute is None else chosen.recompute, model)
+        self._steps = Steps(self._model, policy or GradientNoise(), modules, blocks, chosen)
         self._thread = _ThreadState()
         self._recomputes = bool(blocks)
-        wrappers = [m for m in model.modules() if internals.compiled_original(m) is self._model]
+        wrappers = [m for m in model.modules() if dynamo.compiled_original(m) is self._model]
         self._calls = Calls([self._model, *wrappers], self._enter_call, self._steps.warn_once)
         self._attached = False
         self._tripwire = Tripwire(self._steps)
@@ -138,21 +109,24 @@ class ActivationCompressor:
         steps.window.drain()
         sites = steps.sites if budget is None else budget.sites()
         sites = [site.as_stored() for site in sites]
-        notes = steps.policy.notes() + held_notes(sites)
-        noise = steps.noise() if sites else None
+        noise, limit = steps.noise() if sites else None, None if budget is None else budget.ledger.limit
+        weights = [p.nbytes for p in self._model.parameters() if p.requires_grad and internals.is_plain(p)]
+        peak = Peak.of(sites, max(weights, default=0), steps.packs_exact or budget is not None)
+        notes = self._notes(sites, noise)
+        return Report(sites, repr(steps.policy), steps.count, steps.exact_steps, noise, notes, limit, peak)
+
+    def _notes(self, sites: list[Site], noise: Noise | None) -> list[str]:
+        steps = self._steps
+        notes = [_MEASURING] if any(site.reason is Reason.MEASURING for site in sites) else []
+        notes += [] if steps.budget is None else steps.budget.notes()
+        notes += steps.policy.notes() + held_notes(sites)
         if noise and noise.whole and steps.watch.is_blind and any(site.terminal for site in steps.sites):
             notes.append(_NOT_WATCHED)
         if noise and noise.whole and noise.is_rough:
             notes.append("The noise is a rough estimate, since much of it has not been measured.")
         if not sites:
             notes.append(self._tripwire.note or "No forward pass has saved anything yet.")
-        notes = notes if budget is None else budget.notes() + notes
-        limit = None if budget is None else budget.ledger.limit
-        weights = [p.nbytes for p in self._model.parameters() if p.requires_grad and internals.is_plain(p)]
-        peak = Peak.of(sites, max(weights, default=0), steps.packs_exact or budget is not None)
-        if any(site.reason == MEASURING for site in sites):
-            notes.insert(0, _MEASURING)
-        return Report(sites, repr(steps.policy), steps.count, steps.exact_steps, noise, notes, limit, peak)
+        return notes
 
     def calibrate(self, closure: Callable[[], torch.Tensor]) -> None:
         """Settles the bounds before training, by running `closure` and the backward pass of its loss.
@@ -278,38 +252,16 @@ class ActivationCompressor:
         if is_compiled:
             self._steps.watch.remove_hooks()
         if (budget := self._steps.budget) is not None:
-            budget.see_call(tensors_in(inputs))
+            budget.see_call(tensors_within(inputs))
         return region.results
 
 
-def attach(
-    model: nn.Module,
-    policy: Policy | None = None,
-    *,
-    seed: int | None = None,
-    exclude: Modules = (),
-    offload: Offload = None,
-    offload_budget: Size | None = None,
-    verify: bool = False,
-    rules: FunctionRules | None = None,
-    budget: Size | None = None,
-    recompute: Modules = (),
-) -> ActivationCompressor:
+def attach(model: nn.Module, policy: Policy | None = None, **options: Any) -> ActivationCompressor:
     """Compresses what every forward pass of `model` saves, until `detach()` is called on the result.
 
-    The training loop stays as it is. The arguments are those of `ActivationCompressor`.
+    The training loop stays as it is. The arguments are those of `ActivationCompressor`, whose keywords are
+    seed, exclude, offload, offload_budget, verify, rules, budget and recompute.
     """
-    compressor = ActivationCompressor(
-        model,
-        policy,
-        seed=seed,
-        exclude=exclude,
-        offload=offload,
-        offload_budget=offload_budget,
-        verify=verify,
-        rules=rules,
-        budget=budget,
-        recompute=recompute,
-    )
+    compressor = ActivationCompressor(model, policy, **options)
     compressor._attach()
     return compressor

@@ -1,4 +1,4 @@
-"""A stretch of one thread's work within which saved tensors are compressed."""
+"""A span of one thread's work within which saved tensors are compressed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,26 +9,28 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 from comet import internals
+from comet.capture.arguments import tensors_within
+from comet.capture.graph.hazards import PLAIN_GRAPH, is_plain_graph
+from comet.capture.graph.nodes import nodes_behind
+from comet.capture.handle import Activation, Handle
+from comet.capture.hooks import Hook, leading_to, pack_in_backward
 from comet.compiler.description import GraphOptions
 from comet.compiler.entry import PACK_HOOKS, UNPACK_GRAPH
+from comet.internals import call_stack
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
 from comet.planning.sites import Scope
 from comet.runtime.forward import ForwardPass
-from comet.runtime.handle import Activation, Handle
-from comet.runtime.hazards import PLAIN_GRAPH, is_plain_graph
-from comet.runtime.hooks import Hook, SavedInBackward, leading_to, pack_in_backward
-from comet.runtime.idle import IdlePass
-from comet.runtime.nodes import nodes_behind
-from comet.runtime.saves import Saves
-from comet.training.arguments import tensors_in
 from comet.training.steps import Steps
 
 
 class Region:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._forward: ForwardPass | IdlePass | None = None
+        self._forward: ForwardPass | None = None
+        self._plain_backward: int | None = (
+            None  # the id of a backward pass in which unpacking is all there is to do
+        )
         self._first_node = self._searched_until = internals.next_sequence_number()
 
     @internals.never_compiled
@@ -36,26 +38,24 @@ class Region:
         if internals.backward_id() != -1:
             return pack_in_backward(tensor)
         try:
-            frame = internals.frame_at(1)
+            frame = call_stack.frame_at(1)
         except ValueError:  # no Python code called the op
             frame = None
         if self._forward is not None and not has_torch_function_unary(tensor):
             handle = self._forward.save(tensor, frame)
         else:
             with internals.without_overrides():
-                handle = self._begun().save(tensor, frame)
+                handle = self.forward_pass().save(tensor, frame)
         handle.region = self
         return handle
 
-    def _begun(self) -> ForwardPass | IdlePass:
+    def forward_pass(self) -> ForwardPass:
+        """It begins with the first save."""
         if self._forward is None:
             self._forward = self._steps.begin_forward(self._first_node)
-            if (measured := self._steps.measured) is not None and measured.wants_probes:
-                self._forward.saves.graph.prehook = self._at_node
+            if self.measured is not None and self.measured.wants_probes:
+                self._forward.recorder.walk.prehook = self._at_node
         return self._forward
-
-    def saves(self) -> Saves:
-        return self._begun().saves
 
     @property
     def watch(self) -> Watch:
@@ -67,37 +67,35 @@ class Region:
 
     def see_backward(self) -> bool:
         """Returns whether the running pass is the user's, and not a probe."""
-        steps = self._steps
-        if internals.backward_id() != steps.backward or self._forward is not None:
+        if internals.backward_id() != self._steps.backward or self._forward is not None:
             self._on_backward()
-        prober = None if steps.measured is None else steps.measured.prober
-        return prober is None or prober.running.perturbation is None
+        return self.measured is None or not self.measured.is_probing
 
     @staticmethod
     @internals.never_compiled
     def unpack(handle: Handle) -> Tensor:
-        if type(handle) is SavedInBackward:  # its backward pass may be nested in the user's
-            return handle.unpack()
-        region: Region = handle.region
-        steps = region._steps
-        if internals.backward_id() != steps.backward or region._forward is not None:
-            if type(handle) is Activation and torch.is_grad_enabled() and internals.backward_id() != -1:
+        region: Region | None = handle.region
+        if region is not None and region._plain_backward != internals.backward_id():
+            return region._unpack_and_observe(handle)
+        if handle.tensor is None:
+            return handle.stored.load(handle.restore, None)
+        return handle.tensor if internals.version(handle.tensor) == handle.version else handle.unpack()
+
+    def _unpack_and_observe(self, handle: Handle) -> Tensor:
+        """For a backward pass's first save, and for all of one that is measured or that builds a graph."""
+        steps, backward = self._steps, internals.backward_id()
+        if backward != steps.backward or self._forward is not None:
+            if type(handle) is Activation and torch.is_grad_enabled() and backward != -1:
                 steps.hazards.differentiated(handle)
             with internals.without_overrides():
-                region._on_backward()
-        if (offload := steps.offload) is not None and offload.unread is not None:
-            offload.begin_fetching()
-        measured = steps.measured
-        prober = None if measured is None else measured.prober
-        if prober is None or (perturbation := prober.running.perturbation) is None:
-            if measured is not None:
-                measured.see_read(handle)
-            if (tensor := handle.tensor) is None:
-                return handle.stored.load(handle.restore, None)
-            return tensor if internals.version(tensor) == handle.version else handle.unpack()
-        tensor = handle.unpack(perturbation)
-        # A custom Function may overwrite what it reads, and the user's own pass is still to come.
-        return tensor.clone() if prober.running.in_function else tensor
+                self._on_backward()
+        if steps.offload is not None and steps.offload.unread is not None:
+            steps.offload.begin_fetching()
+        if (measured := steps.measured) is not None:
+            return measured.unpack(handle)
+        if backward == steps.backward != -1:
+            self._plain_backward = backward
+        return handle.unpack()
 
     @internals.never_compiled
     def _on_backward(self) -> None:
@@ -118,7 +116,7 @@ class Region:
         if internals.backward_id() != -1:
             return
         with internals.without_overrides():
-            nodes = [node for tensor in tensors_in(value) if (node := tensor.grad_fn) is not None]
+            nodes = [node for tensor in tensors_within(value) if (node := tensor.grad_fn) is not None]
             if self._steps.watch.searches:
                 self._steps.watch.search(nodes, self._searched_until)
                 self._searched_until = internals.next_sequence_number()
@@ -126,13 +124,14 @@ class Region:
                 if nodes and any(map(is_plain_graph, nodes_behind(nodes))):
                     self._steps.warn_once(PLAIN_GRAPH)
                 return
-            self._forward.take_results(nodes)
+            if nodes:
+                self._forward.recorder.take_results(nodes)
 
     @internals.never_compiled
     def end(self) -> None:
         forward, self._forward = self._forward, None
         if forward is not None:
-            self._first_node = forward.next_node
+            self._first_node = forward.recorder.walk.next_node
             with internals.without_overrides():
                 self._steps.end_forward(forward)
 

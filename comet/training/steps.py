@@ -2,7 +2,6 @@
 
 import warnings
 import weakref
-from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
@@ -12,30 +11,35 @@ import torch
 from torch import nn
 
 from comet import internals
+from comet.budget.budget import Budget
+from comet.budget.queue import ActionQueue
+from comet.capture.graph.consumers import Weights
+from comet.capture.graph.functions import checked_rules
+from comet.capture.graph.hazards import Hazards
+from comet.capture.graph.tied import tied_weights
+from comet.capture.modules import ModuleTracker
+from comet.capture.recorder import Knowledge
 from comet.compiler.graph_call import WHOLE_MODEL
+from comet.devices import Devices
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
-from comet.offload.scheduler import Scheduler, TierOptions
-from comet.planning.sites import CAST, Site
+from comet.offload.scheduler import Scheduler
+from comet.planning.sites import Form, Site
 from comet.policies.base import Noise, Policy
 from comet.policies.tuning import EXACT_STEPS
-from comet.runtime.consumers import Knowledge
-from comet.runtime.deferral import DeferringStorer
-from comet.runtime.deriver import Derivations
-from comet.runtime.devices import Devices
-from comet.runtime.executor import Executor
-from comet.runtime.forward import ForwardPass, LockedPass
-from comet.runtime.hazards import Hazards
-from comet.runtime.idle import IdlePass
-from comet.runtime.modules import ModuleTracker
-from comet.runtime.plan_cache import PlanCache
-from comet.runtime.saves import Runtime
+from comet.runtime.derive import Derivations, Deriver
+from comet.runtime.executor import Executor, Runner
+from comet.runtime.forms.casts import Casts
+from comet.runtime.forward import ForwardPass, Runtime
 from comet.runtime.sender import Sender
 from comet.runtime.site_cache import SiteCache
-from comet.runtime.storer import Storer
-from comet.runtime.tied import tied_weights
-from comet.training.budget import Budget
+from comet.runtime.store import Storer
+from comet.sizes import budget_bytes
+from comet.training.options import Options, tier_options
 
+# A change that saves no tensor, such as a second use of attention's weights, shows only in a search of the
+# graph.
+_MOST_REPLAYS = 256  # forward passes in a row
 _PATIENCE = 16  # steps in which probes may yet admit a tensor, before a warning that nothing is compressed
 _MOST_BARREN = 128  # backward passes in a row for inputs alone, from which no training step is expected
 _is_trained = attrgetter("requires_grad")
@@ -71,23 +75,30 @@ class Steps:
         model: nn.Module,
         policy: Policy,
         modules: ModuleTracker,
-        seed: int,
-        tier: TierOptions | None,
-        verify: bool,
-        rules: dict[type, tuple[str, ...]],
+        blocks: dict[str, nn.Module],
+        options: Options,
     ) -> None:
+        """`blocks` are those that a budget may checkpoint."""
         self.policy = policy
         self.warn_once = _Warnings()
         self.hazards = Hazards(self.warn_once)
-        known = Knowledge(tied_weights(model), modules.excluded_parameters, rules, self.hazards)
-        plans = PlanCache()
-        derivations = Derivations(policy.derives, self.warn_once, plans)
-        self.runtime = Runtime(modules, Devices(), SiteCache(policy, verify), known, plans, derivations)
+        weights = Weights(tied_weights(model), modules.excluded_parameters)
+        known = Knowledge(weights, checked_rules(options.rules), self.hazards)
+        self.runtime = Runtime(modules, Devices(), known, Casts(), policy.derives)
+        self._cache, self._derivations = (
+            SiteCache(policy, options.verify),
+            Derivations(self.warn_once, known.underivable),
+        )
+        tier = tier_options(options.offload, options.offload_budget)
         self.offload = None if tier is None else Scheduler(tier, self.warn_once)
+        self.budget: Budget | None = None
+        if options.budget is not None:
+            self.budget = Budget(budget_bytes(options.budget), model, blocks, self.runtime, self.offload)
         self.exact_steps = 0  # in which tensors have waited for their bounds
         self.window = self.runtime.devices.window
         self.watch = Watch(self.runtime.devices)
-        self.budget: Budget | None = None
+        self.searches = 0  # the forward passes that have searched the graph
+        self._replays = _MOST_REPLAYS  # the passes since the last thorough one
         self.is_calibrating = self._has_alarmed = False
         self.sites: list[Site] = []  # of the latest forward pass, or the first that a budget has compressed
         self.count = 0  # of steps, with those of the run that this one resumes
@@ -98,9 +109,11 @@ class Steps:
         self.backward = -1  # the id of the user's running backward pass
         self._backward_thread = 0
         self.measured: MeasuredStep | None = None
-        self._model, self._seed = weakref.ref(model), seed
+        self._model, self._seed = (
+            weakref.ref(model),
+            torch.initial_seed() if options.seed is None else int(options.seed),
+        )
         self._never_trained: list[nn.Parameter] = []
-        self._searched: set[object] = set()  # by idle passes
         self._lock = RLock()
 
     @property
@@ -134,44 +147,47 @@ class Steps:
                 self.watch.choose_layers(model, self.sites, is_due)
         return self.watch
 
-    def begin_forward(self, first_node: int) -> ForwardPass | IdlePass:
+    def begin_forward(self, first_node: int) -> ForwardPass:
         with self._lock:
             self._drop_failed_backward()
-            if (budget := self.budget) is not None:
-                budget.prepare()
-            # A measured step compresses everything, which a budget with room enough has no need of.
-            may_measure = budget is None or (not budget.accounts and (budget.is_tight or self.is_calibrating))
-            if self.measured is None and may_measure and (request := self.policy.request()) is not None:
-                model = self._model()
-                obstacle = _obstacle_in(model) if request.probing and model is not None else ""
-                self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
-            if self.measured is not None:
-                self.measured.begin_pass()
-            elif budget is not None and budget.is_roomy:
-                # The trace of a pass's remainder is no plan for any other pass.
-                rest = lambda: self._new_pass(replace(self.runtime, plans=PlanCache()), first_node)  # noqa: E731
-                idle = IdlePass(budget.ledger, budget.input_keys, self._searched, rest)
-                budget.accounts.append(idle.account)
-                budget.has_idled = True
-                return idle
-            return self._new_pass(self.runtime, first_node)
+            if self.budget is not None:
+                self.budget.prepare()
+            self._begin_measuring()
+            is_thorough = self.measured is not None or self._replays >= _MOST_REPLAYS
+            self._replays = 0 if is_thorough else self._replays + 1
+            casts = self.runtime.casts
+            casts.are_doubted = self.policy.is_measuring and self._steps_here < EXACT_STEPS
+            for checks in (casts.checks, self._derivations.checks):
+                checks.begin_pass(is_thorough)
+            return ForwardPass(self.runtime, first_node, self._new_runner(), self.measured, is_thorough)
 
-    def _new_pass(self, runtime: Runtime, first_node: int) -> ForwardPass:
-        offload, is_measuring = self.offload, self.policy.is_measuring
+    def _begin_measuring(self) -> None:
+        """A measured step compresses everything, which a budget with room enough has no need of."""
+        budget = self.budget
+        may_measure = budget is None or (not budget.accounts and (budget.is_tight or self.is_calibrating))
+        if self.measured is None and may_measure and (request := self.policy.request()) is not None:
+            model = self._model()
+            obstacle = _obstacle_in(model) if request.probing and model is not None else ""
+            self.measured = MeasuredStep(request, self.window, self._next_seed(), obstacle)
+        if self.measured is not None:
+            self.measured.begin_pass()
+
+    def _new_runner(self) -> Runner:
+        offload, budget, is_measuring = self.offload, self.budget, self.policy.is_measuring
         sender = None if offload is None else Sender(offload, is_measuring)
-        runtime.casts.are_doubted = is_measuring and self._steps_here < EXACT_STEPS
-        executor = Executor(runtime.sites, self._next_seed(), self.measured, sender)
-        if (budget := self.budget) is None:
-            if offload is not None and sender is not None and (offload.options.is_requested or is_measuring):
-                executor.after_store = sender.send_stored
-            return ForwardPass(runtime, first_node, Storer(executor, runtime.derivations))
-        storer = DeferringStorer(executor, runtime.derivations, budget.ledger)
-        budget.accounts.append(storer.account)
-        budget.is_roomy = False
-        return LockedPass(runtime, first_node, storer, budget.ledger.lock)
+        storer = Storer(self._cache, self._next_seed(), self.measured, sender)
+        deriver = Deriver(self._derivations, self._cache.copies, self.measured, storer.rehearsal)
+        if budget is None:
+            offloads_all = offload is not None and (offload.options.is_requested or is_measuring)
+            return Executor(storer, deriver, sender if offloads_all else None)
+        is_eager = budget.ledger.is_eager or self.measured is not None
+        queue = ActionQueue(Executor(storer, deriver, None), budget.ledger, self.hazards, sender, is_eager)
+        budget.accounts.append(queue.account)
+        return queue
 
-    def end_forward(self, forward: ForwardPass | IdlePass) -> None:
+    def end_forward(self, forward: ForwardPass) -> None:
         self.sites, self._is_new_pass = forward.finish(), True
+        self.searches += forward.recorder.walk.has_searched
         if (budget := self.budget) is not None:
             budget.end_pass(self.sites)
             if self.measured is None:
@@ -201,8 +217,7 @@ class Steps:
     def in_backward(self) -> None:
         """Called whenever a backward pass is seen. One that builds a graph is part of a larger step."""
         current, measured = internals.backward_id(), self.measured
-        is_probing = measured and measured.prober and measured.prober.running.perturbation
-        if current in (-1, self.backward) or torch.is_grad_enabled() or is_probing:
+        if current in (-1, self.backward) or torch.is_grad_enabled() or (measured and measured.is_probing):
             return
         with self._lock:
             if current == self.backward:  # each device has a thread of its own in one backward pass
@@ -217,7 +232,8 @@ class Steps:
         self.watch.begin_backward()
         waiting = [site for site in self.sites if site.waiting_bytes is not None and site.multiple]
         self.hazards.inspects = any(site.is_region_input for site in waiting)
-        self.exact_steps += bool(waiting) and self._is_new_pass and not self.is_calibrating
+        if waiting and self._is_new_pass and not self.is_calibrating:
+            self.exact_steps += 1
         self._is_new_pass = False
         if self.budget is not None and not self.is_calibrating:
             self.budget.warn_if_unmet(self.warn_once)
@@ -276,5 +292,5 @@ class Steps:
 
     def _warn_of_no_saving(self) -> None:
         raw = sum(site.stored_bytes - site.offloaded_bytes for site in self.sites)
-        if raw > 1 << 20 and all(site.form in ("exact", CAST) for site in self.sites):
+        if raw > 1 << 20 and all(site.form in (Form.EXACT, Form.CAST) for site in self.sites):
             self.warn_once("nothing is being compressed; print(compressor.report()) says why.")

@@ -183,9 +183,4 @@ void measure(const LinesJob& job, Target) {
   });
 }
 
-void measure(const GapJob& job, Target target) {
-  const Stages& stages = *usable_stages().at(target.instruction_set);
-  for_each_chunk(job.chunks(), target.threads, [&](uint64_t chunk) { stages.map_gaps(job, chunk); });
-}
-
 }  // namespace comet::cpu

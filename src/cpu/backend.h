@@ -30,6 +30,5 @@ void measure(const DeviationJob& job, Target target);
 void measure(const AttentionJob& job, Target target);
 void measure(const ConfidenceJob& job, Target target);
 void measure(const LinesJob& job, Target target);
-void measure(const GapJob& job, Target target);
 
 }  // namespace comet::cpu

@@ -1,7 +1,6 @@
 // Whole chunks, from the stages. The build defines COMET_STAGES as the table that this compilation provides.
 #include "stages.h"
 
-#include "gaps.h"
 #include "huffman.h"
 #include "predict.h"
 #include "quantize.h"
@@ -226,7 +225,7 @@ void decode_chunk(const Decoder& decoder, uint64_t chunk) {
 }  // namespace
 
 const Stages COMET_STAGES = {
-    COMET_STAGES_NAME, survey,       coded_values, quantize_run, count_symbols,   write_steps,  encode_chunk,
-    round_trip_chunk,  decode_chunk, renormalise,  tally_rows,   find_deviations, find_moments, map_gaps};
+    COMET_STAGES_NAME, survey,       coded_values, quantize_run, count_symbols,   write_steps, encode_chunk,
+    round_trip_chunk,  decode_chunk, renormalise,  tally_rows,   find_deviations, find_moments};
 
 }  // namespace comet::cpu

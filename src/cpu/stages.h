@@ -50,7 +50,6 @@ struct Stages {
   Tally (*tally_rows)(const ConfidenceJob&, uint64_t first_row, uint64_t end);
   void (*find_deviations)(const DeviationJob&, uint64_t first_matrix, uint64_t end);
   void (*find_moments)(const AttentionJob&, uint64_t slice);
-  void (*map_gaps)(const GapJob&, uint64_t chunk);
 };
 
 extern const Stages kBaseline, kAvx2, kAvx512;

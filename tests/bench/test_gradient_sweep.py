@@ -20,6 +20,6 @@ def test_a_part_of_the_sweep_passes():
 
 def test_it_fails_a_wrong_gradient(script, monkeypatch):
     sweep = script("gradient_sweep")
-    monkeypatch.setattr("comet.runtime.stored.Encoded.load", lambda *_: torch.zeros(64, 64))
+    monkeypatch.setattr("comet.runtime.forms.encoded.Encoded.load", lambda *_: torch.zeros(64, 64))
     outcome, cause = sweep.judge(sweep.Sample(torch.square, [torch.randn(64, 64, requires_grad=True)], {}))
     assert outcome == "failed" and "1 once settled" in cause

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import comet
 from comet import _native
+from comet.devices.window import Window
 from comet.policies.base import Policy
-from comet.runtime.stored import Encoded
-from comet.runtime.window import Window
+from comet.runtime.forms.encoded import Encoded
 from tests.cuda.test_launches import on_emulator
 from tests.emulator.late import LateDevice
 from tests.training.gradients import Apply, gradient

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import comet
+from comet.devices.gpu import Gpu
+from comet.devices.window import Window
 from comet.policies.base import Policy
-from comet.runtime.devices import Gpu
-from comet.runtime.window import Window
 from tests.cuda.test_launches import on_emulator
 from tests.emulator.late import LateDevice
 from tests.training.gradients import Apply, gradient

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import comet
+from comet.devices.gpu import Gpu
 from comet.measure.watch import Watch
-from comet.runtime.devices import Gpu
-from comet.runtime.plan_cache import PlanCache
+from comet.runtime.checks import SpotChecks
 from tests.cuda.test_launches import device_operations, on_emulator
 from tests.training.gradients import Apply
 
@@ -77,7 +77,7 @@ def test_what_a_saved_tensor_takes_there_and_back(monkeypatch, name):
     list(costs(model))  # so that gradients exist
     plain = [kernels for _, kernels in costs(model)]
     # A step checks one derived tensor however many there are, so that is no cost of each.
-    monkeypatch.setattr(PlanCache, "turn_of", lambda plans, plan: -1)
+    monkeypatch.setattr(SpotChecks, "is_due", lambda *_: False)
     monkeypatch.setattr(Watch, "search", lambda *_: None)  # nor is the watch, which looks at six layers
     policy = comet.policies.GradientNoise(probes=False)
     comet.attach(model, policy, offload=False)  # a norm's sum has no exact gradient to measure

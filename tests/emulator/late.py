@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from comet import _native
-from comet.runtime.devices import Gpu
+from comet.devices.gpu import Gpu
 
 POISON = 0xA5
 

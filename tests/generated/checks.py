@@ -98,7 +98,7 @@ class Trial:
         self.program, self.twin = program, Twin(program)
         self.steps, self.warnings, self._faults = [], [], {}
         self._changes = program.changes()
-        # Each plan is traced once and then replayed.
+        # The third pass of a kind is replayed.
         self._few_steps = sorted({start + later for start in (0, *self._changes) for later in range(3)})
         self._plain(self._few_steps[-1])
         self.budget = None if program.budget is None else budget_for(program, (0, *self._changes))
@@ -254,19 +254,18 @@ class Trial:
         run.compressor.detach()
 
     def _check_replay(self):
-        """The base policy never measures, so only the plan can set the two runs apart."""
+        """The base policy never measures, so only replaying can set the two runs apart."""
         replaying, tracing = Run(self.program), Run(self.program)
         replaying.compress(Policy(), self.budget)
         tracing.compress(Policy(), self.budget)
-        tracing.plans.find = lambda *_, **__: None
         for number in self._few_steps:
+            tracing.forget_replays()
             replayed, traced = (self._step(run, number)[0] for run in (replaying, tracing))
             ours, theirs = replayed.gradients, traced.gradients
             # A replay may let go of a tensor sooner, so that a budget keeps another one exact in its place.
             if replayed.spared == traced.spared and (names := differing(ours, theirs)):
                 noise = ratio(errors_between(ours, theirs)[names[0]], squares(theirs)[names[0]])
                 self._fail("replay", f"{names[0]} differs from a trace's by {noise:.3g} in step {number}")
-        assert not tracing.plans.replayed
         replaying.compressor.detach()
         tracing.compressor.detach()
 

@@ -1,6 +1,7 @@
 """Runs a program's steps, with or without comet."""
 
 import gc
+import math
 from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ import torch
 
 import comet
 from comet.planning.buffers import SMALL
-from comet.planning.sites import FITS
-from comet.training.samples import Samples
+from comet.recompute.samples import Samples
+from comet.rules.reasons import Reason
 from tests.generated.losses import LOSSES, PENALTIES, Batch, batch_of
 from tests.generated.models import Model, Switch, Tap
 from tests.training.gradients import live_bytes
@@ -69,9 +70,9 @@ class Run:
             self.compressor = self.region = comet.ActivationCompressor(self.model, policy, **options)
         return self.compressor
 
-    @property
-    def plans(self):
-        return self.compressor._steps.runtime.plans
+    def forget_replays(self):
+        """So that the next pass searches the graph, and ends a window at every save."""
+        self.compressor._steps._replays = math.inf
 
     def offloaded_parcels(self):
         return sum(parcel.place is not None for parcel in self.compressor._steps.offload._parcels)
@@ -84,7 +85,9 @@ class Run:
     def _spared_sites(self):
         if self.compressor is None or self.program.budget is None:
             return []
-        return sorted(site["name"] for site in self.compressor.report().sites if site["reason"] == FITS)
+        return sorted(
+            site["name"] for site in self.compressor.report().sites if site["reason"] == Reason.FITS
+        )
 
     def step(self, number, state=None, backward=True):
         if state is not None:

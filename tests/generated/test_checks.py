@@ -80,9 +80,9 @@ def test_a_fault_is_found(kind, monkeypatch):
 def test_a_budget_is_checked_from_outside(monkeypatch, capsys):
     text = repr(Program(["mlp", "mlp"], budget=0.3))
     assert main([text]) == 0
-    monkeypatch.setattr("comet.runtime.ledger.Ledger.make_room", lambda ledger: None)
+    monkeypatch.setattr("comet.budget.ledger.Ledger.make_room", lambda ledger: None)
     monkeypatch.setattr(
-        "comet.training.report.Report.stored_bytes", property(lambda _: 0, lambda *_: None), raising=False
+        "comet.report.report.Report.stored_bytes", property(lambda _: 0, lambda *_: None), raising=False
     )
     assert main([text]) == 1
     assert "budget: step" in capsys.readouterr().out

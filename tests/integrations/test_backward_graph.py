@@ -88,7 +88,7 @@ def test_what_keeps_a_tensor_exact(name):
     harmful, harmless, words = PAIRS[name]
     assert type(required_by(harmless)) in (Values, Gate)
     assert type(required := required_by(harmful)) is Exact
-    assert words in required.reason
+    assert words in required.reason.value.format(required.detail)
 
 
 def test_a_weight_stays_exact_whatever_reads_it():

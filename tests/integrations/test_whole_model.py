@@ -20,7 +20,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 import comet
 from comet.policies import ACGC, FixedBound
-from comet.runtime.stored import Encoded
+from comet.runtime.forms.encoded import Encoded
 from tests.integrations.common import (
     Chain,
     comet_warnings,

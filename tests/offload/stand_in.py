@@ -19,8 +19,10 @@ import torch
 
 from comet import _native
 from comet.codec import header
+from comet.devices import Devices
+from comet.devices.gpu import Gpu
+from comet.devices.host import _INSTRUCTION_SET
 from comet.offload import link, tiers
-from comet.runtime.devices import _INSTRUCTION_SET, Devices, Gpu
 from tests.emulator.late import LateDevice
 
 POISON = 0xFF  # which is NaN in every floating-point type

@@ -269,7 +269,9 @@ def test_no_forecast_lets_a_longer_step_go_over(offload):
 
 
 def test_what_a_norm_leaves_on_the_device_counts_against_the_budget():
-    blocks = [models.conv_block(32, 32, lambda width: nn.GroupNorm(4, width)) for _ in range(8)]
+    blocks = [
+        nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.SiLU()) for _ in range(8)
+    ]
     model, x = nn.Sequential(*blocks), torch.randn(16, 32, 4, 4)
     compressor = comet.attach(model, Policy(), budget=100_000, offload=True)
     gradient(model, x)

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
+from comet.devices.window import Window
 from comet.offload import link, scheduler, tiers
 from comet.policies import GradientNoise
 from comet.policies.base import Policy
-from comet.runtime.window import Window
 from tests.integrations.common import comet_warnings
 from tests.offload.common import gradients
 from tests.training import models

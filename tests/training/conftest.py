@@ -2,17 +2,18 @@ from functools import partial
 
 import pytest
 
+from comet.capture.graph import consumers
+from comet.devices import Devices
+from comet.devices.host import Host
+from comet.devices.window import Flight
 from comet.rules.lookup import RULES
 from comet.rules.table import Rule
-from comet.runtime import consumers
-from comet.runtime.devices import Devices, Host
-from comet.runtime.window import Flight
 
 
 @pytest.fixture
 def fresh_rules():
     """For a test that changes the table, whose answers are cached."""
-    caches = consumers.consumer_in, consumers._slots
+    caches = consumers.consumer_in, consumers.slots_of
     for cache in caches:
         cache.cache_clear()
     yield

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import comet
+from comet.devices.gpu import Gpu
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
-from comet.runtime.devices import Gpu
-from comet.runtime.stored import Encoded
+from comet.runtime.forms.encoded import Encoded
 
 
 class Apply(nn.Module):

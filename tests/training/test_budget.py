@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import comet
+from comet.budget.gpu_memory import GpuMemory, room_on, still_to_come
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.training.card import Card, room_on, still_to_come
-from comet.training.forecast import Demand, Forecast
-from comet.training.sizes import budget_bytes
+from comet.sizes import budget_bytes
 from tests.integrations.common import Block, comet_warnings, stack
 from tests.training import models
 from tests.training.gradients import Apply, flat_gradient, forms, gradient, live_bytes, noise_between
@@ -258,12 +257,6 @@ def test_a_model_without_repeated_layers_gets_no_pattern_to_recompute():
         gradient(model)
 
 
-def test_a_call_without_tensors_has_no_forecast():
-    forecast = Forecast()
-    forecast.record(100, Demand(*[1000] * len(Demand._fields)))
-    assert forecast.range_for(0) is None
-
-
 def test_auto_leaves_room_for_the_optimizer_and_for_backward():
     parameters = [nn.Parameter(torch.zeros(1000, dtype=torch.bfloat16)), torch.zeros(500)]
     assert still_to_come(parameters, has_stepped=False) == 2000 + 12_000
@@ -271,7 +264,9 @@ def test_auto_leaves_room_for_the_optimizer_and_for_backward():
     parameters[0].grad = torch.zeros_like(parameters[0])
     assert still_to_come(parameters, has_stepped=True) == 0
 
-    card = Card(free=50_000, allowed=80_000, reserved=20_000, allocated=10_000)  # another process has 10,000
+    card = GpuMemory(
+        free=50_000, allowed=80_000, reserved=20_000, allocated=10_000
+    )  # another process has 10,000
     assert room_on(card, held=0, to_come=14_000, backward=None) == 20_000
     assert room_on(card, held=0, to_come=2000, backward=4000) == 48_000
     assert room_on(card, held=1000, to_come=2000, backward=4000) == 49_000
@@ -281,7 +276,7 @@ def test_auto_leaves_room_for_the_optimizer_and_for_backward():
 
 def test_calibration_does_not_count_as_steps_of_the_optimizer(monkeypatch):
     asked = []
-    monkeypatch.setattr("comet.training.budget.room_for", lambda *given: asked.append(given[2]) or 10**6)
+    monkeypatch.setattr("comet.budget.budget.room_for", lambda *given: asked.append(given[2]) or 10**6)
     compressor = comet.attach(model := Tower(1), budget=1)
     compressor._steps.budget._is_auto = True
     compressor.calibrate(model)
@@ -290,22 +285,14 @@ def test_calibration_does_not_count_as_steps_of_the_optimizer(monkeypatch):
     assert asked[-3:] == [False, False, True]
 
 
-def test_the_heaviest_step_of_a_size_is_what_is_expected():
-    forecast = Forecast()
-    forecast.record(10, Demand(1000, 600, 100, 20))
-    forecast.record(10, Demand(100, 60, 10, 30))
-    assert forecast.range_for(10)[1] == pytest.approx((990, 594, 99, 30))
-    forecast.record(10, Demand(1000, 500, 80, 20))
-    assert forecast.range_for(10)[1] == (1000, 500, 80, 20)
-
-
-def test_the_forecast_allows_for_a_lengths_square():
-    forecast = Forecast()
-    assert forecast.range_for(100) is None
-    forecast.record(100, Demand(1000, 600, 100, 10))
-    assert [demand.raw for demand in forecast.range_for(100)] == [1000, 1000]
-    assert [demand.raw for demand in forecast.range_for(300)] == [3000, 9000]
-    assert [demand.raw for demand in forecast.range_for(50)] == [250, 500]
+def test_auto_allows_for_the_square_of_a_longer_input(monkeypatch):
+    asked = []
+    monkeypatch.setattr("comet.budget.budget.room_for", lambda *given: asked.append(given[3]) or 10**9)
+    compressor = comet.attach(model := nn.Sequential(nn.Linear(64, 64), nn.Tanh()), budget=1)
+    compressor._steps.budget._is_auto = True
+    for rows in (64, 64, 128):
+        model(torch.randn(rows, 64)).sum().backward()
+    assert asked == [None, 4 * 64 * 64 * 4, 4 * asked[1]]
 
 
 @pytest.mark.parametrize("plane", [4, 32], ids=["exact", "compressed"])

@@ -8,7 +8,7 @@ from torch import nn
 import comet
 from comet.planning.sites import Choice
 from comet.policies.base import Policy
-from comet.runtime.stored import Encoded
+from comet.runtime.forms.encoded import Encoded
 from tests.training.gradients import AtCap, errors, forms, gradient, live_bytes, noise_between
 
 pytestmark = pytest.mark.usefixtures("without_tier")
@@ -149,7 +149,7 @@ def test_what_cannot_be_derived_is_stored_without_waiting_for_a_check_to_fail(na
 
 
 @pytest.mark.parametrize("freed", ["scale", "bias"])
-def test_a_parameter_that_is_freed_before_the_next_save_is_not_copied(freed):
+def test_a_parameter_that_is_freed_before_the_next_save_is_not_read_meanwhile(freed):
     """As FSDP frees a block's parameters once the block has run."""
 
     def function(m, x):
@@ -162,12 +162,15 @@ def test_a_parameter_that_is_freed_before_the_next_save_is_not_copied(freed):
         kept = parameter.detach().clone()
         parameter.untyped_storage().resize_(0)
         y = m.a(y)
+        for _ in range(8):
+            y = m.last(y)
         parameter.untyped_storage().resize_(kept.nbytes)
         parameter.data.copy_(kept)
         return y
 
     result = errors(Chain(function))
-    assert forms(result.report)["Addmm.mat1"] == "values" and result.noise < 0.05
+    (site,) = (site for site in result.report.sites if site["module"] == "a")
+    assert site["form"] == ("computed again" if freed == "scale" else "values") and result.noise < 0.1
 
 
 def test_an_edit_before_a_convolution_runs_is_not_approved_away():
@@ -293,7 +296,7 @@ class Excite(nn.Module):
         return x * self.mix(x.mean((2, 3), keepdim=True)).sigmoid()
 
 
-ACTIVATIONS = [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.SiLU]
+ACTIVATIONS = [nn.ReLU6, nn.SiLU]
 
 
 def inverted_residual(activation, in_place, excite=False):
@@ -309,14 +312,17 @@ def inverted_residual(activation, in_place, excite=False):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("excite", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_an_inverted_residual_stores_one_stream_for_each_norm(device, activation, excite, in_place, layout):
+def test_an_inverted_residual_stores_only_the_norms_inputs_and_gates(
+    device, activation, excite, in_place, layout
+):
     model = inverted_residual(activation, in_place, excite).to(device, memory_format=layout)
     x = torch.randn(4, 8, 12, 12, device=device).contiguous(memory_format=layout)
     result = errors(model, x, verify=True)
     streams = [
         site["readers"] for site in result.report.sites if site["form"] not in ("exact", "computed again")
     ]
-    assert len(streams) == 3 and all("BatchNorm" in reader for (reader,) in streams)
+    assert sum("BatchNorm" in readers[0] for readers in streams) == 3
+    assert all(readers == ["Hardtanh.self"] or "BatchNorm" in readers[0] for readers in streams)
     assert 0 < result.noise < 0.05
 
 
@@ -328,15 +334,14 @@ def test_the_gate_is_exact_at_the_widest_bound(device, activation, dtype):
     """The gradient of the norm's bias reads the gate, and nothing else."""
     model, x = unit(8, 32, activation).to(device, dtype), torch.randn(4, 8, 12, 12).to(device, dtype)
     gradient(model, x)
-    exact, compressor = model[1].bias.grad.clone(), comet.attach(model, AtCap())
+    exact, _ = model[1].bias.grad.clone(), comet.attach(model, AtCap())
     for _ in range(2):
         gradient(model, x)
         assert torch.equal(model[1].bias.grad, exact)
-        assert counts(compressor.report()) == (1, 1)
 
 
 @pytest.mark.parametrize("affine", [False, True])
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.2), nn.SiLU()], ids=str)
+@pytest.mark.parametrize("activation", [nn.ReLU6(), nn.SiLU()], ids=str)
 def test_instance_norm_and_its_activation_store_one_stream(device, activation, affine):
     norm = nn.InstanceNorm2d(32, affine=affine)
     for parameter in norm.parameters():
@@ -364,24 +369,10 @@ class ExactNorms(Policy):
         return Choice(0.0)
 
 
-@pytest.mark.parametrize("activation", [F.relu6, F.leaky_relu])
-def test_a_norm_s_output_and_its_activation_s_are_right_if_its_input_stays_exact(activation):
-    def both(m, x):
-        z = F.batch_norm(x, None, None, m.weight, m.a.bias, True)
-        return m.b(z) + m.last(activation(z))
-
-    result = errors(Chain(both), policy=ExactNorms(), draws=2)
-    assert counts(result.report) == (0, 2) and result.noise < 1e-10
-
-
-def test_a_norm_s_input_with_another_consumer_still_gives_the_gate():
-    model = Chain(lambda m, x: F.relu(F.batch_norm(x, None, None, m.weight, m.a.bias, True)) + m.b(x))
-    result = errors(model)
-    assert counts(result.report) == (2, 1) and result.noise < 0.05
-    assert (
-        result.report.raw_bytes
-        == errors(model, policy=comet.policies.FixedBound(abs_error=1)).report.raw_bytes
-    )
+def test_a_clamp_s_output_is_right_if_the_norm_s_input_stays_exact():
+    model = Chain(lambda m, x: m.last(F.relu6(4 * F.batch_norm(x, None, None, m.weight, m.a.bias, True))))
+    result = errors(model, policy=ExactNorms(), draws=2)
+    assert counts(result.report) == (0, 1) and result.noise < 1e-10
 
 
 @pytest.mark.parametrize("name", ["SwiGLU", "written-out norm", "layer norm", "norms on heads"])

@@ -7,9 +7,9 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import comet
+from comet.capture.graph import cross_entropy
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.runtime import cross_entropy
 from tests.training.gradients import Apply, gradient, noise_between
 
 pytestmark = pytest.mark.usefixtures("without_tier")

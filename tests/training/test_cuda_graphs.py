@@ -7,10 +7,10 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from comet import internals
+from comet.capture.graph.nodes import nodes_behind, producer_behind
 from comet.rules.derivable import DERIVABLE
 from comet.rules.lookup import RULES
 from comet.rules.ops import SAFE_BEFORE
-from comet.runtime.nodes import nodes_behind, producer_behind
 from tests.training.gradients import Apply, errors, forms
 
 

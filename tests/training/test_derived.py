@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import comet
 from comet.policies.base import Policy
-from comet.runtime import deriver
+from comet.runtime import derive as deriver
 from tests.training.gradients import Apply, AtCap, errors, forms, gradient, noise_between
 
 pytestmark = pytest.mark.usefixtures("without_tier")
@@ -203,12 +203,11 @@ def test_a_layer_that_changes_its_input_s_data_gets_the_changed_values():
     assert result.noise < 0.3
 
 
-@pytest.mark.parametrize("activation", [F.relu, F.relu6])
-def test_a_policy_of_closed_forms_holds_a_layer_whose_input_is_derived(activation):
+def test_a_policy_of_closed_forms_holds_a_layer_whose_input_is_derived():
     model, weight = block(), torch.nn.Parameter(torch.randn(8, 8, 3, 3))
     model.values.append(weight)
     x, scale, bias = list(model.values)[:3]
-    model.forward = lambda: F.conv2d(activation(NORMS["batch"](x * 1, scale, bias)), weight)
+    model.forward = lambda: F.conv2d(F.relu6(NORMS["batch"](x * 1, scale, bias)), weight)
     gradient(model)
     exact, compressor = weight.grad.clone(), comet.attach(model, comet.policies.ACGC(0.02))
     noises = [gradient(model) is None or noise_between(weight.grad, exact) for _ in range(16)]
@@ -294,11 +293,11 @@ def test_a_replayed_step_checks_one_derivation_and_a_traced_one_all(monkeypatch)
     )
     comet.attach(model := three_layers(), Policy())
     x = torch.randn(128, 64)
-    for _ in range(4):
+    for _ in range(5):
         checks.append([])
         gradient(model, x)
-    assert [len(each) for each in checks] == [3, 1, 1, 1]
-    assert {each[0] for each in checks[1:]} == set(checks[0])
+    assert [len(each) for each in checks] == [3, 3, 1, 1, 1]
+    assert {each[0] for each in checks[2:]} == set(checks[0])
 
 
 @pytest.mark.parametrize("when", ["in forward", "after forward"])

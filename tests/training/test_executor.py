@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import comet
+from comet.devices.gpu import Gpu
+from comet.devices.host import Host
 from comet.policies import FixedBound
 from comet.policies.base import Policy
-from comet.runtime.devices import Gpu, Host
 from tests.training import models
 from tests.training.gradients import Apply, errors, gradient
 

@@ -41,7 +41,7 @@ def test_a_loss_on_an_inner_tensor_is_measured(share, output):
     assert max(noises) < 0.15 and 1 / 3 < run.compressor.report().noise / settled < 3
 
 
-def test_a_term_that_reaches_only_the_weights_leaves_the_stretches_whole():
+def test_a_term_that_reaches_only_the_weights_leaves_the_segments_whole():
     def penalised(model, step):
         x = torch.randn(4, 48, 48, generator=torch.Generator().manual_seed(step))
         return (model(x) @ model.out.weight).square().mean() + 0.01 * model.project.weight.square().sum()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
-from comet.runtime.devices import Host
+from comet.devices.host import Host
 from tests.training import models
 from tests.training.gradients import Apply, gradient, live_bytes, noise_between
 

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 
 import comet
 from comet import _native, internals
+from comet.capture.graph import consumers
 from comet.codec import backend, selfcheck
+from comet.devices import Devices
+from comet.devices.host import Host
+from comet.devices.window import Window
 from comet.policies.base import Policy
 from comet.rules.table import CHECKPOINT_INPUT, PADDED
-from comet.runtime import consumers
-from comet.runtime.devices import Devices, Host
-from comet.runtime.window import Window
 from tests.training.gradients import Apply, errors, forms, gradient
 
 pytestmark = pytest.mark.usefixtures("without_tier")
@@ -102,7 +103,7 @@ def test_a_replayed_step_on_a_device_without_a_backend_keeps_its_tensors():
 
 def test_a_stream_that_captures_gets_no_device(monkeypatch):
     monkeypatch.setattr(internals, "current_raw_stream", lambda index: 7)
-    monkeypatch.setattr("comet.runtime.devices.is_capturing", lambda device: True)
+    monkeypatch.setattr("comet.devices.is_capturing", lambda device: True)
     on_a_card = SimpleNamespace(is_cpu=False, is_cuda=True, device=torch.device("cuda", 0))
     assert Devices().current(on_a_card) is None
 

@@ -172,12 +172,12 @@ def test_log_probabilities_that_the_model_returns_serve_soft_targets_too():
     assert stored[1] > 2 * stored[0]
 
 
-def test_a_region_that_begins_to_select_is_noticed_in_a_replayed_step():
+def test_a_region_that_begins_to_select_is_noticed_in_a_later_step():
     model, x = Routed(lambda h, scores: h.tanh(), False), torch.randn(2048, 64)
     compressor = comet.attach(model, FixedBound(abs_error=1))
     for _ in range(3):
         model(x).sum().backward()
-    assert compressor._steps.runtime.plans.replayed == 2
+    assert compressor._steps.searches == 3, "a pass with checkpointed regions is always searched"
     model.select = lambda h, scores: h[scores.argmax(1) == 0].sum(0) * h
     model(x).sum().backward()
     assert "selects by value" in str(compressor.report())

@@ -14,6 +14,7 @@ from torch import nn
 
 import comet
 from comet import internals
+from comet.internals import nn_module
 from comet.policies.base import Policy
 from tests.training import models
 from tests.training.gradients import Apply, errors, flat_gradient, forms, gradient, live_bytes, noise_between
@@ -178,7 +179,9 @@ def test_tensors_go_in_forward_and_streams_in_backward():
     start, one = live_bytes(), 256 * 256 * 4
     loss = model()
     stored = compressor.report().stored_bytes
-    assert held["forward"] - start < stored + 4 * one  # the last two wait for a tensor that follows from them
+    assert (
+        held["forward"] - start < stored + 8 * one
+    )  # a window, and a few that wait for what may follow from them
     assert stored <= live_bytes() - start < stored + 1000
     loss.backward()
     assert held["late"] - start < one + 1000
@@ -389,7 +392,7 @@ def test_a_block_covers_the_loss_and_may_hold_the_whole_loop(device):
     assert forms(report)["LogSoftmax.result"] == forms(report)["NllLoss.self"] == "probabilities"
     assert report.raw_bytes < 2 * 64 * 500 * 4
     assert report.to_dict()["steps"] == 3
-    assert internals.call_override(model) is None
+    assert nn_module.call_override(model) is None
 
 
 def test_other_threads_are_left_alone_and_two_compressors_run_at_once():

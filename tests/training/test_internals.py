@@ -10,6 +10,7 @@ from torch import nn
 
 import comet
 from comet import internals
+from comet.internals import call_stack, dynamo, nn_module
 
 
 def test_storage_users_counts_tensors():
@@ -66,18 +67,18 @@ def test_a_backward_pass_shows_itself():
 def test_a_call_can_be_overridden_and_shows_on_the_stack():
     inner = nn.Identity()
     outer = nn.Sequential(inner)
-    internals.set_call_override(inner, lambda x: list(internals.running_modules(internals.frame_at(0))))
+    nn_module.set_call_override(inner, lambda x: list(call_stack.running_modules(call_stack.frame_at(0))))
     assert outer(0) == [inner, outer]
-    assert internals.plain_call(inner)(7) == copy.deepcopy(outer)(7) == 7
+    assert nn_module.plain_call(inner)(7) == copy.deepcopy(outer)(7) == 7
 
 
 def test_cross_entropy_shows_as_the_caller_and_forward_mode_shows_itself():
     callers = []
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: callers.append(internals.frame_at(1).f_code), print
+        lambda x: callers.append(call_stack.frame_at(1).f_code), print
     ):
         nn.functional.cross_entropy(torch.ones(1, 2, requires_grad=True), torch.tensor([0]))
-    assert callers and set(callers) == {internals.CROSS_ENTROPY}
+    assert callers and set(callers) == {call_stack.CROSS_ENTROPY}
     with torch.autograd.forward_ad.dual_level():
         assert internals.in_forward_mode()
     assert not internals.in_forward_mode() and not internals.is_running_a_node()
@@ -92,8 +93,8 @@ def test_transforms_forbid_hooks():
 def test_a_compiled_function_is_recognised():
     node = torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(3, requires_grad=True)).grad_fn
     function = internals.function_of(node)
-    assert internals.is_compiled(function)
-    assert not internals.is_compiled(torch.autograd.Function)
+    assert dynamo.is_compiled(function)
+    assert not dynamo.is_compiled(torch.autograd.Function)
 
 
 @pytest.mark.parametrize("name", ["_storage_Use_Count", "_current_graph_task_id", "_current_autograd_node"])

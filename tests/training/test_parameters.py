@@ -83,7 +83,8 @@ def test_a_bias_that_the_next_op_cancels_does_not_tighten_the_bounds(autocast, o
         return compressor
 
     compressor = settle(True)
-    assert compressor.report().stored_bytes < 1.08 * settle(False).report().stored_bytes
+    most = 1.15 if offload is False else 1.08  # without exact steps, it takes a few more to tell
+    assert compressor.report().stored_bytes < most * settle(False).report().stored_bytes
     left_out = {
         name for name, is_rounding in compressor.state_dict()["parameters"]["rounding"].items() if is_rounding
     }

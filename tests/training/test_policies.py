@@ -347,6 +347,16 @@ def test_wrong_arguments(make, cause):
         make()
 
 
+def test_a_released_state_starts_settled_although_other_tensors_are_derived_now():
+    """That release derived a ReLU's output from the norm before it."""
+    state = json.loads((Path(__file__).parent / "golden" / "state-v1-cnn.json").read_text())
+    exact = gradient(model := models.Cnn())
+    compressor = comet.attach(model, offload=True)
+    compressor.load_state_dict(state)
+    assert all(1e-4 < noise_between(gradient(model), exact) < 0.1 for _ in range(12))
+    assert compressor.report().to_dict()["exact_steps"] == 0 and not compressor.state_dict()["migrated"]
+
+
 RELEASED = json.loads((Path(__file__).parent / "golden" / "states-v1.json").read_text())
 
 
@@ -360,7 +370,7 @@ def test_a_state_of_version_1_gives_every_site_the_bound_that_it_had(measured_st
     run.train(1)
     sites = [site for site in run.compressor._steps.sites if site.start]
     released = {s.name: s.start for s in sites if s.module == "up"} | RELEASED[case]["multiples"]
-    assert run.bounds() == {s.name: s.start if s.is_origin else released[s.name] for s in sites}
-    assert measured_steps == [] and not all(site.is_origin for site in sites)
-    run.train(1)
-    assert len(measured_steps) == 1
+    assert run.bounds() == {s.name: s.start if s.is_source else released[s.name] for s in sites}
+    assert measured_steps == [] and not all(site.is_source for site in sites)
+    run.train(RELEASED[case]["state"]["schedule"]["interval"] + 1)
+    assert measured_steps

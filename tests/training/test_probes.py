@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet
-from comet.measure.graph import obstacle_at, stretch_from
+from comet.measure.graph import obstacle_at, segment_from
 from comet.measure.sketch import Sketcher
 from comet.policies import GradientNoise, tuning
 from comet.rules.requirements import Values
@@ -212,14 +212,14 @@ def test_probes_follow_the_gradient_by_every_way(way):
     assert 0.5 < run.compressor.report().noise / settled < 2
 
 
-def test_stretches_are_single_nodes_once_a_probe_has_missed_the_user_s_gradient(monkeypatch):
+def test_segments_are_single_nodes_once_a_probe_has_missed_the_user_s_gradient(monkeypatch):
     def recording(*arguments):
-        lengths[-1].append(len((stretch := stretch_from(*arguments)).nodes))
-        return stretch
+        lengths[-1].append(len((segment := segment_from(*arguments)).nodes))
+        return segment
 
     model, lengths = nn.Sequential(*(m for _ in range(30) for m in (nn.Linear(64, 64), nn.LayerNorm(64)))), []
     model[-2].register_full_backward_hook(lambda module, dx, dy: (-3 * dx[0],))
-    monkeypatch.setattr("comet.measure.probes.stretch_from", recording)
+    monkeypatch.setattr("comet.measure.probes.segment_from", recording)
     comet.attach(model)
     for _ in range(3):
         lengths.append([])

@@ -7,7 +7,8 @@ from torch import nn
 
 import comet
 from comet.policies.base import Policy
-from comet.runtime.stored import Encoded, SharedCopies
+from comet.runtime.forms.copies import SharedCopies
+from comet.runtime.forms.encoded import Encoded
 from tests.training.gradients import gradient, live_bytes
 
 pytestmark = pytest.mark.usefixtures("without_tier")

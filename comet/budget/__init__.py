@@ -1,0 +1,1 @@
+"""`budget=`: queues the planner's actions until their bytes are needed."""

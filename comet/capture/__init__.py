@@ -1,0 +1,1 @@
+"""Sees what a forward pass saves, and writes it down as a trace."""

@@ -1,0 +1,44 @@
+"""The functions of rules/derivable.py that torch lacks, or has under other keywords than a node's."""
+
+import torch
+from torch import Tensor
+
+from comet.codec.lines import SCALES, SHIFTS
+
+
+def masked(x: Tensor, mask: Tensor, p: float) -> Tensor:
+    return x.mul(mask).mul_(0 if p == 1 else 1 / (1 - p))
+
+
+def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return torch.ops.aten.elu(x, alpha, scale, input_scale)  # type: ignore[no-any-return]
+
+
+def sloped(x: Tensor, slopes: Tensor) -> Tensor:
+    return torch.where(x > 0, x, x * slopes)
+
+
+def gated(x: Tensor, gate: Tensor, min_val: float, max_val: float) -> Tensor:
+    """`gate` is on the true input's side of each threshold. Clamping `x` itself would bias its error."""
+    clamped = gate.clamp(min_val, max_val)
+    return torch.where(clamped == gate, x, clamped, out=clamped)
+
+
+def row_norm(
+    x: Tensor, inverse: Tensor, weight: Tensor | None, mean: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """With the saved statistics, since those of decoded values would shrink the result."""
+    normal = x * inverse if mean is None else (x - mean).mul_(inverse)
+    if weight is not None and bias is not None:
+        return torch.addcmul(bias, normal, weight, out=normal).to(x.dtype)
+    return (normal.mul_(weight) if weight is not None else normal if bias is None else normal.add_(bias)).to(
+        x.dtype
+    )
+
+
+def along_lines(x: Tensor, lines: Tensor) -> Tensor:
+    return torch.addcmul(lines[SHIFTS], x, lines[SCALES], out=torch.empty_like(x))
+
+
+def repeated(first: Tensor, size: tuple[int, ...]) -> Tensor:
+    return first.expand(size).contiguous()

@@ -1,0 +1,1 @@
+"""`recompute=`: checkpoints blocks to meet a budget, and checks their second runs."""

@@ -1,0 +1,1 @@
+"""What a forward pass saved, as text, as plain values and as a picture."""

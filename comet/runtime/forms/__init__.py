@@ -1,0 +1,1 @@
+"""What takes a tensor's place in a handle, and gives it back in backward."""
