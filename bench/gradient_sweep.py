@@ -140,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        for module in ("planning.buffers", "runtime.tracer", "runtime.forward"):
+        for module in ("planning.buffers", "runtime.forward"):
             stack.enter_context(mock.patch(f"comet.{module}.SMALL", SMALL))
         for name, sample in cases(options.match, options.samples):
             outcome, cause = judge(sample)

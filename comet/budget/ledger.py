@@ -31,9 +31,7 @@ class Pool(IntEnum):
 
 
 class PassTotals:
-    """The ledger's totals, as one pass's entries share them. It lives while the pass or any of its saves
-    does.
-    """
+    """The ledger's totals, which live as this for as long as one pass or any of its entries does."""
 
     def __init__(self, totals: list[int]) -> None:
         self.totals = totals
@@ -60,10 +58,13 @@ class Account:
 class Entry:
     """The bytes of one storage, which count until its last handle is gone."""
 
-    __slots__ = ("__weakref__", "_away", "_owner", "nbytes", "pool")
+    __slots__ = ("__weakref__", "_away", "_owner", "_work", "nbytes", "pool")
 
-    def __init__(self, owner: PassTotals, pool: Pool, nbytes: int) -> None:
-        self._owner, self.pool, self.nbytes = owner, pool, nbytes
+    def __init__(
+        self, owner: PassTotals, pool: Pool, nbytes: int, work: "Callable[[Entry], None] | None" = None
+    ) -> None:
+        """`work` takes the storage out of its pool of exact ones."""
+        self._owner, self.pool, self.nbytes, self._work = owner, pool, nbytes, work
         owner.totals[pool] += nbytes
 
     def __del__(self) -> None:
@@ -80,8 +81,9 @@ class Entry:
         self.move(Pool.FINAL, self.nbytes - away)
 
     def shrink(self) -> None:
-        """Takes the storage out of its pool of exact ones."""
-        raise NotImplementedError
+        work, self._work = self._work, None  # a measured step's leads to nodes (invariant 8)
+        if work is not None:
+            work(self)
 
 
 class _Movable(NamedTuple):

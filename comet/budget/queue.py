@@ -1,5 +1,4 @@
-"""Stands between a forward pass and its executor, and holds each action back until the ledger needs its
-bytes.
+"""The executor under a budget, which holds each action back until the ledger needs its bytes.
 
 The recorder and the planner see no difference, so a budget never changes what a save requires (invariant 15).
 """
@@ -10,7 +9,7 @@ from functools import partial
 from weakref import ref
 
 from comet import internals
-from comet.budget.ledger import Entry, Ledger, PassTotals, Pool, departure
+from comet.budget.ledger import Entry, Ledger, Pool, departure
 from comet.capture.graph.hazards import Hazards
 from comet.capture.handle import Activation
 from comet.capture.storage import Extras, SavedStorage
@@ -21,9 +20,11 @@ from comet.planning.requirement import final_consumer
 from comet.planning.sites import Site
 from comet.planning.trace import Remarks
 from comet.rules.reasons import Reason
+from comet.runtime.checks import Derivations
 from comet.runtime.executor import Executor
 from comet.runtime.forms.kept import Kept
 from comet.runtime.sender import Sender, Sent
+from comet.runtime.store import Storer
 
 
 class _WeakStorage:
@@ -35,34 +36,16 @@ class _WeakStorage:
         self._rest = replace(storage, handles=[], extras=extras)
 
     def get(self) -> SavedStorage:
-        return replace(
-            self._rest, handles=[x for reference in self.references if (x := reference()) is not None]
-        )
+        return replace(self._rest, handles=[handle for each in self.references if (handle := each())])
 
 
 @dataclass(slots=True)
 class _Work:
-    queue: "ActionQueue"
     action: Store | Derive
     storage: _WeakStorage
     number: int  # of its first save
     hazards: int  # how many were known when it was planned
-    earlier: "ref[_Queued] | None" = None  # the entry for earlier saves of the same memory
-
-
-class _Queued(Entry):
-    """Its handles own it. It drops its work once that is done, since a measured step's leads to nodes."""
-
-    __slots__ = ("work",)
-
-    def __init__(self, owner: PassTotals, pool: Pool, work: _Work) -> None:
-        super().__init__(owner, pool, work.action.nbytes)
-        self.work: _Work | None = work
-
-    def shrink(self) -> None:
-        work, self.work = self.work, None
-        if work is not None:
-            work.queue.commit(self, work)
+    earlier: ref[Entry] | None = None  # the entry for earlier saves of the same memory
 
 
 def _pool_of(action: Store | Derive) -> Pool:
@@ -71,17 +54,26 @@ def _pool_of(action: Store | Derive) -> Pool:
     return Pool.LOSSY if any(buffer.values for buffer in action.buffers) else Pool.LOSSLESS
 
 
-class ActionQueue:
+def _taken_over(reference: ref[Entry], site: Site) -> ref[Entry] | None:
+    """A storage that is saved again while it is still exact counts once, and shrinks as a whole."""
+    if (earlier := reference()) is None or earlier.pool > Pool.LOSSY:
+        return None
+    earlier.move(earlier.pool, 0)
+    site.stored_bytes = 0
+    return reference
+
+
+class ActionQueue(Executor):
     """Serves one forward pass. Another thread's pass may make room by running this one's actions."""
 
     def __init__(
-        self, executor: Executor, ledger: Ledger, hazards: Hazards, sender: Sender | None, is_eager: bool
+        self, storer: Storer, derivations: Derivations, ledger: Ledger, hazards: Hazards, is_eager: bool
     ) -> None:
         """If it `is_eager` it holds nothing back, as when the policy must see every site compressed."""
-        self.sites = executor.sites
-        self._executor, self._ledger, self._hazards, self._sender = executor, ledger, hazards, sender
+        super().__init__(storer, derivations, offloads=True)
+        self._ledger, self._hazards = ledger, hazards
         self._owner, self.account = ledger.open(self.sites, is_eager)
-        self._latest: dict[int, ref[_Queued]] = {}  # by the key of its storage
+        self._latest: dict[int, tuple[ref[Entry], Site]] = {}  # by the key of its storage
 
     def run(self, action: Store | Derive, storage: SavedStorage) -> None:
         handles = storage.handles
@@ -89,13 +81,13 @@ class ActionQueue:
         site = Site.at(handles[action.lead].place, action.names, tuple(action.views[action.lead][0]), 0)
         site.raw_bytes = action.nbytes if storage.is_new else 0
         site.keep_exact(Reason.FITS, action.nbytes)
-        work = _Work(self, action, _WeakStorage(storage), handles[0].number, self._hazards.count)
+        work = _Work(action, _WeakStorage(storage), handles[0].number, self._hazards.count)
         with self._ledger.lock:
-            entry = _Queued(self._owner, _pool_of(action), work)
+            entry = Entry(self._owner, _pool_of(action), action.nbytes, partial(self._commit, work))
             self.account.queued[work.number] = site, entry.pool
-            if not storage.is_new:
-                self._take_over(key, work)
-            self._latest[key] = ref(entry)
+            if not storage.is_new and key in self._latest:
+                work.earlier = _taken_over(*self._latest[key])
+            self._latest[key] = ref(entry), site
             for handle in handles:
                 handle.entry = entry
             if self.account.is_eager or (isinstance(action, Store) and all(b.exact for b in action.buffers)):
@@ -103,14 +95,6 @@ class ActionQueue:
             else:
                 self._ledger.offer(entry)
             self._ledger.make_room()
-
-    def _take_over(self, key: int, work: _Work) -> None:
-        """A storage that is saved again while it is still exact counts once, and shrinks as a whole."""
-        reference = self._latest.get(key)
-        if reference is not None and (earlier := reference()) is not None and earlier.work is not None:
-            earlier.move(earlier.pool, 0)
-            self.account.queued[earlier.work.number][0].stored_bytes = 0
-            work.earlier = reference
 
     def is_done_at_once(self, action: Store, handle: Activation) -> bool:
         return False
@@ -133,7 +117,7 @@ class ActionQueue:
             self._ledger.make_room()
         return True
 
-    def commit(self, entry: _Queued, work: _Work) -> None:
+    def _commit(self, work: _Work, entry: Entry) -> None:
         """Runs the action, and counts what it has left."""
         storage = work.storage.get()
         if not storage.handles or is_freed(storage.handles[0].tensor):
@@ -143,7 +127,7 @@ class ActionQueue:
             earlier.shrink()
         window = storage.handles[0].device.window
         pending = window.added
-        sites, stored = self._executor.run(self._still_valid(work, storage), storage)
+        sites, stored = self._execute(self._still_valid(work, storage), storage)
         del self.account.queued[work.number]
         if entry.pool is Pool.LOSSY:
             self.account.coded.extend(sites)
@@ -168,17 +152,14 @@ class ActionQueue:
             return Remarks(Reason.CHANGED if handle.is_stale() or is_freed(handle.tensor) else None, hazard)
 
         sources = storage.expression.sources if storage.expression and isinstance(action, Derive) else []
-        if len(storage.handles) == len(action.consumers) and not any(
-            any(remarks_on(x)) for x in storage.handles + sources
-        ):
+        is_unchanged = not any(any(remarks_on(handle)) for handle in storage.handles + sources)
+        if is_unchanged and len(storage.handles) == len(action.consumers):
             return action
-        saves = zip(work.storage.references, action.consumers, action.views, strict=True)
-        alive = [
-            (final_consumer(found, remarks_on(x)), view)
-            for reference, found, view in saves
-            if (x := reference())
-        ]
-        consumers, views = zip(*alive, strict=True)
+        alive = [member for member, reference in enumerate(work.storage.references) if reference()]
+        consumers = tuple(
+            map(final_consumer, [action.consumers[n] for n in alive], map(remarks_on, storage.handles))
+        )
+        views = tuple(action.views[member] for member in alive)
         return store(consumers, views, action.nbytes)
 
 
@@ -192,7 +173,7 @@ def _send_kept(sender: Sender, reference: ref[Kept], number: int, site: Site) ->
 
 def _recount(
     ledger: Ledger,
-    reference: ref[_Queued],
+    reference: ref[Entry],
     sites: Sequence[Site],
     send: Callable[[], Sent] | None,
     wait: Callable[[], None] | None,

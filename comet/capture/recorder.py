@@ -31,6 +31,7 @@ from comet.rules.table import CHECKPOINT_INPUT
 
 # Saves between two plans with actions. Ending windows more often takes time, and less often adds to the peak.
 _FEWEST_SAVES = 4
+_LARGE_SHARE = 1 / 4  # of the pass's bytes so far. Saves that have so much need not be that many
 _MOST_SAVES = 32  # in a window, in case that the model now lets go of tensors earlier than it did
 _LASTING_PER_SAVE = 16  # storages that a window looks at, so that a long loop's time is not quadratic
 _USUAL = Remarks()
@@ -47,9 +48,8 @@ class Knowledge:
     declared: Mapping[type, tuple[str, ...]]  # the user's rules for custom Functions
     hazards: Hazards
     replays: Replays = field(default_factory=dict)
-    window_ends: dict[Place, bool] = field(
-        default_factory=dict
-    )  # whether a plan at that save has had actions
+    # Whether a plan at that save has had actions.
+    window_ends: dict[Place, bool] = field(default_factory=dict)
     underivable: set[Place] = field(default_factory=set)  # where a formula has failed its check
 
 
@@ -68,6 +68,7 @@ class Recorder:
         self._roots: list[Node | None] = []  # the nodes that made those
         self._parameters = self._last_number = self._reads = 0  # the latter since the last save
         self._idle = self._unseen = 0  # the saves since the last action, and since the last trace
+        self._bytes = self._idle_bytes = 0  # of all saves, and of those since the last action
         self._waiting: list[Reference] = []  # the next trace's saves
         self._lasting: dict[UntypedStorage, list[Reference]] = {}  # those that wait outside the traces
         self._formulas: dict[Reference, Formula] = {}
@@ -92,7 +93,10 @@ class Recorder:
             if code.co_filename in TELLING_FILES:
                 self._read_stack(handle, frame)
         self._idle, self._unseen = self._idle + 1, self._unseen + 1
-        if self._idle < _FEWEST_SAVES or self._unseen * _LASTING_PER_SAVE < len(self._lasting):
+        self._bytes += (nbytes := tensor.nbytes)
+        self._idle_bytes += nbytes
+        is_early = self._idle < _FEWEST_SAVES and self._idle_bytes < _LARGE_SHARE * self._bytes
+        if is_early or self._unseen * _LASTING_PER_SAVE < len(self._lasting):
             return False
         return (
             self._known.window_ends.get(handle.place, True)
@@ -121,7 +125,7 @@ class Recorder:
     # ---- The graph
 
     def take_results(self, nodes: Sequence[Node]) -> None:
-        """Takes the nodes of what an op or the model has returned, which may be the only way to a consumer."""
+        """Takes the nodes of an op's or the model's results, which may be the only way to a consumer."""
         for node in nodes:
             self._hazards.see_result(node)
         self._read_graph(nodes, is_saving=False)
@@ -235,7 +239,7 @@ class Recorder:
     ) -> Iterator[tuple[Store | Derive, SavedStorage]]:
         """Gives each action with its storage, and keeps the saves that the plan leaves."""
         if plan.steps:
-            self._idle = 0
+            self._idle = self._idle_bytes = 0
         if handles and not is_end:
             ends, place = self._known.window_ends, handles[-1].place
             ends[place] = ends.get(place, False) or bool(plan.steps)
@@ -251,10 +255,8 @@ class Recorder:
             names = [Site.name_at(handles[index].place, name) for index, name in sources] if sources else ()
             storage = SavedStorage(own, extras, None, names, is_source)
             if self._formulas.pop(first := ref(own[0]), None):
-                storage.expression, storage.is_familiar = (
-                    self._expressions.pop(first),
-                    not self.walk.has_searched,
-                )
+                storage.expression = self._expressions.pop(first)
+                storage.is_familiar = not self.walk.has_searched
             if is_held or self._stored:
                 memory = own[0].held.untyped_storage()
                 storage.is_new, storage.is_held = memory not in self._stored, is_held and is_end

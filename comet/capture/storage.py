@@ -1,4 +1,4 @@
-"""What an action needs of this step besides the plan: a storage's handles, and what their nodes have shown."""
+"""What an action needs besides the plan: a storage's handles, and what their nodes have shown."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -72,6 +72,5 @@ class Recipe:
     huffman: bool = True
     ceiling: float = math.inf  # the most that a bound of Scale.MAGNITUDE may come to
     cached_table: _native.CachedTable | None = None  # an earlier stream's, to skip the planning
-    mapping: _native.Mapping | None = (
-        None  # the stream holds this function of the values, and the bound is on it
-    )
+    # The stream holds this function of the values, and the bound is on it.
+    mapping: _native.Mapping | None = None

@@ -100,12 +100,10 @@ class GraphCall(CompiledCall):
             plain = Handle(x.detach() if is_callers else x.detach().clone())
             plain.region = region
             return plain
-        found, given = (
-            self._consumer(forward, packed, x),
-            (self._first_number + number, self._places[number], device),
-        )
+        found = self._consumer(forward, packed, x)
+        given = self._first_number + number, self._places[number], device
         handle, action = Activation(x, *given), store((found,), (View.of(x),), x.nbytes)
-        if device.is_gpu or not forward.runner.is_done_at_once(action, handle):
+        if device.is_gpu or not forward.executor.is_done_at_once(action, handle):
             handle = Activation(x.detach().clone(), *given)
             action = store((found,), (View.of(handle.held),), x.nbytes)
         handle.region = region
@@ -120,7 +118,7 @@ class GraphCall(CompiledCall):
                 )
             if region.measured is not None:
                 self._expect(region.measured, packed, handle)
-        forward.runner.run(action, storage)
+        forward.executor.run(action, storage)
         return handle
 
     def _expect(self, measured: MeasuredStep, packed: Packed, handle: Activation) -> None:
@@ -140,14 +138,12 @@ class GraphCall(CompiledCall):
                 forward.small_bytes += prod(shape) * itemsize
                 continue
             site = Site.at(self._place(forward, module), (_CONSUMER,), shape, prod(shape) * itemsize)
-            site.form, site.sources = (
-                form,
-                [Site.name_at(self._places[source], _CONSUMER) for source in sources],
-            )
+            site.form = form
+            site.sources = [Site.name_at(self._places[source], _CONSUMER) for source in sources]
             if exact is not None:
                 site.reason, site.detail, site.stored_bytes = exact.reason, exact.detail, site.raw_bytes
             sites.append(site)
-        self._entry = forward.runner.count(sites)
+        self._entry = forward.executor.count(sites)
         return self
 
     @staticmethod

@@ -27,9 +27,8 @@ FEW_VALUES = 8
 """A gradient with fewer values often comes near zero by chance."""
 
 _MOST_BY_CHANCE = 4.0  # a larger gradient's usual square, over that in one batch
-_VANISHED = (
-    1e-9  # of the median parameter's mean square. In float32, what lies below it is usually rounding error
-)
+# Of the median parameter's mean square. In float32, what lies below it is usually rounding error.
+_VANISHED = 1e-9
 _MOST_IN_MEAN = 2.0  # that one tensor counts for, lest a gradient that happens to vanish rule the rest
 
 
@@ -82,9 +81,8 @@ class ClosedForm:
 class Findings:
     sites: dict[str, Site]
     kappa: float | None = None  # the step's cancellation, if that was seen
-    cancels: bool = (
-        False  # much of what earlier passes left in `.grad`, so that noises are relative to the sum
-    )
+    # Much of what earlier passes left in `.grad`, so that noises are relative to the sum.
+    cancels: bool = False
     factor: float = 1.0  # the step's own noises, over those that are stated here
     shares: dict[str, float] = field(default_factory=dict)  # each parameter's, of the gradient's square
     curves: dict[str, Curve] = field(default_factory=dict)
@@ -94,9 +92,8 @@ class Findings:
     is_rounding: dict[str, bool] = field(default_factory=dict)  # for each parameter that was looked at
     obstacle: str = ""  # why probes that were asked for gave nothing
     opaque: str = ""  # what probes had to step over
-    has_strayed: bool = (
-        False  # they gave nothing, since a consumer had another gradient than in the user's pass
-    )
+    # They gave nothing, since a consumer had another gradient than in the user's pass.
+    has_strayed: bool = False
     is_reproduced: bool | None = None  # whether the baseline gave the user's whole gradient, if there was one
     direction: Array | None = None  # a sketch of the whole gradient, if probes were asked for
 

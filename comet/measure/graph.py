@@ -14,7 +14,7 @@ from comet.capture.handle import Activation, Handle
 from comet.codec.statistics import is_freed
 from comet.internals import dynamo
 from comet.rules.ops import REARRANGING
-from comet.runtime.forms.casts import CastAgain
+from comet.runtime.casts import CastAgain
 
 _REARRANGING = internals.node_types(REARRANGING)
 _IN_PLACE_ON_VIEW = "torch::autograd::CopySlices"

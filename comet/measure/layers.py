@@ -21,7 +21,7 @@ from comet.capture.handle import Handle
 from comet.internals import Gradients, dynamo, nn_module
 from comet.measure.closed_forms import length
 from comet.measure.graph import edges_of, is_view_of_parameter
-from comet.runtime.forms.casts import CastAgain
+from comet.runtime.casts import CastAgain
 
 T = TypeVar("T")
 

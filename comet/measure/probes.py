@@ -46,6 +46,9 @@ from comet.measure.sketch import Sketcher, Sketches, is_measurable
 _MOST_RERUNS = 3  # of a node on average, as when several outputs of the model share it
 _MOST_CARRIED = 64 << 20  # bytes of errors that wait for a later segment, and so add to the step's peak
 
+_Ends = dict[tuple[Node, int], Tensor]
+"""The gradients at a segment's exits."""
+
 
 @dataclass
 class Draw:
@@ -213,9 +216,14 @@ class Prober:
             return
         if self.baseline is not None and not self._is_stepwise:
             self.fidelity.expect(segment.nodes)
-        origin = {} if self.baseline is None else self._run(segment, self.baseline, given)
         for node in segment.exits:
             self._wait_for(node, None)
+        self._draw(
+            segment, {} if self.baseline is None else self._run(segment, self.baseline, given), perturbed
+        )
+
+    def _draw(self, segment: Segment, origin: _Ends, perturbed: Callable[[int], Inputs]) -> None:
+        """Runs every draw, and keeps what its gradients at the exits differ by from the baseline's."""
         carried = sum(x.nbytes for each in self._errors.values() for errors in each.values() for x in errors)
         is_whole = carried + len(self.draws) * sum(x.nbytes for x in origin.values()) <= _MOST_CARRIED
         image = (lambda x: x) if is_whole else self._sketch
@@ -232,9 +240,7 @@ class Prober:
             waiting = self._errors.setdefault(node, {})
             waiting[index] = list(map(torch.add, waiting[index], each)) if index in waiting else each
 
-    def _run(self, segment: Segment, draw: Draw, given: Inputs) -> dict[tuple[Node, int], Tensor]:
-        """Returns the exits' gradients."""
-
+    def _run(self, segment: Segment, draw: Draw, given: Inputs) -> _Ends:
         def take(parameter: Tensor, gradient: Tensor) -> None:
             if is_measurable(gradient):
                 self._sketch.add(draw.sketches, parameter, gradient, 1 / draw.scale)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +15,6 @@ from torch.autograd.graph import Node
 
 from comet import internals
 from comet.capture.handle import Activation, Handle
-from comet.devices.host import Host
 from comet.devices.window import Window
 from comet.internals import Gradients, nn_module
 from comet.measure import closed_forms, curves, graph
@@ -25,13 +24,13 @@ from comet.measure.probes import Prober
 from comet.measure.results import ProbeRun, on_host
 from comet.measure.sketch import Sketcher, Sketches, is_measurable
 from comet.measure.watch import KappaReading
+from comet.planning.actions import Derive
 from comet.planning.sites import Site
 from comet.rules.requirements import Values
 from comet.runtime.forms.kept import Trial
 
-_CANCELS = (
-    4.0  # the squares of two passes' gradients over that of their sum, which is 1 if they are unrelated
-)
+# The squares of two passes' gradients over that of their sum, which is 1 if they are unrelated.
+_CANCELS = 4.0
 
 
 @dataclass
@@ -114,30 +113,26 @@ class MeasuredStep:
         return self._accounts.setdefault(handle, _Account())
 
     def derived(
-        self,
-        handles: list[Activation],
-        readers: list[Activation],
-        sources: Sequence[Activation],
-        exact: Tensor,
+        self, action: Derive, handles: list[Activation], sources: list[Activation], exact: Tensor
     ) -> tuple[Callable[[Tensor], None] | None, int]:
-        """Charges the `readers` of a derived tensor's values to its lossy sources. Returns a function that
-        must see the tensor in backward, and the bytes that it holds until then.
+        """Charges the consumers of a derived tensor to its lossy sources. Returns a function that must see
+        the tensor in backward, and the bytes that it holds until then.
         """
-        accounts, layers = list(map(self._account, sources)), []
-        for handle in handles:
+        accounts, layers = [self._account(sources[index]) for index in action.lossy], []
+        for handle, found in zip(handles, action.consumers, strict=True):
             self._account(handle).sources = accounts
-        for handle in readers:
-            layers.append(layer := self._unstored.pop(handle, [None])[0])
-            self._charges.append((ref(layer) if layer else None, self._account(handle)))
+            if isinstance(found.requirement, Values):
+                layers.append(layer := self._unstored.pop(handle, [None])[0])
+                self._charges.append((ref(layer) if layer else None, self._account(handle)))
         own = [layer for layer in layers if layer]
-        if not (own and len(sources) == 1):
+        if not (own and len(accounts) == 1):
             return None, 0
         error = closed_forms.DerivedError(exact)
         for layer in own:
             layer.derived_error = error
         return error.see, error.nbytes
 
-    def stored(self, site: Site, trial: Trial, span: Tensor, handles: list[Activation], device: Host) -> None:
+    def stored(self, site: Site, trial: Trial, span: Tensor, handles: list[Activation]) -> None:
         """Takes a site whose values may be lossy, with the saves that read them."""
         name, buffer, table = site.name, trial.buffer, trial.table
         assert buffer.values is not None
@@ -160,7 +155,7 @@ class MeasuredStep:
 
         if wants_curve or wants_errors:
             picked = curves.sample(span, buffer.values.transform, table)
-            device.when_known(picked, picked.nbytes, finish)
+            handles[0].device.when_known(picked, picked.nbytes, finish)
 
     def begin_backward(self, known: Iterable[Tensor]) -> None:
         """`known` are the model's parameters. The graph may show others, as FSDP's gathered ones."""
@@ -223,13 +218,7 @@ class MeasuredStep:
         names |= {gathered: names[shard] for gathered, shard in shards.items() if shard in names}
         squares = {parameter: size * size for parameter, size in on_host(self._lengths).items()}
         if reading is not None and reading.position:
-            before, after = (
-                {p: size * size for p, size in on_host(x).items()} for x in (self._before, self._after)
-            )
-            large = [p for p in after if p.numel() >= 4 * FEW_VALUES]
-            self._findings.cancels = any(before[p] + squares[p] > _CANCELS * after[p] for p in large)
-            if self._findings.cancels:  # all the passes' errors then meet what is left
-                squares |= {p: square / (reading.position + 1) for p, square in after.items()}
+            squares |= self._after_cancelling(squares, reading.position + 1)
         gradient, findings = Gradient(squares, names, self._request), self._findings
         if not 0 < gradient.total < math.inf:
             return None
@@ -243,19 +232,32 @@ class MeasuredStep:
         findings.shares = gradient.shares()
         return findings
 
-    def _add_closed_forms(self, gradient: Gradient, shards: Mapping[Tensor, Tensor]) -> None:
-        """`shards` gives the optimizer's parameter for any that autograd saw in its place."""
+    def _after_cancelling(self, squares: dict[Tensor, float], passes: int) -> dict[Tensor, float]:
+        """If this pass has cancelled much of `.grad`, all the passes' errors meet what is left of that."""
+        before, after = (
+            {p: size * size for p, size in on_host(x).items()} for x in (self._before, self._after)
+        )
+        large = [p for p in after if p.numel() >= 4 * FEW_VALUES]
+        self._findings.cancels = any(before[p] + squares[p] > _CANCELS * after[p] for p in large)
+        return {p: square / passes for p, square in after.items()} if self._findings.cancels else {}
+
+    def _layers_with_errors(self) -> list[Layer]:
+        """A layer whose input is derived from one site counts for that."""
         for reference, account in self._charges:
             charged, names = reference and reference(), account.sites()
             if charged and charged.derived_error and len(names) == 1:
                 charged.site = names.pop()
             self._complete |= dict.fromkeys(names, False)  # only a probe can tell what each source adds
-        layers = [
-            layer
-            for layer in self._layers.values()
-            if layer.site in self._errors
-            or (layer.derived_error and layer.site and self._findings.sites[layer.site].multiple)
+        lossy = {name for name, site in self._findings.sites.items() if site.multiple}
+        return [
+            x
+            for x in self._layers.values()
+            if x.site in self._errors or (x.derived_error and x.site in lossy)
         ]
+
+    def _add_closed_forms(self, gradient: Gradient, shards: Mapping[Tensor, Tensor]) -> None:
+        """`shards` gives the optimizer's parameter for any that autograd saw in its place."""
+        layers = self._layers_with_errors()
         sizes = on_host({(id(layer), i): size for layer in layers for i, size in enumerate(layer.lengths)})
         errors: dict[str, dict[Tensor, float]] = defaultdict(lambda: defaultdict(float))
         passed_on: dict[str, float] = defaultdict(float)

@@ -65,10 +65,8 @@ class KappaReading:
         terms = [sum([factor * next(squares) * next(squares) for factor in own]) for own in factors.values()]
         gradients, rest = list(islice(squares, len(factors))), list(squares)
         if sum(gradients) < math.inf and 0 < sum(terms) < _MOST_KAPPA * sum(gradients):
-            self.kappa, self.depth_ratio = (
-                sum(terms) / sum(gradients),
-                terms[0] / terms[-1] if terms[-1] else None,
-            )
+            self.kappa = sum(terms) / sum(gradients)
+            self.depth_ratio = terms[0] / terms[-1] if terms[-1] else None
             self.by_layer = {k: term / g for k, term, g in zip(factors, terms, gradients, strict=True) if g}
             self._sums = sum(terms), sum(rest[::2]), sum(rest[1::2])
         self.has_arrived = True
@@ -196,31 +194,33 @@ class Watch:
         seen = [layer for layer in self._layers.values() if layer.gradient is not None]
         self.searches &= not seen
         seen = seen or [layer for layer in self._matrices.values() if layer.gradient is not None]
-        by_layer = [list(layer.terms) for layer in seen]
-        lengths = [size for terms in by_layer for term in terms for size in term[1:]]
-        lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
-        sums = [size for layer in seen for size in (layer.before, layer.after) if size is not None]
-        lengths += sums if len(sums) == 2 * len(seen) else []
+        is_late = bool(seen) and self._send_reading(seen, sites)
         self.abandon()
         for layer in self._layers.values():
             layer.replays = 0
         self.has_lost_sight = not (seen or self.is_blind or self._lost == self._layers.keys())
         self._lost = set(self._layers) if self.has_lost_sight else self._lost
-        self.is_blind, self._has_looked, late = not seen, True, 0
-        if seen and (device := self._devices.current(lengths[0])) is not None:
-            self._readings.append(reading := KappaReading(sites))
-            factors = {
-                layer: [term[0] for term in terms] for layer, terms in zip(seen, by_layer, strict=True)
-            }
-            stacked = torch.stack([size.to(lengths[0].device, non_blocking=True) for size in lengths])
-            device.when_known(stacked, 0, partial(reading.take, factors))
-            late = int(not wait and (device.is_gpu or not reading.has_arrived))
+        self.is_blind, self._has_looked, late = not seen, True, int(is_late and not wait)
         due = [self._readings.popleft() for _ in range(len(self._readings) - late)]
         if due and not due[-1].has_arrived:
             self._devices.window.advance(until=lambda: due[-1].has_arrived)
         for reading in due:
             self._interpret(reading)
         return due
+
+    def _send_reading(self, seen: list[WatchedLayer], sites: list[Site]) -> bool:
+        """Starts the layers' lengths on their way to the host. Returns whether they may come late."""
+        lengths = [size for layer in seen for term in layer.terms for size in term[1:]]
+        lengths += [g if not g.ndim else length(g) for layer in seen if (g := layer.gradient) is not None]
+        sums = [size for layer in seen for size in (layer.before, layer.after) if size is not None]
+        lengths += sums if len(sums) == 2 * len(seen) else []
+        if (device := self._devices.current(lengths[0])) is None:
+            return False
+        self._readings.append(reading := KappaReading(sites))
+        factors = {layer: [term[0] for term in layer.terms] for layer in seen}
+        stacked = torch.stack([size.to(lengths[0].device, non_blocking=True) for size in lengths])
+        device.when_known(stacked, 0, partial(reading.take, factors))
+        return device.is_gpu or not reading.has_arrived
 
     def _interpret(self, reading: KappaReading) -> None:
         """Sets a reading beside the earlier ones."""

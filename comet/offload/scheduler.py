@@ -74,9 +74,8 @@ class Parcel:
         self.shipment, self.device, self.number, self.site = shipment, device, number, site
         self.data: Tensor | None = data
         self.nbytes = data.nbytes
-        self.place: tuple[Tier, int] | None = (
-            None  # None if the tier lacks the bytes, so that `data` must stay
-        )
+        # None if the tier lacks the bytes, so that `data` must stay.
+        self.place: tuple[Tier, int] | None = None
         self.transfer: Transfer | None = None
         self.has_left = False
         self.version = internals.version(data)  # which changes if a consumer writes to what it was given

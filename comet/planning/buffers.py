@@ -98,7 +98,17 @@ def _buffer(
         return replace(buffer, restores=restores, form=Form.LOSSLESS, lossless=lossless)
     if not lossy:
         return replace(buffer, restores=_restores(kept, None, consumers, required), form=Form.GATE)
+    return _lossy(buffer, lossy, consumers, required, views)
 
+
+def _lossy(
+    buffer: Buffer,
+    lossy: Mapping[int, Values],
+    consumers: Sequence[Consumer],
+    required: Sequence[Requirement],
+    views: Sequence[View],
+) -> Buffer:
+    span, kept, own = buffer.span, buffer.restores, [required[restore.member] for restore in buffer.restores]
     merged = strictest(list(lossy.values()), any(isinstance(r, Gate) and r.zero_or_positive for r in own))
     if isinstance(merged, Exact):
         return replace(buffer, exact=merged)

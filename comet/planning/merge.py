@@ -74,21 +74,18 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
     if len(required) == 1:
         return replace(required[0], start=min(required[0].start, required[0].cap), mode=mode)
     transform = next((values.transform for values in required if values.transform), None)
-    serves_linear = transform != Transform.PROBABILITIES  # their logarithms have no bound
-    if transform and not all(v.transform == transform or (serves_linear and v.linear) for v in required):
+    if transform and not all(_can_read(values, transform) for values in required):
         return DIFFERENT_FORMS
-    # A multiple means something else with a scale or a transform, where a layer's input asks for less.
     scales = tuple(scale for values in required for scale in values.scales)
-    leading = [v for v in required if not (v.linear and v.terminal and (scales or transform))] or required
     terminal = all(values.terminal for values in required)
-    cap = min([values.cap for values in leading] + [inf if terminal else READ_TWICE_CAP])
+    start, cap = _multiples(required, bool(scales or transform), inf if terminal else READ_TWICE_CAP)
     return Values(
-        min([values.start for values in leading] + [cap]),
+        start,
         cap,
         scales,
-        min(values.reach for values in required),
-        mode,
-        transform,
+        reach=min(values.reach for values in required),
+        mode=mode,
+        transform=transform,
         terminal=terminal,
         linear=terminal and all(values.linear for values in required),
         is_source=any(values.is_source for values in required),
@@ -96,3 +93,15 @@ def strictest(required: Sequence[Values], keep_zeros: bool = False) -> Values | 
         dim=next((values.dim for values in required if values.renormalise), 0),
         renormalise=any(values.renormalise for values in required),
     )
+
+
+def _can_read(values: Values, transform: Transform) -> bool:
+    """Log-probabilities that are stored as probabilities have no bound themselves."""
+    return values.transform is transform or (values.linear and transform is not Transform.PROBABILITIES)
+
+
+def _multiples(required: Sequence[Values], has_own_unit: bool, most: float) -> tuple[float, float]:
+    """The start and the cap. A layer's input asks for less than a consumer with a scale or a transform."""
+    leading = [v for v in required if not (has_own_unit and v.linear and v.terminal)] or required
+    cap = min(most, *(values.cap for values in leading))
+    return min(cap, *(values.start for values in leading)), cap

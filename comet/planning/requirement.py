@@ -10,7 +10,7 @@ from comet.rules.requirements import Exact, Values
 
 
 def consumer_of(save: Save, siblings: Sequence[Save], demands: Sequence[Values] = ()) -> Consumer:
-    """`siblings` are all the saves of its storage. `demands` come from the tensors that are derived from it."""
+    """`siblings` are all the saves of its storage. `demands` come from what is derived from it."""
     found, remarks = save.consumer or consumer("?", save.dtype, Exact(Reason.NOT_FOUND), True), save.remarks
     if save.is_changed:
         remarks = remarks._replace(reason=Reason.CHANGED)

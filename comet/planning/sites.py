@@ -1,7 +1,7 @@
 """The record of one forward pass, which is all that policies and reports see of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 from typing import NamedTuple
@@ -121,6 +121,10 @@ class Site:
         """Shared by the sites that have the same place in repeated blocks."""
         width = self.shape[1] if len(self.shape) > 3 else ""
         return f"{self.layer}:{self.consumers[0]}#{min(self.occurrence, 15)}/{width}"
+
+
+def values_in(sites: Iterable[Site]) -> int:
+    return sum(site.values for site in sites)
 
 
 class Scope(IntEnum):

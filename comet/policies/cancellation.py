@@ -22,9 +22,8 @@ class Cancellation:
     history: list[float] = field(default_factory=list)  # the latest first, without their saturation
     floor: float = 0.0  # on the expected κ, after alarms that recur
     direct: float = 0.0  # the noise over κ that the layers' inputs give at their starting bounds
-    depth_ratio: float = (
-        0.0  # the gradient's strength in early layers over that in late ones, at its recent peak
-    )
+    # The gradient's strength in early layers over that in late ones, at its recent peak.
+    depth_ratio: float = 0.0
 
     def add(self, kappa: float) -> None:
         self.unit, self.tuned, self.latest = self.unit or kappa, self.tuned or kappa, kappa

@@ -21,9 +21,8 @@ def kin_of(name: str, cap: float, is_source: bool) -> str:
 class Checks:
     """What the probes of all sites together have shown."""
 
-    gain: Average = field(
-        default_factory=lambda: Average(np.ones(NOISE_PARTS))
-    )  # their noise over the sites'
+    # Their noise over the sites'.
+    gain: Average = field(default_factory=lambda: Average(np.ones(NOISE_PARTS)))
     first_gain: float = 1.0  # of the whole gradient, when the policy settled
     surprise: float = 1.0  # the latest one's noise, over what was expected
     concentration: float = 0.0  # of their noise in few tensors, on average
@@ -45,9 +44,8 @@ class Parameters:
     """What probes have shown of single parameters, by their names."""
 
     is_rounding: dict[str, bool] = field(default_factory=dict)  # whether its gradient is, without comet too
-    shares: dict[str, float] = field(
-        default_factory=dict
-    )  # of the whole gradient's square, as a geometric mean
+    # Of the whole gradient's square, as a geometric mean.
+    shares: dict[str, float] = field(default_factory=dict)
     gains: dict[str, float] = field(default_factory=dict)  # the checks' noise in it, over the sites'
     # For each role, its noise in the noisiest parameters over its noise in the whole gradient.
     profiles: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -11,7 +11,7 @@ import numpy as np
 from comet.measure.curves import Array
 from comet.measure.findings import MATRICES, NOISE_PARTS, WHOLE, Findings, Request
 from comet.measure.watch import KappaReading
-from comet.planning.sites import Choice, Site
+from comet.planning.sites import Choice, Site, values_in
 from comet.policies import state, tuning
 from comet.policies.base import Noise, Policy
 from comet.policies.cancellation import saturation
@@ -24,15 +24,11 @@ def _kin(site: Site) -> str:
     return kin_of(site.name, site.cap, site.is_source)
 
 
-def _values(sites: Iterable[Site]) -> int:
-    return sum(site.values for site in sites)
-
-
 def _movement(tuned: Tuned) -> float:
     """The bounds' mean change, in octaves."""
     moved = [(site, estimate) for site, estimate in tuned if site.multiple and estimate.multiple]
     total = sum(site.values * abs(math.log2(estimate.multiple / site.multiple)) for site, estimate in moved)
-    return total / max(_values(site for site, _ in moved), 1)
+    return total / max(values_in(site for site, _ in moved), 1)
 
 
 class MeasuringPolicy(Policy):
@@ -247,14 +243,14 @@ class MeasuringPolicy(Policy):
         roles = self._learned.roles
         new = [site for site in sites if site.role not in roles and self._estimate(site) is None]
         roles.update(site.role for site in new)
-        return _values(new) > tuning.MANY_NEW * _values(sites)
+        return values_in(new) > tuning.MANY_NEW * values_in(sites)
 
     def _meet_new_sites(self, phase: Settled, sites: list[Site]) -> None:
         new = [site for site in sites if self._estimate(site) is None]
         is_waiting = any(site.multiple and not site.is_lossy for site in new)
         if self._has_new_roles(sites):
             self._measure_again(is_exact=False)
-        elif is_waiting or _values(new) > tuning.MANY_NEW * _values(sites):
+        elif is_waiting or values_in(new) > tuning.MANY_NEW * values_in(sites):
             # Sites that come back unmeasured may recur regularly, so the check waits as long again.
             is_back = not self._missed.isdisjoint(site.name for site in new)
             phase.wait = min(self._steps_since_missed - 1, tuning.LONGEST_INTERVAL) if is_back else 0
@@ -350,7 +346,7 @@ class MeasuringPolicy(Policy):
 
     def _assumed(self, sites: list[Site]) -> dict[str, float]:
         """The noise of each site that has no model, from its rounding error alone."""
-        kappa, total = self._learned.cancellation.unit or 1, _values(sites)
+        kappa, total = self._learned.cancellation.unit or 1, values_in(sites)
         # A layer's input has a wide bound, so a κ that is high in the watched layers alone would alarm.
         factors = {False: tuning.ASSUMED_NOISE * kappa, True: min(kappa / 2, tuning.ASSUMED_NOISE)}
         return {

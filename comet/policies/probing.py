@@ -64,9 +64,8 @@ class ProbingPolicy(MeasuringPolicy):
         learned, checks = self._learned, self._learned.checks
         if isinstance(learned.phase, Measuring):
             checks.first_gain = float(self._cautious_gain[WHOLE])
-        elif (
-            self._cautious_gain[WHOLE] > tuning.OUTLIER * checks.first_gain
-        ):  # the roles' shares are out of date
+        elif self._cautious_gain[WHOLE] > tuning.OUTLIER * checks.first_gain:
+            # The roles' shares are out of date.
             self._measure_again(is_exact=False)
             return
         super()._advance(tuned)

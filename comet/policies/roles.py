@@ -7,13 +7,9 @@ import numpy as np
 
 from comet.measure.curves import Array
 from comet.measure.findings import ProbeResult
-from comet.planning.sites import Site
+from comet.planning.sites import Site, values_in
 from comet.policies import tuning
 from comet.policies.estimates import Estimate, Tuned
-
-
-def _size(sites: list[Site]) -> int:
-    return sum(site.values for site in sites)
 
 
 def by_role(sites: Iterable[Site], total: int) -> list[list[Site]]:
@@ -21,8 +17,8 @@ def by_role(sites: Iterable[Site], total: int) -> list[list[Site]]:
     roles: dict[str, list[Site]] = defaultdict(list)
     for site in sites:
         roles[site.role].append(site)
-    ordered = sorted(roles.values(), key=_size, reverse=True)
-    large = [role for role in ordered if _size(role) >= tuning.SMALL_ROLE * total]
+    ordered = sorted(roles.values(), key=values_in, reverse=True)
+    large = [role for role in ordered if values_in(role) >= tuning.SMALL_ROLE * total]
     rest = [site for role in ordered[len(large) :] for site in role if site.known]
     return [*large, rest] if rest else large
 
@@ -37,18 +33,18 @@ def grouped(roles: list[list[Site]]) -> list[list[Site]]:
     """Merges small roles that are alike. A role without a rule stays alone, as it is admitted on its own."""
     groups = [role for role in roles if role[0].known]
     while len(groups) > tuning.MOST_GROUPS:
-        sizes = list(map(_size, groups))
+        sizes = list(map(values_in, groups))
         pairs = ((i, j) for j in range(len(groups)) for i in range(j))
         i, j = min(
             pairs, key=lambda p: (sizes[p[0]] + sizes[p[1]]) * _unlikeness(groups[p[0]][0], groups[p[1]][0])
         )
         groups[i] = groups[i] + groups.pop(j)
-    return sorted([*groups, *(role for role in roles if not role[0].known)], key=_size, reverse=True)
+    return sorted([*groups, *(role for role in roles if not role[0].known)], key=values_in, reverse=True)
 
 
 def is_covered(group: list[Site], probed: Container[str]) -> bool:
     """Its members may vary from step to step, as experts do."""
-    return 2 * _size([site for site in group if site.name in probed]) >= _size(group)
+    return 2 * values_in([site for site in group if site.name in probed]) >= values_in(group)
 
 
 def _share(site: Site, estimate: Estimate) -> float:

@@ -85,8 +85,7 @@ MOST_SATURATED = 0.9
 """Of a gradient that is taken to be noise. At 0.95 an alarm overshoots, and at 0.8 it takes a second one."""
 
 DEPTH_RATIO_RISE, ORDINARY_DEPTH_RATIO = 5.0, 512.0
-"""The rise that casts doubt, and the depth ratio past which layers amplify more than a rule allows for. Flat.
-"""
+"""The rise that casts doubt, and the depth ratio past which layers amplify more than rules allow. Flat."""
 
 ORDINARY_NOISE, ORDINARY_KAPPA = 0.04, 40.0
 """The most that the starting bounds suit: of the noise through the layers' inputs, and of κ where none is

@@ -37,6 +37,14 @@ class Block:
         factor = size / (self.size or size)
         self.size, self.raw, self.kept = size, self.raw * factor, self.kept * factor
 
+    def take_total(self, nbytes: int) -> None:
+        """Takes the least that this step's calls could have stored."""
+        per_call = nbytes * self.size / sum(size for size, _ in self.calls)
+        if all(is_checkpointed for _, is_checkpointed in self.calls):
+            self.kept = per_call
+        elif self.raw and not any(is_checkpointed for _, is_checkpointed in self.calls):
+            self.rate = per_call / self.raw
+
     def state(self) -> dict[str, Any]:
         figures = {name: getattr(self, name) for name in ("size", "raw", "opaque", "rate", "kept")}
         return figures | {"repeats": list(self.repeats)}
@@ -154,6 +162,14 @@ class BlockChooser:
             self._owners[module] = self._owner(caller if is_outside else module.rpartition(".")[0])
         return self._owners.get(module)
 
+    def _assumed_rate(self, sites: Sequence[Site], rate: float) -> float:
+        if known := [block for block in self.blocks if block.rate is not None]:
+            return _MARGIN * sum(map(self._cost, known)) / sum(block.raw for block in known)
+        if inputs := [site for site in sites if site.is_region_input and site.is_stream and site.raw_bytes]:
+            # They have tighter bounds than what is within a block, and so need no margin.
+            return sum(site.stored_bytes for site in inputs) / sum(site.raw_bytes for site in inputs)
+        return min(self._rate, _MARGIN * rate)
+
     def learn(self, least: Sequence[tuple[Site, float]], rate: float) -> None:
         """Takes each site of the step that has ended, with the fewest bytes that it could have taken, and the
         share that compression left of those that it was applied to.
@@ -173,20 +189,8 @@ class BlockChooser:
         for site, nbytes in least:
             totals[self._owner(site.module)] += int(nbytes)
         for block in called:
-            per_call = totals[block] * block.size / sum(size for size, _ in block.calls)
-            if all(is_checkpointed for _, is_checkpointed in block.calls):
-                block.kept = per_call
-            elif block.raw and not any(is_checkpointed for _, is_checkpointed in block.calls):
-                block.rate = per_call / block.raw
-        if known := [block for block in self.blocks if block.rate is not None]:
-            self._rate = _MARGIN * sum(map(self._cost, known)) / sum(block.raw for block in known)
-        elif inputs := [
-            site for site, _ in least if site.is_region_input and site.is_stream and site.raw_bytes
-        ]:
-            # They have tighter bounds than what is within a block, and so need no margin.
-            self._rate = sum(site.stored_bytes for site in inputs) / sum(site.raw_bytes for site in inputs)
-        else:
-            self._rate = min(self._rate, _MARGIN * rate)
+            block.take_total(totals[block])
+        self._rate = self._assumed_rate([site for site, _ in least], rate)
         work = sum(size for size, _ in lead.calls) / lead.size
         self._base, self._age = totals[None] / work * max(lead.repeats), 0
         self._head = self._head_now * lead.size / lead.calls[0][0]

@@ -40,12 +40,10 @@ _ROUNDINGS = 4  # units in the last place of the coarsest dtype, if that is more
 # with p = 0.1 and another mask changes 18% of the values.
 _LOOSE = _Tolerance(1 / 4, 1 / 8)
 _GROWTH = 4  # times an earlier tensor's error, which a later one may have inherited
-_ABSOLUTE_GROWTH = (
-    2  # times the root mean square of a normal error, which all but 5% of its values are within
-)
-_MOVED_INDICES = (
-    3 / 4
-)  # of them. A small error moves a median's index, but a new permutation moves nearly all.
+# Times the root mean square of a normal error, which all but 5% of its values are within.
+_ABSOLUTE_GROWTH = 2
+# A small error moves a median's index, but a new permutation moves nearly all.
+_MOVED_INDICES = 3 / 4
 
 
 def _is_compared(saved: Tensor) -> bool:

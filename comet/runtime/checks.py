@@ -4,7 +4,21 @@ An edit through `.data` changes no version, so only a comparison finds one. Comp
 step would cost as much as dropping them saves.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from weakref import ref
+
+from torch import Tensor
+
+from comet.planning.sites import Place, Site
+from comet.rules.reasons import Reason
+from comet.runtime.forms.derived import Derived
+
+_EDITED = (
+    "a tensor that {} saves is not what the ops before it give: it was edited in a way that autograd does "
+    "not see, as through `.data`, or rounding has spoilt it. comet had been computing it again from those "
+    "ops, so the latest steps' gradients may have been off. From now on the tensor is stored."
+)
 
 
 class SpotChecks:
@@ -30,3 +44,23 @@ class SpotChecks:
         if self._turns.get(key, 0) <= self._pass:
             self._turns[key] = self._last_turn = max(self._last_turn, self._pass) + 1
         return True
+
+
+@dataclass
+class Derivations:
+    """The checks of one compressor's derived tensors."""
+
+    warn: Callable[[str], None]
+    refused: set[Place]  # where a check has failed
+    checks: SpotChecks = field(default_factory=SpotChecks)
+
+    def take_check(self, derived: ref[Derived], site: Site, is_wrong: Tensor) -> None:
+        if not is_wrong.item():
+            if (alive := derived()) is not None:
+                alive.original = None
+            return
+        self.refused.add((site.module, site.occurrence))
+        site.keep_exact(Reason.EDITED, site.stored_bytes + site.raw_bytes)
+        if self.checks.has_trusted:
+            self.checks.forget()  # other layers may have the same edit
+            self.warn(_EDITED.format(site.module or "the model"))

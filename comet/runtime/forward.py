@@ -19,8 +19,9 @@ from comet.planning.buffers import SMALL
 from comet.planning.planner import plan
 from comet.planning.sites import SMALL_TENSORS, Scope, Site
 from comet.rules.reasons import Reason
-from comet.runtime.executor import Observer, Runner
-from comet.runtime.forms.casts import CAST_MAKERS, Casts, PassCasts
+from comet.runtime.casts import CAST_MAKERS, Casts, PassCasts
+from comet.runtime.executor import Executor
+from comet.runtime.store import Observer
 
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
 
@@ -38,18 +39,23 @@ class Runtime:
 
 class ForwardPass:
     def __init__(
-        self, runtime: Runtime, first_node: int, runner: Runner, observer: Observer | None, is_thorough: bool
+        self,
+        runtime: Runtime,
+        first_node: int,
+        executor: Executor,
+        observer: Observer | None,
+        is_thorough: bool,
     ) -> None:
         """`first_node` is the sequence number of the pass's first autograd node. If it `is_thorough`, it
         takes nothing over from earlier passes.
         """
-        self.runtime, self.runner = runtime, runner
+        self.runtime, self.executor = runtime, executor
         self.recorder = Recorder(runtime.known, first_node, observer, is_thorough)
         self._is_thorough = is_thorough
         self.count = 0  # of activations
         self.small_bytes = 0  # of compiled graphs
         self.compiled_occurrences: Counter[str] = Counter()
-        self._casts = PassCasts(runtime.casts, first_node, runner)
+        self._casts = PassCasts(runtime.casts, first_node, executor)
         self._occurrences: dict[str, int] = {}  # by the module's name
         self._small: dict[int, int] = {}  # the bytes of small tensors, by the key of their storage
 
@@ -91,15 +97,14 @@ class ForwardPass:
 
     def _end_window(self, is_end: bool) -> None:
         trace, handles = self.recorder.trace(is_end)
-        for action, storage in self.recorder.hand_over(
-            plan(trace, is_end, self.runtime.scope), handles, is_end
-        ):
-            self.runner.run(action, storage)
+        decided = plan(trace, is_end, self.runtime.scope)
+        for action, storage in self.recorder.hand_over(decided, handles, is_end):
+            self.executor.run(action, storage)
 
     def finish(self) -> list[Site]:
         self._end_window(is_end=True)
         if nbytes := self.small_bytes + sum(self._small.values()):
             site = Site.at(("", 0), (SMALL_TENSORS,), (), nbytes)
             site.keep_exact(Reason.SMALL, nbytes)
-            self.runner.sites.append(site)
-        return self.runner.sites
+            self.executor.sites.append(site)
+        return self.executor.sites

@@ -1,16 +1,17 @@
 """Runs a Store action: encodes a storage's buffers at the bounds that the policy chooses, or keeps them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
 
 from comet import internals
+from comet.capture.graph.consumers import LayerObserver
 from comet.capture.handle import Activation, Perturbation
 from comet.capture.storage import SavedStorage
-from comet.devices.host import LOSSLESS, Bound, Host
-from comet.planning.actions import Buffer, How, Store
+from comet.devices.host import LOSSLESS, Bound
+from comet.planning.actions import Buffer, Derive, How, Store
 from comet.planning.geometry import View
 from comet.planning.sites import Form, Site
 from comet.rules.reasons import Reason
@@ -25,20 +26,22 @@ from comet.runtime.verify import verify
 _SEED_STEP, _SEEDS = 0xBF58476D1CE4E5B9, 2**64
 
 
-class StoredObserver(Protocol):
-    def stored(
-        self, site: Site, trial: Trial, span: Tensor, handles: list[Activation], device: Host
-    ) -> None: ...
+class Observer(LayerObserver, Protocol):
+    """Watches the steps that a policy wants measured."""
+
+    def stored(self, site: Site, trial: Trial, span: Tensor, handles: list[Activation]) -> None: ...
+    def derived(
+        self, action: Derive, handles: list[Activation], sources: list[Activation], exact: Tensor
+    ) -> tuple[Callable[[Tensor], None] | None, int]: ...
 
 
 class Storer:
     """Serves one forward pass. A stream's seed follows from its save's number alone (invariant 6)."""
 
-    def __init__(
-        self, cache: SiteCache, seed: int, observer: StoredObserver | None, sender: Sender | None
-    ) -> None:
+    def __init__(self, cache: SiteCache, seed: int, observer: Observer | None, sender: Sender | None) -> None:
         """The `sender` takes the sites that wait for their bounds. There is none without an offload tier."""
-        self._cache, self._seed, self._observer, self._sender = cache, seed, observer, sender
+        self._cache, self._seed = cache, seed
+        self.observer, self.sender, self.copies = observer, sender, cache.copies
         self._waiting: dict[str, float] = {}  # the multiple of each site that waits
         self.rehearsal = Perturbation(self._waiting, 0, set())
         self._trials: dict[int, Trial] = {}  # by the number of a save of the storage that is being stored
@@ -46,7 +49,7 @@ class Storer:
     def store(self, action: Store, storage: SavedStorage) -> list[Site]:
         """The storage's device must be active."""
         buffers, handles, buffer = action.buffers, storage.handles, action.buffers[0]
-        prepared = self._cache.prepared(handles[buffer.lead].place, buffer, self._observer is not None)
+        prepared = self._cache.prepared(handles[buffer.lead].place, buffer, self.observer is not None)
         if prepared.direct is None or len(buffers) > 1:
             return self._store_in_parts(action, prepared, storage)
         # Most storages are one stream of values, which one native call measures and encodes.
@@ -56,7 +59,7 @@ class Storer:
             statistics = scales.norm_statistics(lead, storage) if job.deviation.operands else None
         elif buffer.measures:
             bounds = scales.table_of(buffer, storage)
-        stored, seed = Encoded(job, lead.device, self._cache.copies), self._seed_of(lead)
+        stored, seed = Encoded(job, lead.device, self.copies), self._seed_of(lead)
         lead.device.encode(
             stored, job.native, lead.held, bounds, statistics, prepared.bound, seed, prepared.table, site
         )
@@ -64,34 +67,39 @@ class Storer:
             handles[restore.member].replace(stored, restore)
         return [site]
 
-    def is_direct(self, buffers: Sequence[Buffer], lead: Activation) -> bool:
-        prepared = self._cache.prepared(lead.place, buffers[0], self._observer is not None)
-        return len(buffers) == 1 and prepared.direct is not None
+    def is_direct(self, action: Store, lead: Activation) -> bool:
+        prepared = self._cache.prepared(lead.place, action.buffers[0], self.observer is not None)
+        return len(action.buffers) == 1 and prepared.direct is not None
 
     def _seed_of(self, lead: Activation) -> int:
         return (self._seed + lead.number * _SEED_STEP) % _SEEDS
 
     def _store_in_parts(self, action: Store, first: Prepared, storage: SavedStorage) -> list[Site]:
-        buffers, handles, is_measured = action.buffers, storage.handles, self._observer is not None
+        buffers, handles, is_measured = action.buffers, storage.handles, self.observer is not None
         parts = [first, *(self._cache.prepared(handles[b.lead].place, b, is_measured) for b in buffers[1:])]
         sites, self._trials = [part.new_site() for part in parts], {}
-        waits = self._sender is not None and any(part.choice.waits for part in parts)
+        waits = self.sender is not None and any(part.choice.waits for part in parts)
         exact = [Kept(handle.held, handle.version, handle.device) for handle in handles] if waits else []
+        self._replace_parts(action, parts, sites, storage)
+        if waits and any(site.multiple for site in sites):
+            self._wait(storage, exact, [site for site in sites if not site.reason])
+        return sites
+
+    def _replace_parts(
+        self, action: Store, parts: list[Prepared], sites: list[Site], storage: SavedStorage
+    ) -> None:
         # If much of it must stay, all of it does, and compressing the rest would only add to that.
-        staying = sum(site.raw_bytes for site in sites if site.reason)
-        in_place = 2 * staying > action.nbytes or not buffers[0].restores
+        restores = action.buffers[0].restores
+        in_place = 2 * sum(site.raw_bytes for site in sites if site.reason) > action.nbytes or not restores
         sites[0].raw_bytes += action.nbytes - sum(site.raw_bytes for site in sites)
-        for buffer, part, site in zip(buffers, parts, sites, strict=True):
+        for buffer, part, site in zip(action.buffers, parts, sites, strict=True):
             if in_place or site.reason:
                 self._keep(buffer, site, storage, in_place)
             elif site.form is not Form.NOTHING:
                 self._compress(buffer, part, site, storage)
-        for restore in buffers[0].restores:
+        for restore in restores:
             if restore.how is How.SHAPE:
-                handles[restore.member].replace(Blank(handles[restore.member].held), restore)
-        if waits and any(site.multiple for site in sites):
-            self._wait(storage, exact, [site for site in sites if not site.reason])
-        return sites
+                (handle := storage.handles[restore.member]).replace(Blank(handle.held), restore)
 
     def _compress(self, buffer: Buffer, prepared: Prepared, site: Site, storage: SavedStorage) -> None:
         lead, stored = storage.handles[buffer.lead], None
@@ -99,7 +107,7 @@ class Storer:
 
         def encode(job: Job, bound: Bound, bounds: Tensor | None = None) -> Encoded:
             values, table = dense_copy(span) if job.has_gaps else span, prepared.tables[job.recipe.thresholds]
-            stream = Encoded(job, lead.device, self._cache.copies)
+            stream = Encoded(job, lead.device, self.copies)
             lead.device.encode(stream, job.native, values, bounds, None, bound, seed, table, site)
             if self._cache.verify:
                 verify(values, stream, replace(job.recipe, bounds=bounds), lead.device, site.name)
@@ -111,7 +119,7 @@ class Storer:
                 job, scales.limited(table, buffer.values, prepared.choice, prepared.bound, span)
             )
             stored = encode(job, prepared.bound, bounds)
-            if self._observer is not None:
+            if self.observer is not None:
                 stored.probed = site, bounds, seed
                 self._observe(site, Trial(site.name, buffer, View.of(span), table, seed), span, storage)
         elif buffer.lossless is not None:
@@ -126,7 +134,7 @@ class Storer:
         site.keep_exact(site.reason or Reason.SHARES_MEMORY, nbytes)
         if buffer.values is not None and buffer.values.known:
             site.start = 0
-        is_probed = site.start and self._observer is not None
+        is_probed = site.start and self.observer is not None
         if in_place and not is_probed:
             return
         lead = storage.handles[buffer.lead]
@@ -134,12 +142,8 @@ class Storer:
         values = span if in_place else dense_copy(span).data  # with a fresh version
         if is_probed:
             table = scales.table_of(buffer, storage)
-            self._observe(
-                site,
-                Trial(site.name, buffer, View.of(values), table, self._seed_of(lead)),
-                span,
-                storage,
-            )
+            trial = Trial(site.name, buffer, View.of(values), table, self._seed_of(lead))
+            self._observe(site, trial, span, storage)
         for restore in buffer.restores:
             if restore.how is not How.SHAPE:
                 handle = storage.handles[restore.member]
@@ -149,21 +153,21 @@ class Storer:
                 handle.replace(kept, restore)
 
     def _observe(self, site: Site, trial: Trial, span: Tensor, storage: SavedStorage) -> None:
-        assert self._observer is not None
+        assert self.observer is not None
         readers = [
             storage.handles[restore.member] for restore in trial.buffer.restores if restore.how is How.DECODE
         ]
         self._trials |= {handle.number: trial for handle in readers}
-        self._observer.stored(site, trial, span, readers, storage.handles[0].device)
+        self.observer.stored(site, trial, span, readers)
 
     def _wait(self, storage: SavedStorage, exact: list[Kept], sites: list[Site]) -> None:
         """Puts the exact values, in the tier, in the place of the streams (invariant 17)."""
-        assert self._sender is not None
+        assert self.sender is not None
         forms = {
             handle: kept for handle, kept in zip(storage.handles, exact, strict=True) if _is_stream(handle)
         }
         exact.clear()  # so that the other saves' aliases do not make the storage look held
-        parcels = self._sender.send(storage, forms, sites[0])
+        parcels = self.sender.send(storage, forms, sites[0])
         if not all(parcels):
             sites[0].offloaded_bytes = 0
             return
@@ -182,10 +186,7 @@ def _is_stream(handle: Activation) -> bool:
 
 
 def _hand_out(
-    buffer: Buffer,
-    stored: Encoded | None,
-    gates: dict[tuple[float, ...], Encoded],
-    storage: SavedStorage,
+    buffer: Buffer, stored: Encoded | None, gates: dict[tuple[float, ...], Encoded], storage: SavedStorage
 ) -> None:
     """Gives each save of a buffer the streams that it reads."""
     for restore in buffer.restores:

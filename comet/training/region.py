@@ -28,9 +28,8 @@ class Region:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._forward: ForwardPass | None = None
-        self._plain_backward: int | None = (
-            None  # the id of a backward pass in which unpacking is all there is to do
-        )
+        # The id of a backward pass in which unpacking is all there is to do.
+        self._plain_backward: int | None = None
         self._first_node = self._searched_until = internals.next_sequence_number()
 
     @internals.never_compiled

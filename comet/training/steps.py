@@ -27,9 +27,9 @@ from comet.offload.scheduler import Scheduler
 from comet.planning.sites import Form, Site
 from comet.policies.base import Noise, Policy
 from comet.policies.tuning import EXACT_STEPS
-from comet.runtime.derive import Derivations, Deriver
-from comet.runtime.executor import Executor, Runner
-from comet.runtime.forms.casts import Casts
+from comet.runtime.casts import Casts
+from comet.runtime.checks import Derivations
+from comet.runtime.executor import Executor
 from comet.runtime.forward import ForwardPass, Runtime
 from comet.runtime.sender import Sender
 from comet.runtime.site_cache import SiteCache
@@ -37,8 +37,7 @@ from comet.runtime.store import Storer
 from comet.sizes import budget_bytes
 from comet.training.options import Options, tier_options
 
-# A change that saves no tensor, such as a second use of attention's weights, shows only in a search of the
-# graph.
+# A change that saves no tensor, such as a second use of attention's weights, shows only in a search.
 _MOST_REPLAYS = 256  # forward passes in a row
 _PATIENCE = 16  # steps in which probes may yet admit a tensor, before a warning that nothing is compressed
 _MOST_BARREN = 128  # backward passes in a row for inputs alone, from which no training step is expected
@@ -85,10 +84,8 @@ class Steps:
         weights = Weights(tied_weights(model), modules.excluded_parameters)
         known = Knowledge(weights, checked_rules(options.rules), self.hazards)
         self.runtime = Runtime(modules, Devices(), known, Casts(), policy.derives)
-        self._cache, self._derivations = (
-            SiteCache(policy, options.verify),
-            Derivations(self.warn_once, known.underivable),
-        )
+        self._cache = SiteCache(policy, options.verify)
+        self._derivations = Derivations(self.warn_once, known.underivable)
         tier = tier_options(options.offload, options.offload_budget)
         self.offload = None if tier is None else Scheduler(tier, self.warn_once)
         self.budget: Budget | None = None
@@ -109,10 +106,8 @@ class Steps:
         self.backward = -1  # the id of the user's running backward pass
         self._backward_thread = 0
         self.measured: MeasuredStep | None = None
-        self._model, self._seed = (
-            weakref.ref(model),
-            torch.initial_seed() if options.seed is None else int(options.seed),
-        )
+        self._model = weakref.ref(model)
+        self._seed = torch.initial_seed() if options.seed is None else int(options.seed)
         self._never_trained: list[nn.Parameter] = []
         self._lock = RLock()
 
@@ -159,7 +154,7 @@ class Steps:
             casts.are_doubted = self.policy.is_measuring and self._steps_here < EXACT_STEPS
             for checks in (casts.checks, self._derivations.checks):
                 checks.begin_pass(is_thorough)
-            return ForwardPass(self.runtime, first_node, self._new_runner(), self.measured, is_thorough)
+            return ForwardPass(self.runtime, first_node, self._new_executor(), self.measured, is_thorough)
 
     def _begin_measuring(self) -> None:
         """A measured step compresses everything, which a budget with room enough has no need of."""
@@ -172,16 +167,15 @@ class Steps:
         if self.measured is not None:
             self.measured.begin_pass()
 
-    def _new_runner(self) -> Runner:
+    def _new_executor(self) -> Executor:
         offload, budget, is_measuring = self.offload, self.budget, self.policy.is_measuring
         sender = None if offload is None else Sender(offload, is_measuring)
         storer = Storer(self._cache, self._next_seed(), self.measured, sender)
-        deriver = Deriver(self._derivations, self._cache.copies, self.measured, storer.rehearsal)
         if budget is None:
-            offloads_all = offload is not None and (offload.options.is_requested or is_measuring)
-            return Executor(storer, deriver, sender if offloads_all else None)
+            offloads = offload is not None and (offload.options.is_requested or is_measuring)
+            return Executor(storer, self._derivations, offloads)
         is_eager = budget.ledger.is_eager or self.measured is not None
-        queue = ActionQueue(Executor(storer, deriver, None), budget.ledger, self.hazards, sender, is_eager)
+        queue = ActionQueue(storer, self._derivations, budget.ledger, self.hazards, is_eager)
         budget.accounts.append(queue.account)
         return queue
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import comet
 from comet.policies.base import Policy
-from comet.runtime import derive as deriver
+from comet.runtime import executor
 from tests.training.gradients import Apply, AtCap, errors, forms, gradient, noise_between
 
 pytestmark = pytest.mark.usefixtures("without_tier")
@@ -287,9 +287,9 @@ def test_an_edit_under_no_grad_is_found_at_once():
 
 
 def test_a_replayed_step_checks_one_derivation_and_a_traced_one_all(monkeypatch):
-    checks, differs = [], deriver.differs
+    checks, differs = [], executor.differs
     monkeypatch.setattr(
-        deriver, "differs", lambda *args: checks[-1].append(args[1].sum().item()) or differs(*args)
+        executor, "differs", lambda *args: checks[-1].append(args[1].sum().item()) or differs(*args)
     )
     comet.attach(model := three_layers(), Policy())
     x = torch.randn(128, 64)

@@ -136,10 +136,8 @@ def _repeating(base: Tensor, node: Any) -> tuple[Formula, Expression] | None:
         node = node.next_functions[0][0]
     if type(node) not in _CLONE or type(node := node.next_functions[0][0]) not in _EXPAND:
         return None
-    after, before = (
-        tuple(internals.input_metadata(node)[0].shape),
-        internals.saved_argument(node, "self_sym_sizes"),
-    )
+    after = tuple(internals.input_metadata(node)[0].shape)
+    before = internals.saved_argument(node, "self_sym_sizes")
     before = (1,) * (len(after) - len(before)) + before
     if before == after or not base.is_contiguous():
         return None

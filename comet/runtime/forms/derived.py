@@ -41,7 +41,7 @@ def differs(computed: Tensor, original: Tensor, has_norm: bool) -> Tensor:
     return torch.stack(excesses).amax() > floor
 
 
-class _Original(NamedTuple):
+class Original(NamedTuple):
     tensor: Tensor
     version: int
     is_wrong: Tensor  # the formula's result differs from it
@@ -67,16 +67,13 @@ class Derived:
     def __init__(self, formula: Formula, expression: Expression, device: Host, shared: SharedCopies) -> None:
         self._formula, self._expression, self._device, self._shared = formula, expression, device, shared
         self.copy: Copy | None = None
-        self.original: _Original | None = None
+        self.original: Original | None = None
         self.watcher: Callable[[Tensor], None] | None = None  # sees what the user's backward pass gets
         self.rehearsal: Perturbation | None = None  # which gives the watcher the errors of sources that wait
 
     @property
     def sources(self) -> list[Activation]:
         return self._expression.sources
-
-    def keep_original(self, tensor: Tensor, version: int, is_wrong: Tensor) -> None:
-        self.original = _Original(tensor, version, is_wrong)
 
     def is_exact(self, use: DerivedUse) -> bool:
         return all(source.is_exact for source in self.sources)

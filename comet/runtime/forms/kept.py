@@ -31,7 +31,7 @@ def dense_copy(span: Tensor) -> Tensor:
 
 
 def _rounded_again(values: Tensor, seed: int) -> Tensor:
-    """About one value in 20 moves to its neighbour, which is over half the variance of rounding to nearest."""
+    """About one value in 20 moves to its neighbour, which is over half the variance of rounding."""
     generator = torch.Generator(values.device).manual_seed(seed)
     reach = _NUDGE * torch.finfo(values.dtype).eps
     nudges = torch.empty_like(values).uniform_(-reach, reach, generator=generator)

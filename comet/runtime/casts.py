@@ -8,7 +8,6 @@ parameters between forward and backward is found out before a gradient is lost.
 from collections.abc import Callable
 from itertools import islice
 from types import FrameType
-from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
 import torch
@@ -22,6 +21,7 @@ from comet.planning.geometry import View
 from comet.planning.sites import CAST_WEIGHT, Form, Site
 from comet.rules.reasons import Reason
 from comet.runtime.checks import SpotChecks
+from comet.runtime.executor import Executor
 from comet.runtime.forms.kept import Kept
 
 _MOST_CANDIDATES = 8
@@ -149,17 +149,11 @@ def _before_step(reference: "ref[Casts]", optimizer: Optimizer) -> None:
             restorer.keep(copies)
 
 
-class _Runner(Protocol):
-    sites: list[Site]
-
-    def hold(self, kept: Kept, number: int, site: Site) -> bool: ...
-
-
 class PassCasts:
     """Drops the copies that one forward pass saves."""
 
-    def __init__(self, casts: Casts, first_node: int, runner: _Runner) -> None:
-        self._casts, self._first_node, self._runner = casts, first_node, runner
+    def __init__(self, casts: Casts, first_node: int, executor: Executor) -> None:
+        self._casts, self._first_node, self._executor = casts, first_node, executor
         # The saves of one cast share its backup, and the report counts it once.
         self._backups: WeakKeyDictionary[UntypedStorage, ref[Kept] | None] = WeakKeyDictionary()
 
@@ -171,7 +165,7 @@ class PassCasts:
         site = Site.at(handle.place, (CAST_WEIGHT,), tuple(cast.shape), cast.nbytes)
         site.form, site.reason = Form.CAST, Reason.PARAMETERS_CHANGE if casts.keeps_copies else None
         if memory not in self._backups or not cast.requires_grad:
-            self._runner.sites.append(site)
+            self._executor.sites.append(site)
             self._backups.setdefault(memory, None)
         backup = self._back_up(cast, handle, site) if casts.keeps_copies or casts.are_doubted else None
         if casts.keeps_copies and backup is None:
@@ -193,7 +187,7 @@ class PassCasts:
         if (reference := self._backups[memory]) is not None and (backup := reference()) is not None:
             return backup
         backup = Kept(cast.detach(), handle.version, handle.device)
-        if not self._runner.hold(backup, handle.number, site):
+        if not self._executor.hold(backup, handle.number, site):
             site.waiting_bytes = None
             return None
         self._backups[memory], site.waiting_bytes = ref(backup), memory.nbytes()
