@@ -31,7 +31,7 @@ class Pool(IntEnum):
 
 
 class PassTotals:
-    """The ledger's totals, which live as this for as long as one pass or any of its entries does."""
+    """Leads a pass's entries to the ledger's totals. While it is alive, so is the pass or its graph."""
 
     def __init__(self, totals: list[int]) -> None:
         self.totals = totals

@@ -54,13 +54,13 @@ def _pool_of(action: Store | Derive) -> Pool:
     return Pool.LOSSY if any(buffer.values for buffer in action.buffers) else Pool.LOSSLESS
 
 
-def _taken_over(reference: ref[Entry], site: Site) -> ref[Entry] | None:
+def _taken_over(reference: ref[Entry], site: Site) -> Entry | None:
     """A storage that is saved again while it is still exact counts once, and shrinks as a whole."""
     if (earlier := reference()) is None or earlier.pool > Pool.LOSSY:
         return None
     earlier.move(earlier.pool, 0)
     site.stored_bytes = 0
-    return reference
+    return earlier
 
 
 class ActionQueue(Executor):
@@ -83,14 +83,15 @@ class ActionQueue(Executor):
         site.keep_exact(Reason.FITS, action.nbytes)
         work = _Work(action, _WeakStorage(storage), handles[0].number, self._hazards.count)
         with self._ledger.lock:
-            entry = Entry(self._owner, _pool_of(action), action.nbytes, partial(self._commit, work))
-            self.account.queued[work.number] = site, entry.pool
-            if not storage.is_new and key in self._latest:
-                work.earlier = _taken_over(*self._latest[key])
-            self._latest[key] = ref(entry), site
+            pool = _pool_of(action)
+            if not storage.is_new and key in self._latest and (earlier := _taken_over(*self._latest[key])):
+                work.earlier, pool = ref(earlier), max(pool, earlier.pool)
+            entry = Entry(self._owner, pool, action.nbytes, partial(self._commit, work))
+            self.account.queued[work.number], self._latest[key] = (site, pool), (ref(entry), site)
             for handle in handles:
                 handle.entry = entry
-            if self.account.is_eager or (isinstance(action, Store) and all(b.exact for b in action.buffers)):
+            is_final = isinstance(action, Store) and all(buffer.exact for buffer in action.buffers)
+            if self.account.is_eager or (is_final and work.earlier is None):
                 entry.shrink()
             else:
                 self._ledger.offer(entry)

@@ -31,7 +31,8 @@ from comet.rules.table import CHECKPOINT_INPUT
 
 # Saves between two plans with actions. Ending windows more often takes time, and less often adds to the peak.
 _FEWEST_SAVES = 4
-_LARGE_SHARE = 1 / 4  # of the pass's bytes so far. Saves that have so much need not be that many
+# Fewer will do if they have this share of the pass's bytes so far, and enough to matter to any peak.
+_LARGE_SHARE, _LARGE_BYTES = 1 / 4, 1 << 20
 _MOST_SAVES = 32  # in a window, in case that the model now lets go of tensors earlier than it did
 _LASTING_PER_SAVE = 16  # storages that a window looks at, so that a long loop's time is not quadratic
 _USUAL = Remarks()
@@ -50,6 +51,7 @@ class Knowledge:
     replays: Replays = field(default_factory=dict)
     # Whether a plan at that save has had actions.
     window_ends: dict[Place, bool] = field(default_factory=dict)
+    large: dict[Place, bool] = field(default_factory=dict)  # as first seen, so that sizes move no window
     underivable: set[Place] = field(default_factory=set)  # where a formula has failed its check
 
 
@@ -66,7 +68,8 @@ class Recorder:
         self._tensors: list[Tensor] = []  # theirs, with their history
         self._codes: list[int] = []  # the ids of the code that called their ops
         self._roots: list[Node | None] = []  # the nodes that made those
-        self._parameters = self._last_number = self._reads = 0  # the latter since the last save
+        self._parameters = 0  # those saved since the graph was last read
+        self._last_number = self._reads = 0  # of the latest save, and the reads of the graph since
         self._idle = self._unseen = 0  # the saves since the last action, and since the last trace
         self._bytes = self._idle_bytes = 0  # of all saves, and of those since the last action
         self._waiting: list[Reference] = []  # the next trace's saves
@@ -95,7 +98,8 @@ class Recorder:
         self._idle, self._unseen = self._idle + 1, self._unseen + 1
         self._bytes += (nbytes := tensor.nbytes)
         self._idle_bytes += nbytes
-        is_early = self._idle < _FEWEST_SAVES and self._idle_bytes < _LARGE_SHARE * self._bytes
+        is_large = self._idle_bytes >= _LARGE_BYTES and self._idle_bytes >= _LARGE_SHARE * self._bytes
+        is_early = self._idle < _FEWEST_SAVES and not self._known.large.setdefault(handle.place, is_large)
         if is_early or self._unseen * _LASTING_PER_SAVE < len(self._lasting):
             return False
         return (
@@ -238,11 +242,11 @@ class Recorder:
         self, plan: Plan, handles: list[Activation], is_end: bool
     ) -> Iterator[tuple[Store | Derive, SavedStorage]]:
         """Gives each action with its storage, and keeps the saves that the plan leaves."""
-        if plan.steps:
+        if plan.tasks:
             self._idle = self._idle_bytes = 0
         if handles and not is_end:
             ends, place = self._known.window_ends, handles[-1].place
-            ends[place] = ends.get(place, False) or bool(plan.steps)
+            ends[place] = ends.get(place, False) or bool(plan.tasks)
         self._waiting = [ref(handles[index]) for index in plan.waiting]
         for members in plan.lasting:
             references = [ref(handles[index]) for index in members]
@@ -250,7 +254,7 @@ class Recorder:
             self._formulas.pop(references[0], None)
             self._expressions.pop(references[0], None)
         extras, found = self._consumers.extras, self._consumers.found
-        for action, members, is_held, is_source, sources in plan.steps:
+        for action, members, is_held, is_source, sources in plan.tasks:
             own = list(map(handles.__getitem__, members))
             names = [Site.name_at(handles[index].place, name) for index, name in sources] if sources else ()
             storage = SavedStorage(own, extras, None, names, is_source)

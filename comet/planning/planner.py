@@ -14,10 +14,10 @@ from comet.planning.requirement import consumer_of
 from comet.planning.schedule import Status, Storage, schedule
 from comet.planning.sites import Scope
 from comet.planning.trace import Consumer, Formula, Save, Trace
-from comet.rules.requirements import Values
+from comet.rules.requirements import Shape, Values
 
 
-class Step(NamedTuple):
+class Task(NamedTuple):
     """An action, and the storage that it is for. Saves are given by their indices in the trace."""
 
     action: Store | Derive
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    steps: tuple[Step, ...]  # in order: a storage is derived while its sources are still exact
+    tasks: tuple[Task, ...]  # in order: a storage is derived while its sources are still exact
     waiting: tuple[int, ...]  # the saves that belong in the next trace too
     lasting: tuple[tuple[int, ...], ...]  # the saves of each storage that need not, until it is let go of
 
@@ -56,20 +56,20 @@ class _Planner:
             storage: action for storage in self._storages.values() if (action := self._action(storage))
         }
         derived = [storage for storage, action in actions.items() if type(action) is Derive]
-        steps = []
+        tasks = []
         for storage in [*derived, *(storage for storage in reversed(actions) if storage not in derived)]:
             action = actions[storage]
             homes = dict.fromkeys(map(self._home, storage.sources or ())) if type(action) is Derive else {}
             names = tuple((home.members[actions[home].lead], actions[home].names[0]) for home in homes)
-            steps.append(
-                Step(action, tuple(storage.members), storage.is_held, storage in self._sources, names)
+            tasks.append(
+                Task(action, tuple(storage.members), storage.is_held, storage in self._sources, names)
             )
         left = [storage for storage in self._storages.values() if storage not in actions]
         waiting = sorted(
             index for storage in left if storage.status is Status.EARLY for index in storage.members
         )
         lasting = tuple(tuple(storage.members) for storage in left if storage.status is Status.LASTING)
-        return Plan(tuple(steps), tuple(waiting), lasting)
+        return Plan(tuple(tasks), tuple(waiting), lasting)
 
     def _home(self, index: int) -> Storage:
         return self._storages[self._trace[index].storage]
@@ -109,10 +109,11 @@ class _Planner:
             if formula.version or not serves_repeats(consumers):
                 return None
             repeat = store(consumers[:1], (formula.first_repeat,), first.nbytes)
-            return _derive(consumers, views, first.nbytes, formula, (0,), repeat)
+            return _derive_action(consumers, views, first.nbytes, formula, (0,), repeat)
 
         if not all(
-            self._can_be_source(index) and self._trace[index].stream == first.stream for index in sources
+            self._can_be_source(index) and self._trace[index].cuda_stream == first.cuda_stream
+            for index in sources
         ):
             return None
         theirs = tuple(map(self._consumer, sources))
@@ -125,7 +126,7 @@ class _Planner:
         for index in sources:
             self._demands[index].append(demand)
             self._sources.add(self._home(index))
-        return _derive(consumers, views, first.nbytes, formula, lossy, None)
+        return _derive_action(consumers, views, first.nbytes, formula, lossy, None)
 
 
 def _is_worth_deriving(storage: Storage, formula: Formula) -> bool:
@@ -136,10 +137,11 @@ def _is_worth_deriving(storage: Storage, formula: Formula) -> bool:
         and is_dense(formula.shape, formula.strides)
         and 2 * prod(first.view[0]) >= size
         and all(save.dtype is formula.dtype for save in storage.saves)
+        and not all(save.consumer and isinstance(save.consumer.requirement, Shape) for save in storage.saves)
     )
 
 
-def _derive(
+def _derive_action(
     consumers: tuple[Consumer, ...],
     views: tuple[Geometry, ...],
     nbytes: int,

@@ -14,7 +14,7 @@ def consumer_of(save: Save, siblings: Sequence[Save], demands: Sequence[Values] 
     found, remarks = save.consumer or consumer("?", save.dtype, Exact(Reason.NOT_FOUND), True), save.remarks
     if save.is_changed:
         remarks = remarks._replace(reason=Reason.CHANGED)
-    elif save.stream != siblings[0].stream:  # one stream would read what the other has yet to write
+    elif save.cuda_stream != siblings[0].cuda_stream:  # one would read what the other has yet to write
         remarks = remarks._replace(reason=Reason.TWO_STREAMS)
     elif remarks.is_safe and is_held(siblings):  # a loss may read what the model holds
         remarks = remarks._replace(is_safe=False)

@@ -70,7 +70,7 @@ class Save(NamedTuple):
     nbytes: int  # of the storage; 0 if that has been freed in place
     use_count: int  # of the storage: one for each tensor, the handles' own included, and one for the recorder
     is_resizable: bool = True  # if not, the memory is not torch's own, and its owner may still hold it
-    stream: int = 0  # identifies the CUDA stream on which it was saved
+    cuda_stream: int = 0  # identifies the one on which it was saved
     is_changed: bool = False  # in place, since it was saved
     formula: Formula | None = None
     remarks: Remarks = Remarks()

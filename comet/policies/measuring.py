@@ -239,20 +239,25 @@ class MeasuringPolicy(Policy):
         self._has_new_sites = False
 
     def _has_new_roles(self, sites: list[Site]) -> bool:
-        """Notes the roles of the sites without an estimate, and returns whether many were new."""
-        roles = self._learned.roles
-        new = [site for site in sites if site.role not in roles and self._estimate(site) is None]
-        roles.update(site.role for site in new)
+        new = [s for s in sites if s.role not in self._learned.roles and self._estimate(s) is None]
         return values_in(new) > tuning.MANY_NEW * values_in(sites)
+
+    def _note_roles(self, sites: list[Site]) -> bool:
+        """Returns whether many were new, which is so only once."""
+        has_new = self._has_new_roles(sites)
+        self._learned.roles.update(site.role for site in sites)
+        return has_new
 
     def _meet_new_sites(self, phase: Settled, sites: list[Site]) -> None:
         new = [site for site in sites if self._estimate(site) is None]
         is_waiting = any(site.multiple and not site.is_lossy for site in new)
-        if self._has_new_roles(sites):
+        is_back = not self._missed.isdisjoint(site.name for site in new)
+        if self._has_new_roles(sites) and self._can_doubt and not (is_back or self._learned.is_migrated):
+            self.doubt()  # they may be those of another loss
+        elif self._note_roles(sites):
             self._measure_again(is_exact=False)
         elif is_waiting or values_in(new) > tuning.MANY_NEW * values_in(sites):
             # Sites that come back unmeasured may recur regularly, so the check waits as long again.
-            is_back = not self._missed.isdisjoint(site.name for site in new)
             phase.wait = min(self._steps_since_missed - 1, tuning.LONGEST_INTERVAL) if is_back else 0
         else:
             return
@@ -276,7 +281,7 @@ class MeasuringPolicy(Policy):
         """`phase` is the one that the step began in. The watch may have ended it since."""
         learned, cancellation = self._learned, self._learned.cancellation
         sites = list(findings.sites.values())
-        needs_round = self._has_new_roles(sites) or learned.is_migrated
+        needs_round = self._note_roles(sites) or learned.is_migrated
         for name, curve in findings.curves.items():
             if (estimate := self._estimate(findings.sites[name])) is None:
                 learned.estimates[name] = Estimate.of(findings.sites[name], curve)
@@ -287,7 +292,7 @@ class MeasuringPolicy(Policy):
         self._take_closed_forms(tuned, findings)
         is_doubtful = self._take(tuned, findings)
         # A doubting step's probe shows what the step before it had.
-        is_doubting = isinstance(phase, Doubting)
+        is_doubting, is_exact = isinstance(phase, Doubting), isinstance(phase, Measuring) and phase.is_exact
         is_loud = self._is_loud(sites, as_compressed=is_doubting)
         if is_loud:
             cancellation.forget_earlier()
@@ -295,7 +300,7 @@ class MeasuringPolicy(Policy):
         self._allocate(tuned, findings)
 
         if learned.phase is phase:
-            if is_doubting and (is_doubtful or is_loud):
+            if (is_doubting and is_doubtful) or (is_loud and not (isinstance(phase, Settled) or is_exact)):
                 self._raise_alarm()
             elif isinstance(phase, Settled) and is_doubtful:
                 self.doubt()

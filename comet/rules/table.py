@@ -241,7 +241,8 @@ OTHER_ROWS: tuple[Rule, ...] = (
 )
 
 # Autograd hides the node of an op that changes a view in place, as after instance norm or a linear layer.
-# Each of these functions of torch.nn.functional saves one tensor, so the caller tells the consumer.
+# Each of these functions of torch.nn.functional saves one tensor, so the caller tells the consumer. That
+# gives no arguments, so their rules must read none.
 IN_PLACE = {
     "relu": ("ReluBackward0", "result"),
     "leaky_relu": ("LeakyReluBackward1", "result"),

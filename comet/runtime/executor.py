@@ -76,7 +76,8 @@ class Executor:
             stored = SavedStorage([first], storage.extras)
         derived = Derived(action.formula, expression, lead.device, self._storer.copies)
         nbytes = expression.nbytes
-        if self._derivations.checks.is_due((lead.place, action.formula.ops), storage.is_familiar):
+        key = lead.place, action.formula.ops, action.formula.version
+        if self._derivations.checks.is_due(key, storage.is_familiar):
             nbytes += self._check(derived, action, storage.handles)
         if repeat is not None and stored is not None:
             (site,) = self._storer.store(repeat, stored)

@@ -47,7 +47,7 @@ class ForwardPass:
         is_thorough: bool,
     ) -> None:
         """`first_node` is the sequence number of the pass's first autograd node. If it `is_thorough`, it
-        takes nothing over from earlier passes.
+        searches the whole graph, and replays no route.
         """
         self.runtime, self.executor = runtime, executor
         self.recorder = Recorder(runtime.known, first_node, observer, is_thorough)

@@ -83,6 +83,8 @@ class SiteCache:
         elif isinstance(buffer.lossless, Mask):
             bound = Scale.LATTICE, buffer.lossless.level, 0.0
         tables = _tables_from(earlier, bound, measured) if earlier else defaultdict(_native.CachedTable)
+        for stale in tables.keys() - {restore.thresholds for restore in buffer.restores} - {()}:
+            del tables[stale]  # a clamp's limits may change in every step
         limited = choice.rel_error or (choice.abs_error and buffer.measures)
         job = (
             None if site.reason or limited or measured or choice.waits or self.verify else direct_job(buffer)

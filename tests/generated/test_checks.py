@@ -59,7 +59,7 @@ FAULTS = {
     "report too high": overstating,
     "parameter": with_gradient("body.0.p1.bias", lambda run, grad: grad * 2.1),
     "level 0": with_gradient("last", lambda run, grad: grad * 1.00001),
-    "replay": with_gradient("last", lambda run, grad: grad * (1 + 1e-5 * run.plans.replayed)),
+    "replay": with_gradient("last", lambda run, grad: grad * (1 + 1e-5 * run.compressor._steps._replays)),
     "leak": hoarding,
 }
 

@@ -4,7 +4,16 @@ import pytest
 from hypothesis import given, reject, settings
 
 from tests.generated.checks import NoPlainGradient, Trial
-from tests.generated.programs import Checkpoint, Program, Read, ReadAttention, Residual, Twice, programs
+from tests.generated.programs import (
+    Checkpoint,
+    Gated,
+    Program,
+    Read,
+    ReadAttention,
+    Residual,
+    Twice,
+    programs,
+)
 
 EXAMPLES = 50  # about a minute on one core
 
@@ -33,6 +42,17 @@ HARD = {
         ],
         "two_backwards",
         seed=3,
+    ),
+    "another loss that shows only in its new sites": Program(
+        [
+            Gated(["function_sharing_with_linear", Residual(["linear_add_", "addcmul", "addcmul"])]),
+            Checkpoint([ReadAttention("hook"), Residual(["linear_add_", "glu"]), "lerp"]),
+            "mish",
+        ],
+        "pooled",
+        change=(12, "distillation"),
+        form="with",
+        seed=2,
     ),
     "tokens that are zero": Program(
         ["overlapping", "masked_attention", Residual(["einsum_by_head", "rotary"])],

@@ -51,7 +51,7 @@ def planned(*saves, is_end=True, later=0, scope=Scope.ALL):
 
 
 def buffers_of(*saves):
-    (step,) = planned(*saves).steps
+    (step,) = planned(*saves).tasks
     return step.action.buffers
 
 
@@ -204,7 +204,7 @@ def formula(ops, sources=(1,), version=0):
 
 
 def kinds(found):
-    return [(type(step.action), *step.members) for step in found.steps]
+    return [(type(step.action), *step.members) for step in found.tasks]
 
 
 def test_a_storage_is_stored_once_only_its_handles_hold_it():
@@ -217,19 +217,19 @@ def test_a_storage_is_stored_once_only_its_handles_hold_it():
 def test_at_the_end_only_the_caller_s_tensors_are_left():
     saves = save(LAYER, others=1, remarks=Remarks(is_callers=True)), save(LAYER, others=1), save(None)
     found = planned(*saves)
-    assert kinds(found) == [(Store, 1), (Store, 2)] and found.steps[0].is_held
-    assert found.steps[1].action.buffers[0].exact == Exact(Reason.NOT_FOUND)
+    assert kinds(found) == [(Store, 1), (Store, 2)] and found.tasks[0].is_held
+    assert found.tasks[1].action.buffers[0].exact == Exact(Reason.NOT_FOUND)
 
 
 @pytest.mark.parametrize("early", [GELU, SOFTMAX], ids=["a possible source", "a softmax"])
 def test_a_save_waits_a_while_for_one_that_may_change_how_it_is_stored(early):
-    assert not planned(save(early), is_end=False).steps
+    assert not planned(save(early), is_end=False).tasks
     assert kinds(planned(save(early), is_end=False, later=RECENT)) == [(Store, 0)]
 
 
 @pytest.mark.parametrize("unread", [save(None), save(LAYER, remarks=Remarks(is_awaited=True))])
 def test_a_save_waits_until_the_graph_has_shown_its_consumer(unread):
-    assert not planned(unread, is_end=False, later=RECENT).steps
+    assert not planned(unread, is_end=False, later=RECENT).tasks
 
 
 def test_memory_that_is_freed_or_is_not_torch_s_is_left_alone():
@@ -240,7 +240,7 @@ def test_memory_that_is_freed_or_is_not_torch_s_is_left_alone():
     ("facts", "reason"),
     [
         ({"is_changed": True}, Reason.CHANGED),
-        ({"stream": 1}, Reason.TWO_STREAMS),
+        ({"cuda_stream": 1}, Reason.TWO_STREAMS),
         ({"remarks": Remarks(reason=Reason.EXCLUDED)}, Reason.EXCLUDED),
         ({"remarks": Remarks(hazard=Reason.CREATE_GRAPH)}, Reason.CREATE_GRAPH),
     ],
@@ -266,7 +266,7 @@ def test_a_softmax_is_coarse_only_if_a_matmul_alone_can_read_it(is_safe, others,
 def test_a_source_is_stored_after_what_is_derived_from_it_even_if_it_is_held():
     found = planned(save(GELU, others=1), save(LAYER, formula=formula("Gelu")), is_end=False)
     assert kinds(found) == [(Derive, 1), (Store, 0)]
-    assert found.steps[0].sources == ((0, "Gelu.self"),) and found.steps[1].is_source
+    assert found.tasks[0].sources == ((0, "Gelu.self"),) and found.tasks[1].is_source
 
 
 def test_a_source_waits_while_more_may_follow_from_a_tensor_that_is_not_saved():
@@ -297,7 +297,7 @@ def test_a_source_waits_for_what_may_be_derived_from_it():
     [
         save(GELU, is_changed=True),
         save(GELU, others=1, remarks=Remarks(is_callers=True)),
-        save(GELU, stream=1),
+        save(GELU, cuda_stream=1),
     ],
 )
 def test_what_cannot_be_a_source(source):
@@ -309,7 +309,7 @@ def decide(ops, consumers, sources, scope=Scope.ALL, version=0, view=MATRIX):
     """The sources' final consumers, or None if the tensor is not derived."""
     made = formula(ops, tuple(range(len(sources), 0, -1)), version)
     own = [save(found, storage=len(sources), formula=made) for found in consumers]
-    derived, *stored = planned(*(save(found, view=view) for found in sources), *own, scope=scope).steps
+    derived, *stored = planned(*(save(found, view=view) for found in sources), *own, scope=scope).tasks
     return [step.action.consumers[0] for step in stored] if type(derived.action) is Derive else None
 
 
@@ -357,4 +357,4 @@ def test_equal_traces_get_the_same_frozen_plan():
     first, second = (planned(save(GELU), save(LAYER, formula=formula("Gelu"))) for _ in range(2))
     assert first is second
     with pytest.raises(dataclasses.FrozenInstanceError):
-        first.steps[0].action.consumers = ()
+        first.tasks[0].action.consumers = ()

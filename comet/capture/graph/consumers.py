@@ -77,13 +77,17 @@ def _tensor_in(node: Node, slot: str) -> Tensor | None:
     return tensor if is_plain else None
 
 
-def _mask_level(constant: Tensor) -> float:
-    """Dropout on the CPU multiplies by a float mask. A look at its start is enough, as a mask is lossless."""
+def _mask_level(constant: Tensor) -> float | None:
+    """Dropout on the CPU multiplies by a float mask. A look at its start is enough, as a mask is lossless.
+    This is 0 for any other constant, and None if the start has only zeros.
+    """
     if constant.dtype not in FLOATS or not internals.is_plain(constant) or is_freed(constant):
         return 0.0
     while constant.dim() > 1 and constant.numel() >= 512 * len(constant):
         constant = constant[0]
     levels = set(constant[:512].flatten()[:512].tolist()) - {0.0} if constant.dim() else set()
+    if not levels:
+        return None
     return min(levels) if len(levels) == 1 and 0 < min(levels) < 1e4 else 0.0
 
 

@@ -32,7 +32,7 @@ FOLLOWERS = internals.node_types(SAFE_BEFORE)
 _SOFTMAXES = internals.node_types(SAFE_BEFORE["BmmBackward0"])
 _RELAXED = internals.node_types(op for ops in SAFE_BEFORE.values() for op in ops)
 _MATMULS = internals.node_types(["BmmBackward0"])
-_LOGARITHMS = internals.node_types(LOGARITHMS)
+LOGARITHM_NODES = internals.node_types(LOGARITHMS)
 _MIXING = internals.node_types(MIXING)
 _MOST_MIXED = 64  # nodes
 _SELECTING = internals.node_types(SELECTING)
@@ -184,14 +184,17 @@ class HazardSearch:
             self._see_in_region(node, number)
         if is_plain_graph(node):
             self.hazards.warn(PLAIN_GRAPH)
-        if kind in _LOGARITHMS:
-            for mixed in _softmaxes_mixed_into(node):
-                self._second_consumer(mixed, node)
+        if kind in LOGARITHM_NODES:
+            self.see_logarithm(node)
         if kind in _MATMULS or producer_behind(node) is not node:
             return
         for parent, _ in node.next_functions:
             if type(softmax := producer_behind(parent)) in _SOFTMAXES:
                 self._second_consumer(softmax, node)  # type: ignore[arg-type]
+
+    def see_logarithm(self, node: Node) -> None:
+        for mixed in _softmaxes_mixed_into(node):
+            self._second_consumer(mixed, node)
 
     def see_result(self, node: Node) -> None:
         """What the caller does with the probabilities that the model returns is out of sight."""

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from comet.codec.lines import SCALES, SHIFTS
 
+mul, div = torch.mul, torch.div  # unlike Tensor's methods, these take a number first
+
 
 def masked(x: Tensor, mask: Tensor, p: float) -> Tensor:
     return x.mul(mask).mul_(0 if p == 1 else 1 / (1 - p))
@@ -31,9 +33,9 @@ def row_norm(
     normal = x * inverse if mean is None else (x - mean).mul_(inverse)
     if weight is not None and bias is not None:
         return torch.addcmul(bias, normal, weight, out=normal).to(x.dtype)
-    return (normal.mul_(weight) if weight is not None else normal if bias is None else normal.add_(bias)).to(
-        x.dtype
-    )
+    if weight is not None:
+        normal.mul_(weight)
+    return (normal if bias is None else normal.add_(bias)).to(x.dtype)
 
 
 def along_lines(x: Tensor, lines: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 
 from comet import internals
 from comet.capture.graph.consumers import ConsumerReader, Slot, slots_of
-from comet.capture.graph.hazards import FOLLOWERS, HazardSearch
+from comet.capture.graph.hazards import FOLLOWERS, LOGARITHM_NODES, HazardSearch
 
 _MOST_KNOWN = 4096  # runs of saves. A model of a hundred layers has a few hundred
 
@@ -102,6 +102,8 @@ class GraphWalk:
             self._reader.read(node, slots)
             if op in FOLLOWERS:
                 self._hazards.see_follower(node)
+            elif op in LOGARITHM_NODES:
+                self._hazards.see_logarithm(node)
             ends.append(node)
         return True
 
@@ -136,4 +138,4 @@ class GraphWalk:
             node.register_prehook(self.prehook)
         slots = self._reader.read(node, slots_of(kind))
         is_follower = kind in FOLLOWERS and self._hazards.see_follower(node)
-        return slots if slots or is_follower else None
+        return slots if slots or is_follower or kind in LOGARITHM_NODES else None

@@ -23,29 +23,31 @@ class SharedCopies:
     """
 
     def __init__(self) -> None:
-        self.holders: list[tuple[ref[_Holder], bool]] = []  # each with whether it is still lasting
+        self.holders: list[tuple[ref[_Holder], bool]] = []  # each with whether it may outlast the next tensor
         self.keeps_sources: bool | None = None  # None unless a tensor is being derived
         self._watched = -1  # the backward pass whose end clears them
 
-    def keep(self, holder: _Holder, tensor: Tensor, perturbation: Perturbation | None, lasting: bool) -> None:
-        """A `lasting` copy outlasts one unrelated tensor, since the branches of a gated MLP take turns."""
+    def keep(
+        self, holder: _Holder, tensor: Tensor, perturbation: Perturbation | None, is_source: bool
+    ) -> None:
+        """A source's copy outlasts one unrelated tensor, since the branches of a gated MLP take turns."""
         if (backward := internals.backward_id()) == -1:
             return
         try:
             holder.copy = tensor, internals.version(tensor), perturbation
         except RuntimeError:  # an inference tensor has no version
             return
-        self.holders.append((ref(holder), lasting))
+        self.holders.append((ref(holder), is_source))
         if backward != self._watched:
             self._watched = backward
             internals.after_backward(self.clear)
 
-    def clear(self, spare_lasting: bool = False) -> None:
+    def clear(self, keep_sources: bool = False) -> None:
         holders, self.holders = self.holders, []
-        for reference, lasting in holders:
+        for reference, is_source in holders:
             if (holder := reference()) is None:
                 continue
-            if lasting and spare_lasting:
+            if is_source and keep_sources:
                 self.holders.append((reference, False))
             else:
                 holder.copy = None

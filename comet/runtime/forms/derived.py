@@ -88,7 +88,7 @@ class Derived:
                 shared.keep(self, tensor, perturbation, use.keeps_sources)
         else:
             if shared.holders:
-                shared.clear(spare_lasting=use.keeps_sources)
+                shared.clear(keep_sources=use.keeps_sources)
             shared.keeps_sources = use.keeps_sources
             try:
                 tensor = self._compute(perturbation)

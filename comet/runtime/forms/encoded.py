@@ -70,7 +70,7 @@ class Encoded(Stream):
     ) -> Tensor:
         """A new dense tensor. Without a `mapping` it has the stream's values, which must be of its dtype."""
         if self._shared.holders and self._shared.keeps_sources is None:
-            self._shared.clear(spare_lasting=True)
+            self._shared.clear(keep_sources=True)
         job, probed = self.job, self.probed
         result = torch.empty_strided(job.shape, job.strides, dtype=job.dtype, device=self.device.where)
         if perturbation is None or probed is None or probed[0].name not in perturbation.multiples:
