@@ -13,6 +13,7 @@ from comet.budget.gpu_memory import room_for
 from comet.budget.ledger import Account, Ledger
 from comet.offload.scheduler import Scheduler
 from comet.planning.sites import UNCHARGED, Site
+from comet.recompute.blocks import Block
 from comet.recompute.recomputer import Recomputer
 from comet.runtime.forward import Runtime
 from comet.sizes import readable_bytes
@@ -102,6 +103,10 @@ class Budget:
                 recomputer.chooser = chooser
 
         return load
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [] if self._recomputer is None else self._recomputer.chooser.blocks
 
     def recomputing(self, pack: object) -> AbstractContextManager[None]:
         """The context for the region that has this pack hook."""

@@ -29,14 +29,15 @@ class StoredForm(Protocol):
 class Handle:
     """Holds the tensor until `stored` takes its place. A node in it would be a cycle (invariant 8)."""
 
-    __slots__ = ("region", "restore", "stored", "tensor", "version")
+    __slots__ = ("region", "restore", "spec", "stored", "tensor", "version")
     region: Any  # that packed it, since all regions share one unpack hook. None in a backward pass
+    spec: Any  # of the DTensor whose local tensor it has, or None
     stored: StoredForm
     restore: Any
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, spec: object = None) -> None:
         self.tensor: Tensor | None = tensor
-        self.version = internals.version(tensor)
+        self.version, self.spec = internals.version(tensor), spec
 
     @property
     def held(self) -> Tensor:
@@ -66,8 +67,8 @@ class Activation(Handle):
     __slots__ = ("__weakref__", "device", "entry", "number", "place")
     entry: object  # under a budget, the storage's bytes count for as long as any handle has this
 
-    def __init__(self, tensor: Tensor, number: int, place: Place, device: Host) -> None:
+    def __init__(self, tensor: Tensor, number: int, place: Place, device: Host, spec: object = None) -> None:
         """`number` counts the activations of its forward pass."""
         self.tensor = tensor.detach()  # the tensor itself would keep its node alive, and so this handle
-        self.version = internals.version(tensor)
+        self.version, self.spec = internals.version(tensor), spec
         self.number, self.place, self.device = number, place, device

@@ -19,6 +19,7 @@ from torch.nn import Module
 
 from comet import internals
 from comet.capture.handle import Handle
+from comet.internals import call_stack
 
 
 @internals.never_compiled
@@ -53,8 +54,21 @@ class Hook(GraphModule):
         return "comet's saved-tensor hook"
 
 
-class PackHook(Hook):
+@internals.never_compiled
+def _pack_cached(tensor: Tensor) -> Handle:
+    with internals.sharing_versions():
+        region = active_region()
+        return pack_in_backward(tensor) if region is None else region.pack(tensor, call_stack.frame_at(1))  # type: ignore[no-any-return]
+
+
+@internals.never_compiled
+def _unpack_cached(handle: Handle) -> Tensor:
+    return handle.unpack() if handle.region is None else handle.region.unpack(handle)
+
+
+class PackHook(Hook, call_stack.SelectiveCache):
     thread = _Thread()
+    cache_hooks = _pack_cached, _unpack_cached
     __call__ = property(attrgetter("thread.pack"))  # type: ignore[assignment]  # which adds no Python frame
 
 

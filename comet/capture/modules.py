@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from inspect import unwrap
-from itertools import islice
 from types import FrameType
 from weakref import WeakSet, ref
 
@@ -83,8 +82,10 @@ class ModuleTracker:
         module = call_stack.innermost_module(frame)
         if not is_thorough and (name := self._plain_names.get(id(module))) is not None:
             return name
-        caller = next(islice(call_stack.running_modules(frame), 1, None), None)
-        name, outer = self.own_name(module), self.own_name(caller)
+        running = list(call_stack.running_modules(frame))
+        while running and ref(running[0]) not in self._names and any(ref(m) in self._names for m in running):
+            del running[0]  # it is no part of the model, as one that wraps a function is not
+        name, outer = (self.own_name(each) for each in (*running, None, None)[:2])
         is_plain = not name or name.startswith(outer)
         if is_plain and module is not None and ref(module) in self._names:
             self._plain_names.setdefault(id(module), name)

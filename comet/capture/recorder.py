@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 
 from comet import internals
+from comet.capture.arguments import tensors_within
 from comet.capture.graph.consumers import ConsumerReader, LayerObserver, Weights, consumer_in
 from comet.capture.graph.expressions import ExpressionReader
 from comet.capture.graph.hazards import Hazards, HazardSearch
@@ -22,11 +23,13 @@ from comet.capture.graph.walk import GraphWalk, Replays
 from comet.capture.handle import Activation, Handle
 from comet.capture.modules import TELLING_FILES, consumer_on_stack
 from comet.capture.storage import Expression, Reference, SavedStorage
-from comet.internals import call_stack
+from comet.internals import call_stack, dtensor
 from comet.planning.actions import Derive, Store
 from comet.planning.planner import Plan
 from comet.planning.sites import Place, Site
 from comet.planning.trace import Formula, Remarks, Trace
+from comet.rules.ops import PRODUCTS
+from comet.rules.reasons import Reason
 from comet.rules.table import CHECKPOINT_INPUT
 
 # Saves between two plans with actions. Ending windows more often takes time, and less often adds to the peak.
@@ -94,9 +97,12 @@ class Recorder:
         if frame is not None:
             self._codes.append(id(code := frame.f_code))
             if code.co_filename in TELLING_FILES:
+                if (cached := call_stack.caching_op(frame)) is not None:
+                    self._take_cached(handle, *cached)
+                    return False  # its region has yet to show all its ops
                 self._read_stack(handle, frame)
         self._idle, self._unseen = self._idle + 1, self._unseen + 1
-        self._bytes += (nbytes := tensor.nbytes)
+        self._bytes += (nbytes := handle.held.nbytes)
         self._idle_bytes += nbytes
         is_large = self._idle_bytes >= _LARGE_BYTES and self._idle_bytes >= _LARGE_SHARE * self._bytes
         is_early = self._idle < _FEWEST_SAVES and not self._known.large.setdefault(handle.place, is_large)
@@ -108,8 +114,9 @@ class Recorder:
             or self._unseen >= _MOST_SAVES
         )
 
-    def exclude(self, handle: Activation) -> None:
-        self._consumers.excluded.add(ref(handle))
+    def keep(self, handle: Activation, reason: Reason) -> None:
+        """The save stays exact, whatever reads it."""
+        self._consumers.kept[ref(handle)] = reason
 
     def add_parameter(self, handle: Handle, tensor: Tensor) -> None:
         self._parameters += 1
@@ -125,6 +132,17 @@ class Recorder:
             consumers.found[reference] = consumer_in(*hidden, x.dtype, x.ndim, needs_grad)
             if hidden is CHECKPOINT_INPUT and needs_grad:
                 self._hazards.open_region(handle, frame)
+
+    def _take_cached(self, handle: Activation, op: str, results: object) -> None:
+        """What a selective checkpoint caches is one more input of the region's second run."""
+        x, first = handle.held, dtensor.local(next(tensors_within(results)))
+        is_product = (
+            op in PRODUCTS or op.startswith("_scaled_dot_product")
+        ) and x.data_ptr() == first.data_ptr()
+        del self._consumers.sought[ref(handle)]
+        self._consumers.found[ref(handle)] = consumer_in(*CHECKPOINT_INPUT, x.dtype, x.ndim, is_product)
+        if is_product:
+            self._hazards.join_region(handle)
 
     # ---- The graph
 
@@ -219,15 +237,12 @@ class Recorder:
         return handles
 
     def _remarks(self, handles: list[Activation], references: list[Reference]) -> list[Remarks]:
-        hazards, excluded, callers = self._hazards, self._consumers.excluded, self._callers
-        tables = callers, excluded, hazards.followed, hazards.awaited
+        hazards, kept, callers = self._hazards, self._consumers.kept, self._callers
+        tables = callers, kept.keys(), hazards.followed, hazards.awaited
         if not self._known.hazards.exact and all(table.isdisjoint(references) for table in tables if table):
             return [_USUAL] * len(handles)
         pairs = zip(handles, references, strict=True)
-        return [
-            hazards.remarks_on(handle, reference in excluded, reference in callers)
-            for handle, reference in pairs
-        ]
+        return [hazards.remarks_on(handle, kept.get(each), each in callers) for handle, each in pairs]
 
     def _let_go(self, is_end: bool) -> Iterator[Reference]:
         """Takes back the saves of the lasting storages that only handles hold by now."""

@@ -1,4 +1,4 @@
-"""`comet.exact()`. It suspends comet's hooks, since the transforms of torch.func cannot start under any."""
+"""`comet.exact()`. It suspends comet's hooks, so that compiled code within it is not rewritten."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -18,10 +18,7 @@ in_exact_region = ContextVar("comet.exact", default=False)
 
 @contextmanager
 def exact() -> Iterator[None]:
-    """Whatever autograd saves within this block, or within a function that it decorates, stays exact.
-
-    torch.func's transforms can run within it.
-    """
+    """Whatever autograd saves within this block, or within a function that it decorates, stays exact."""
     token = in_exact_region.set(True)
     try:
         with _hooks_suspended():

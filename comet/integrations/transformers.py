@@ -6,13 +6,21 @@ from typing import Any
 
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
+from comet.policies.base import Policy
 from comet.training.compressor import ActivationCompressor, attach
 
 require("transformers", "transformers")
 
+from transformers.modeling_layers import GradientCheckpointingLayer  # noqa: E402
 from transformers.trainer_callback import CallbackHandler, ExportableState, TrainerCallback  # noqa: E402
 
 __all__ = ["CompressionCallback"]
+
+_CHECKPOINTING = (
+    "comet: gradient checkpointing is on, so comet can compress only each layer's input, and what the model "
+    "saves outside its layers. Give the callback a `budget`, and it checkpoints only as many layers as that "
+    "needs. Or set gradient_checkpointing=False, and give it offload=True."
+)
 
 
 class CometState(TrainerCallback, ExportableState):  # type: ignore[misc]
@@ -49,12 +57,14 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
 
     `policy` is one of `comet.policies`, or a callable that makes one from the optimizer, such as
     `comet.policies.COMET`. The keywords are those of `comet.attach`. Once training has begun, `compressor` is
-    what `comet.attach` returned.
+    what `comet.attach` returned. With a `budget`, comet takes over the model's gradient checkpointing.
     """
 
     def __init__(self, policy: PolicySource = None, **options: Any) -> None:
         self._settings = Settings(policy, options)
         self._state = CometState()
+        self._taken_over: list[Any] = []  # the modules whose own checkpointing is off meanwhile
+        self._has_advised = False
         self.compressor: ActivationCompressor | None = None
 
     def _lead(self) -> None:
@@ -69,8 +79,28 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
 
     def _stop(self) -> None:
         self._state.compressor = None
+        while self._taken_over:
+            self._taken_over.pop().gradient_checkpointing = True
         if self.compressor is not None:
             self.compressor.detach()
+
+    def _attach(self, model: Any, policy: Policy | None) -> None:
+        keywords = self._settings.keywords
+        own = [
+            module for module in model.modules() if getattr(module, "gradient_checkpointing", None) is True
+        ]
+        takes_over = own and keywords["budget"] is not None and keywords["recompute"] is not False
+        if takes_over and not keywords["recompute"]:
+            layers = [module for module in own if isinstance(module, GradientCheckpointingLayer)]
+            keywords = keywords | {"recompute": layers or True}
+        self.compressor = attach(model, policy, **keywords)
+        if takes_over:
+            self._taken_over = own
+            for module in own:
+                module.gradient_checkpointing = False
+        elif own and not self._has_advised and keywords["budget"] is None:
+            self._has_advised = True
+            warnings.warn(_CHECKPOINTING, stacklevel=1)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._lead()
@@ -79,7 +109,8 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **kwargs: Any
     ) -> None:
         self._stop()  # a run that raised never ended
-        self.compressor = attach(model, self._settings.policy([optimizer]), **self._settings.keywords)
+        self._attach(model, self._settings.policy([optimizer]))
+        assert self.compressor is not None
         saved = state.stateful_callbacks.setdefault(CometState.__name__, {})
         if state.global_step and saved:
             self.compressor.load_state_dict(saved["compressor"])

@@ -36,6 +36,9 @@ _NAMES = (
     "nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls "
     "_C._functorch.get_interpreter_stack _C._functorch.TransformType.Jvp _C._DisableTorchDispatch "
     "_C._functions.MulBackward0._input_metadata _C._dynamo.eval_frame.get_eval_frame_callback "
+    "_C._autograd._get_current_graph_task_keep_graph _C._will_engine_execute_node "
+    "_C._autograd._saved_tensors_hooks_disable _C._autograd._saved_tensors_hooks_enable "
+    "_C._SetExcludeDispatchKeyGuard _C.DispatchKey.ADInplaceOrView "
     "_log_softmax_backward_data utils.checkpoint._CheckpointFrame"
 )
 _CUDA_NAMES = "_C._cuda_getCurrentRawStream"
@@ -165,6 +168,17 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def describe(tensor: Tensor) -> tuple[str, int]:
+    """What kind of tensor it is, if it is not plain, and about how many bytes it holds."""
+    if type(tensor) is Tensor and tensor.layout is not torch.strided and not tensor.is_nested:
+        values = tensor._nnz() if not tensor.is_mkldnn else tensor.numel()
+        return f"the layout {tensor.layout}", values * (tensor.itemsize + 8 * tensor.is_sparse * tensor.ndim)
+    kind = "a nested tensor" if tensor.is_nested else f"a {type(tensor).__name__}"
+    if hasattr(tensor, "__tensor_flatten__"):
+        return kind, sum(describe(getattr(tensor, name))[1] for name in tensor.__tensor_flatten__()[0])
+    return kind, tensor.numel() * tensor.itemsize
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
     base = tensor._base
@@ -261,6 +275,37 @@ def running_node() -> Node:
 def is_running_a_node() -> bool:
     """Not under compiled autograd, which calls a node's hooks without it."""
     return torch._C._current_autograd_node() is not None
+
+
+keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph")
+"""Whether the running backward pass has `retain_graph`."""
+
+
+def is_wanted(accumulator: Node) -> bool:
+    """Whether the running backward pass computes the gradient of this node's leaf."""
+    try:
+        return bool(torch._C._will_engine_execute_node(accumulator))  # type: ignore[attr-defined]
+    except RuntimeError:  # `autograd.grad` returns that gradient
+        return True
+
+
+def sharing_versions() -> AbstractContextManager[object]:
+    """Within a dispatch mode, `detach` would otherwise give a tensor a version counter of its own."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)  # type: ignore[no-any-return]
+
+
+Switches = tuple[Callable[..., None], Callable[[], None]]
+"""The functions with which torch.func disables saved-tensor hooks, and enables them again."""
+
+HOOK_SWITCHES: Switches = (
+    find("_C._autograd._saved_tensors_hooks_disable"),
+    find("_C._autograd._saved_tensors_hooks_enable"),
+)
+
+
+def set_hook_switches(switches: Switches) -> None:
+    home: Any = torch._C._autograd
+    home._saved_tensors_hooks_disable, home._saved_tensors_hooks_enable = switches
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """The private parts of torch.compile through which comet reads and rewrites AOTAutograd's graphs."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -100,9 +101,13 @@ def is_pure(operator: Any) -> bool:
     """Whether a graph's op is known to do nothing but return its result."""
     if not hasattr(operator, "namespace"):  # arithmetic on sizes, or taking one of several results
         return getattr(operator, "__module__", "") in ("_operator", "math", "torch")
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return bool(operator.name() == "flex_attention_backward")
     return operator.namespace in ("aten", "prims") and not mutates(operator)
 
 
 def argument_names(operator: Any) -> list[str]:
-    """Empty for what is not an ATen operator."""
+    """Empty for what is neither an ATen operator nor a higher-order one, such as flex attention."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return list(inspect.signature(operator.__call__).parameters)
     return [argument.name for argument in operator._schema.arguments] if hasattr(operator, "_schema") else []

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import nn
+from torch import Tensor, nn
 
 from comet.internals import find
 
@@ -38,6 +38,40 @@ def wrap_second_run(
                 return True
         frame = frame.f_back
     return False
+
+
+def route_selective_cache(frame: FrameType | None) -> None:
+    """If `frame` is beginning a selective checkpoint whose caller has not said whether hooks are to get what
+    it caches, says that they are. An entry that may be changed in place cannot be replaced.
+    """
+    while frame is not None and frame.f_code.co_filename == _CHECKPOINT_FILE:
+        if "forward_context" in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            caching, cached = frame.f_locals["forward_context"], frame.f_locals["recompute_context"]
+            if getattr(caching, "respect_saved_tensors_hooks", False) is None:
+                caching.respect_saved_tensors_hooks = not cached.allow_cache_entry_mutation
+            return
+        frame = frame.f_back
+
+
+class SelectiveCache:
+    """The attributes by which torch, from 2.14 on, finds the hooks for what a selective checkpoint caches."""
+
+    _checkpoint_internal = True
+    cache_hooks: tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+    @property
+    def _user_hooks(self) -> object:
+        route_selective_cache(frame_at(1))
+        return self.cache_hooks
+
+
+def caching_op(frame: FrameType | None) -> tuple[str, Any] | None:
+    """The name and the results of the op whose result a selective checkpoint is caching in this frame."""
+    if frame is None or frame.f_code.co_name != "wrap" or frame.f_code.co_filename != _CHECKPOINT_FILE:
+        return None
+    while frame.f_back is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return getattr(frame.f_locals["func"], "_opname", ""), frame.f_locals["out"]
 
 
 def innermost_module(frame: FrameType | None) -> nn.Module | None:

@@ -7,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
@@ -80,16 +80,23 @@ def users_forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 
 
-def sharded_parameters(model: nn.Module) -> dict[Tensor, Tensor]:
-    """The optimizer's parameter for each one that FSDP2 gathers, and that autograd sees in its place."""
-    found: dict[Tensor, Tensor] = {}
+def fsdp_groups(model: nn.Module) -> Iterator[Any]:
+    """FSDP2's groups of parameters."""
     for module in model.modules():
         if hasattr(module, "_get_fsdp_state"):
             state = module._get_fsdp_state()  # type: ignore[operator]
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            shards = (shard for group in groups if group is not None for shard in group.fsdp_params)
-            found |= {s._unsharded_param: s.sharded_param for s in shards if hasattr(s, "_unsharded_param")}
-    return found
+            yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+
+
+def sharded_parameters(model: nn.Module) -> dict[Tensor, Tensor]:
+    """The optimizer's parameter for each one that FSDP2 gathers, and that autograd sees in its place."""
+    shards = (shard for group in fsdp_groups(model) for shard in group.fsdp_params)
+    return {s._unsharded_param: s.sharded_param for s in shards if hasattr(s, "_unsharded_param")}
+
+
+def gathered_shape(parameter: Tensor) -> Size:
+    """ZeRO-3 leaves a parameter no values between its uses."""
+    return getattr(parameter, "ds_shape", parameter.shape)
 
 
 @contextmanager

@@ -14,12 +14,14 @@ from torch.autograd.graph import Node
 
 from comet import internals
 from comet.codec.recipe import real_dtype
+from comet.internals import dtensor
 from comet.planning.merge import values_each
 from comet.rules.requirements import Deviation, Feed, Values
 
 
 def length(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor.detach(), dtype=real_dtype(tensor.dtype))  # type: ignore[no-any-return]
+    """Of a DTensor, that of this rank's part."""
+    return torch.linalg.vector_norm(dtensor.local(tensor).detach(), dtype=real_dtype(tensor.dtype))  # type: ignore[no-any-return]
 
 
 def _pairs(narrow: int, wide: int, taps: int, stride: int, padding: int, dilation: int) -> int:
@@ -118,11 +120,13 @@ def watch(
         gain = convolution_gain(x.shape, kernel, *[internals.saved_argument(node, name) for name in names])
     if layer.feed == "matmul":
         layer.gain = (
-            x.shape[0 if slot == "mat2" else 1] * abs(internals.saved_argument(node, "alpha") or 1) ** 2
+            x.shape[0 if slot == "mat2" else -1] * abs(internals.saved_argument(node, "alpha") or 1) ** 2
         )
 
     def hook(grad_inputs: tuple[Tensor | None, ...], grad_outputs: tuple[Tensor | None, ...]) -> None:
-        if not torch.compiler.is_compiling() and internals.is_final(dy := grad_outputs[0]) and take(layer):
+        if torch.compiler.is_compiling():
+            return
+        if internals.is_final(dy := dtensor.local(grad_outputs[0])) and take(layer):
             layer.lengths = [length(dy)]
             if per_channel and (scale_gradient := grad_inputs[1]) is not None:
                 layer.lengths.append(length(scale_gradient))

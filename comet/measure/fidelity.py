@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from comet.internals import dtensor
 from comet.measure.graph import reads_sites
 from comet.measure.sketch import is_measurable
 
@@ -35,7 +36,7 @@ class Fidelity:
         return self._blanks[device].pop()
 
     def _sums(self, gradients: Mapping[int, Tensor]) -> Iterator[Tensor]:
-        for gradient in gradients.values():
+        for gradient in map(dtensor.local, gradients.values()):
             if is_measurable(gradient) and (size := gradient.numel()):
                 if (key := (size, gradient.device)) not in self._places:
                     self._places[key] = torch.arange(_SAMPLE, device=key[1]).mul_(_STRIDE).remainder_(size)

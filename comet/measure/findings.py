@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
+from comet.internals import nn_module
 from comet.measure.curves import Array, Curve
 from comet.planning.sites import Site
 
@@ -134,27 +135,30 @@ class Gradient:
 
     def __init__(self, squares: dict[Tensor, float], names: Mapping[Tensor, str], request: Request) -> None:
         self.squares, self.total = squares, sum(squares.values())
+        shapes = {p: nn_module.gathered_shape(p) for p in squares}
+        values = {p: max(shape.numel(), 1) for p, shape in shapes.items()}
+        self._matrices = {p: values[p] for p, shape in shapes.items() if len(shape) == 2}
         self.names = {p: names[p] for p in squares if p in names}
         outside = sorted((p for p in squares if p not in names), key=lambda p: p.shape)
         for shape, alike in groupby(outside, key=lambda p: list(p.shape)):
             self.names |= {
                 p: f"parameter {n} of shape {shape} outside the model" for n, p in enumerate(alike)
             }
-        means = [square / parameter.numel() for parameter, square in squares.items() if square]
+        means = [square / values[parameter] for parameter, square in squares.items() if square]
         least = _VANISHED * statistics.median(means) if means else 0
         self._all_sizes = {
-            p: _usual_size(square, request.usual_shares.get(self.names[p], 0) * self.total, p.numel())
+            p: _usual_size(square, request.usual_shares.get(self.names[p], 0) * self.total, values[p])
             for p, square in squares.items()
             if square
         }
-        self._is_rounding = {self.names[p]: square < least * p.numel() for p, square in squares.items()}
+        self._is_rounding = {self.names[p]: square < least * values[p] for p, square in squares.items()}
         self.leave_out(request.is_rounding)
 
     def leave_out(self, is_rounding: Mapping[str, bool]) -> None:
         """Takes what probes have found, in the place of a guess from the gradient's size."""
         self._is_rounding |= is_rounding
         self._sizes = {p: size for p, size in self._all_sizes.items() if not self._is_rounding[self.names[p]]}
-        self._matrix_values = sum(p.numel() for p in self._sizes if p.dim() == 2)
+        self._matrix_values = sum(self._matrices.get(p, 0) for p in self._sizes)
 
     def shares(self) -> dict[str, float]:
         return {self.names[p]: self.squares[p] / self.total for p in self._sizes}
@@ -167,6 +171,6 @@ class Gradient:
 
     def noise(self, errors: Mapping[Tensor, float]) -> Array:
         each = {p: min(ratio, _MOST_IN_MEAN) for p, ratio in self.relative(errors).items()}
-        matrices = sum(p.numel() * ratio for p, ratio in each.items() if p.dim() == 2)
+        matrices = sum(self._matrices.get(p, 0) * ratio for p, ratio in each.items())
         sums = sum(errors.values()), sum(each.values()), matrices
         return np.divide(sums, (self.total, max(len(self._sizes), 1), max(self._matrix_values, 1)))

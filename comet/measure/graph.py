@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
+from comet.capture.graph.functions import match_of
 from comet.capture.graph.nodes import all_saved, is_packed_elsewhere, nodes_behind, parameter_behind
 from comet.capture.graph.tokens import compiled_call_of
 from comet.capture.handle import Activation, Handle
 from comet.codec.statistics import is_freed
 from comet.internals import dynamo
+from comet.rules.kernels import kernels_of
 from comet.rules.ops import REARRANGING
 from comet.runtime.casts import CastAgain
 
@@ -21,6 +23,7 @@ _IN_PLACE_ON_VIEW = "torch::autograd::CopySlices"
 _BUILT_IN = _IN_PLACE_ON_VIEW, "torch::autograd::CopyBackwards"
 _CHECKPOINTING = "gradient checkpointing"
 _SHARDING = "FSDP"
+_DTENSORS = "ops on DTensors"
 
 
 def parameters_behind(root: Node | None) -> list[Tensor]:
@@ -31,9 +34,20 @@ def parameters_behind(root: Node | None) -> list[Tensor]:
 def _function_obstacle(function: type) -> str:
     if function.__module__.startswith("torch.distributed.fsdp"):
         return _SHARDING
+    if function.__module__.startswith("torch.distributed.tensor"):
+        return _DTENSORS
+    if function.__module__.startswith("deepspeed.runtime.zero"):
+        return "ZeRO-3"
+    if kernels_of(function):
+        return function.__name__
     if function.__module__.startswith("torch."):
         return _CHECKPOINTING if "checkpoint" in function.__module__ else f"torch's {function.__name__}"
     return f"{function.__name__}, whose backward may have side effects (if not, list it in `repeatable`)"
+
+
+def _is_repeatable(node: Node, function: type, declared: Collection[type]) -> bool:
+    is_known = (found := match_of(node)) is not None and found.kernel.is_repeatable
+    return is_known or function in declared or internals.is_module_hook(function)
 
 
 def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
@@ -44,12 +58,14 @@ def obstacle_at(node: Node, repeatable: Collection[type]) -> str:
             return "compiled code that comet has not rewritten"
         if call.side_effect:
             return f"compiled code with {call.side_effect}, which may have side effects"
-    elif function is not None and function not in repeatable and not internals.is_module_hook(function):
+    elif function is not None and not _is_repeatable(node, function, repeatable):
         return _function_obstacle(function)
     if "::" in node.name() and node.name() not in _BUILT_IN:
         return f"{node.name()}, whose backward may have side effects"
     for saved in all_saved(node):
         if isinstance(saved, Handle):
+            if saved.spec is not None:
+                return _DTENSORS
             is_cast = saved.tensor is None and isinstance(saved.stored, CastAgain)
             saved = saved.stored.parameter if is_cast else saved.tensor  # type: ignore[attr-defined]
         if not isinstance(saved, Tensor | None):

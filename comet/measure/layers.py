@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from comet import internals
 from comet.capture.graph.tied import tied_weights
 from comet.capture.handle import Handle
-from comet.internals import Gradients, dynamo, nn_module
+from comet.internals import Gradients, dtensor, dynamo, nn_module
 from comet.measure.closed_forms import length
 from comet.measure.graph import edges_of, is_view_of_parameter
 from comet.runtime.casts import CastAgain
@@ -52,7 +52,7 @@ def candidates(module: nn.Module, is_compiled: bool = False) -> Iterator[tuple[n
 
 
 def _is_trained_matrix(parameter: Tensor) -> bool:
-    return parameter.requires_grad and not is_lazy(parameter) and parameter.ndim > 1
+    return parameter.requires_grad and not is_lazy(parameter) and len(nn_module.gathered_shape(parameter)) > 1
 
 
 def trained_matrices(module: nn.Module) -> list[Weight]:
@@ -60,7 +60,10 @@ def trained_matrices(module: nn.Module) -> list[Weight]:
     owners = [module, *(module.parametrizations.values() if is_parametrized(module) else ())]  # type: ignore[operator,union-attr]
     own = [(p, owner, name) for owner in owners for name, p in owner.named_parameters(recurse=False)]
     matrices = [each for each in own if _is_trained_matrix(each[0])]
-    return [(owner, name) for _, owner, name in sorted(matrices, key=lambda each: -each[0].numel())]
+    return [
+        (owner, name)
+        for _, owner, name in sorted(matrices, key=lambda each: -nn_module.gathered_shape(each[0]).numel())
+    ]
 
 
 def _spread(found: Sequence[T]) -> Sequence[T]:
@@ -147,13 +150,16 @@ class WatchedLayer:
         if not torch.is_grad_enabled():
             self.replays += 1
             return
-        if type(x) is not Tensor or type(y) is not Tensor or not isinstance(weight, Tensor):
+        x = dtensor.local(x)
+        if type(x) is not Tensor or not (isinstance(y, Tensor) and isinstance(weight, Tensor)):
             return
         if not (weight.requires_grad and x.is_floating_point() and x.numel() and y.ndim and y.numel()):
             return
         base = internals.viewed(y)  # a view loses its node if it is changed in place
         output = y if base is None or base.numel() != y.numel() else base
-        if output.grad_fn is None or not (internals.is_plain(x) and internals.is_plain(weight)):
+        if output.grad_fn is None or not (
+            internals.is_plain(x) and internals.is_plain(dtensor.local(weight))
+        ):
             return
         with internals.without_dispatch_modes():  # selective checkpointing counts a region's ops
             size = length(x)
@@ -188,9 +194,9 @@ class WatchedLayer:
             )
 
     def _see_weight_gradient(self, weight: Tensor, gradient: Tensor) -> None:
-        if torch.compiler.is_compiling() or not _is_real(gradient):
+        if torch.compiler.is_compiling() or not _is_real(gradient := dtensor.local(gradient)):
             return
-        if weight.is_leaf and (earlier := weight.grad) is not None and _is_real(earlier):
+        if weight.is_leaf and (earlier := dtensor.local(weight.grad)) is not None and _is_real(earlier):
             self.before = length(earlier) if self.gradient is None else self.before
             self.after = None if self.before is None else length(earlier + gradient)
         if self.replays < 2:
@@ -205,8 +211,12 @@ class WatchedLayer:
 
 
 def _is_real(gradient: Tensor | None) -> TypeGuard[Tensor]:
-    return internals.is_final(gradient) and gradient.is_floating_point()
+    return (
+        gradient is not None and internals.is_final(dtensor.local(gradient)) and gradient.is_floating_point()
+    )
 
 
 def _fan_in(weight: Tensor, y: Tensor) -> float:
-    return weight.numel() / y.shape[-1 if weight.ndim == 2 or y.ndim < 2 else 1]
+    shape = nn_module.gathered_shape(dtensor.local(weight))
+    y = dtensor.local(y) if dtensor.is_dtensor(y) else y  # nothing need wait for a collective yet
+    return shape.numel() / y.shape[-1 if len(shape) == 2 or y.ndim < 2 else 1]

@@ -28,7 +28,7 @@ from comet import internals
 from comet.capture.arguments import tensors_within
 from comet.capture.graph.nodes import nodes_behind
 from comet.capture.handle import Perturbation
-from comet.internals import Gradients, dynamo
+from comet.internals import Gradients, dtensor, dynamo
 from comet.measure.closed_forms import length
 from comet.measure.fidelity import Fidelity
 from comet.measure.findings import Probing
@@ -40,7 +40,7 @@ from comet.measure.graph import (
     obstacle_at,
     segment_from,
 )
-from comet.measure.rerun import Inputs, rerun
+from comet.measure.rerun import Inputs, in_whole_pass, rerun
 from comet.measure.sketch import Sketcher, Sketches, is_measurable
 
 _MOST_RERUNS = 3  # of a node on average, as when several outputs of the model share it
@@ -69,9 +69,10 @@ class Running(threading.local):
 
 
 class Prober:
-    def __init__(self, draws: Sequence[Draw], probing: Probing) -> None:
-        self.draws, self.running = draws, Running()
-        self.baseline: Draw | None = Draw({}, 0) if probing.baseline or probing.is_stepwise else None
+    def __init__(self, draws: Sequence[Draw], probing: Probing, is_split: bool) -> None:
+        """If the user's pass `is_split`, it gives no parameter a gradient yet."""
+        self.draws, self.running, self.is_split = draws, Running(), is_split
+        self.baseline = Draw({}, 0) if probing.baseline or probing.is_stepwise or is_split else None
         self.fidelity = Fidelity()
         self.obstacle = ""  # at the first opaque node
         self.failure = ""  # what a probe raised; the user's own pass may well go through
@@ -102,7 +103,12 @@ class Prober:
     def enter(self, gradients: Gradients) -> None:
         """The user's pass is about to run a node. Unless a segment has covered that, a new one begins."""
         node = internals.running_node()
-        given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
+        # A DTensor stays one, and so makes its node opaque. Another wrapper may only await a collective.
+        given = {
+            i: x if dtensor.is_dtensor(x) else dtensor.local(x)
+            for i, x in enumerate(gradients)
+            if x is not None
+        }
         with self._lock, internals.without_overrides():
             if self.is_spoilt or is_view_of_parameter(node):
                 return
@@ -124,7 +130,7 @@ class Prober:
         for each in errors.values() if is_skipped else ():
             own = torch.stack([length(error) for error in each]).double().square()
             energy = own if energy is None else energy + own.to(energy.device)
-        relative = None if energy is None or not is_plain else _relative(energy, carriers)
+        relative = None if energy is None else _relative(energy, carriers)
         if is_skipped:
             self._pass_through(head, given, relative)
             return
@@ -255,7 +261,8 @@ class Prober:
             given = {index: gradient * draw.scale for index, gradient in given.items()}
         self.running.perturbation = Perturbation(draw.multiples, draw.seed, draw.reached, draw.scale != 1)
         try:
-            ends = rerun(segment, given, take, before)
+            run = partial(rerun, segment, given, take, before)
+            ends = in_whole_pass(run) if self.is_split else run()
         finally:
             self.running.perturbation = None
         for node, inputs in ends.items() if draw is self.baseline and self._is_stepwise else ():

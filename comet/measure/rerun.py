@@ -4,6 +4,7 @@ Autograd's engine is not involved, so no hook fires, no `.grad` changes, and no 
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from comet.internals import dynamo
 from comet.measure.graph import Edge, Segment, edges_of
 from comet.runtime.forms.encoded import Probabilities
 from comet.runtime.forms.kept import Kept
+
+T = TypeVar("T")
 
 Inputs = dict[int, Tensor]
 """A node's gradients, by the index of its forward op's output."""
@@ -70,6 +73,18 @@ def _to_parameter(gradient: Tensor, edge: Edge) -> Tensor | None:
             return None
         gradient = _conformed(result, edge)
     return gradient
+
+
+def in_whole_pass(run: Callable[[], T]) -> T:
+    """A node computes only the gradients that the running pass wants. So this runs within another pass, which
+    wants them all.
+    """
+    results: list[T] = []
+    with internals.without_dispatch_modes():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: results.append(run()))  # type: ignore[no-untyped-call]
+    leaf.backward(retain_graph=True)  # type: ignore[no-untyped-call]
+    return results.pop()
 
 
 def rerun(

@@ -22,6 +22,7 @@ _RESCALED = 0.7  # it is far from any power of two, so every product is rounded 
 # A gradient that moves by this share of its square when only the roundings change is rounding error. In
 # BERT and ViT, the keys' biases move by 0.27 or more, and every other gradient by under 0.003.
 _ROUNDING = 0.1
+_SAME_LOSS = 0.01  # of the whole gradient's square, which is far above bfloat16's rounding
 _SAME = 1e-4  # of a gradient's square, under which a baseline has reproduced it
 
 
@@ -51,7 +52,9 @@ def _direction(sketches: Sketches) -> Array:
 class ProbeRun:
     """The probes of one step."""
 
-    def __init__(self, probes: Sequence[Probe], probing: Probing, seed: int, sites: Iterable[Site]) -> None:
+    def __init__(
+        self, probes: Sequence[Probe], probing: Probing, seed: int, sites: Iterable[Site], is_split: bool
+    ) -> None:
         draws: list[Draw] = []
         self._probes: list[tuple[Probe, range]] = []  # with the numbers of their draws
         for probe in probes:
@@ -63,7 +66,7 @@ class ProbeRun:
             site.name: site.multiple for site in sites if site.known and site.waiting_bytes is not None
         }
         self._rescaled = Draw(waiting, seed, _RESCALED) if probing.rounding else None
-        self.prober = Prober([*draws, self._rescaled] if self._rescaled else draws, probing)
+        self.prober = Prober([*draws, self._rescaled] if self._rescaled else draws, probing, is_split)
 
     def add_to(self, findings: Findings, gradient: Gradient, users: Sketches) -> None:
         """`users` are the sketches of the user's own gradient."""
@@ -75,6 +78,10 @@ class ProbeRun:
             findings.has_strayed = True
         elif prober.obstacle and not prober.has_run:
             findings.obstacle = f"all of the backward pass lies within {prober.obstacle}"
+        elif prober.is_split and prober.baseline is not None:
+            missed = _products(prober.baseline.sketches, prober.baseline.sketches, users)
+            if sum(missed.values()) > _SAME_LOSS * gradient.total:
+                findings.obstacle = "the inputs' and the parameters' gradients come from different losses"
         if findings.obstacle or findings.has_strayed:
             findings.is_reproduced = False
             return
@@ -114,7 +121,8 @@ class ProbeRun:
         errors: dict[Tensor, float] = defaultdict(float)
         for draw in draws:
             for p, square in _products(draw.sketches, draw.sketches, origin).items():
-                errors[p] += square / len(draws)
+                if p in gradient.squares:
+                    errors[p] += square / len(draws)
         for p, by_draw in passed.items():
             errors[p] += float(by_draw[numbers].mean())
         bias = None

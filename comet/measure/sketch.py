@@ -9,6 +9,7 @@ from torch import Tensor
 
 from comet import internals
 from comet.codec.recipe import real_dtype
+from comet.internals import dtensor
 
 _COLUMNS, _ROWS = 4, 128
 SKETCH_SIZE = _COLUMNS * _ROWS
@@ -19,7 +20,9 @@ Sketches = dict[Tensor, Tensor]
 
 
 def is_measurable(gradient: Tensor | None) -> TypeGuard[Tensor]:
-    return gradient is not None and gradient.is_floating_point() and internals.is_plain(gradient)
+    return (
+        gradient is not None and gradient.is_floating_point() and internals.is_plain(dtensor.local(gradient))
+    )
 
 
 class Sketcher:
@@ -42,7 +45,7 @@ class Sketcher:
         sketches[parameter] = sketches[parameter] + sketch if parameter in sketches else sketch
 
     def __call__(self, gradient: Tensor) -> Tensor:
-        gradient, real = gradient.detach(), real_dtype(gradient.dtype)
+        gradient, real = dtensor.local(gradient).detach(), real_dtype(gradient.dtype)
         if gradient.numel() <= SKETCH_SIZE:
             return gradient.to(real, copy=True).flatten()
         rows = gradient.flatten(1) if gradient.dim() > 1 else gradient[:, None]

@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.capture.handle import Activation, Handle
 from comet.devices.window import Window
-from comet.internals import Gradients, nn_module
+from comet.internals import Gradients, dtensor, nn_module
 from comet.measure import closed_forms, curves, graph
 from comet.measure.closed_forms import Layer, length
 from comet.measure.findings import FEW_VALUES, ClosedForm, Findings, Gradient, Request
@@ -66,6 +66,7 @@ class MeasuredStep:
         self._before: dict[Tensor, Tensor] = {}  # the length of `.grad`, where there is one
         self._after: dict[Tensor, Tensor] = {}
         self._run: ProbeRun | None = None
+        self._is_for_inputs = self._is_resumed = False
 
     @property
     def wants_probes(self) -> bool:
@@ -157,13 +158,25 @@ class MeasuredStep:
             picked = curves.sample(span, buffer.values.transform, table)
             handles[0].device.when_known(picked, picked.nbytes, finish)
 
-    def begin_backward(self, known: Iterable[Tensor]) -> None:
-        """`known` are the model's parameters. The graph may show others, as FSDP's gathered ones."""
+    @property
+    def has_begun(self) -> bool:
+        """Whether a backward pass has come to the graph that it measures."""
+        return self._backward is not None
+
+    def begin_backward(self, known: Iterable[Tensor], is_for_inputs: bool) -> None:
+        """`known` are the model's parameters. The graph may show others, as FSDP's gathered ones. If the pass
+        `is_for_inputs`, later ones bring the parameters' gradients.
+        """
         for parameter in dict.fromkeys([*graph.parameters_behind(internals.running_node()), *known]):
-            if parameter.requires_grad and internals.is_plain(parameter):
+            if parameter.requires_grad and internals.is_plain(dtensor.local(parameter)):
                 hook = nn_module.register_first_hook(parameter, partial(self._take_gradient, parameter))
                 self._hooks.callback(hook.remove)
-        self._backward = internals.backward_id(), get_ident()
+        self._backward, self._is_for_inputs = (internals.backward_id(), get_ident()), is_for_inputs
+
+    def pause(self) -> None:
+        """The probes are done, and the parameters' gradients are still to come."""
+        self.abandon()
+        self._is_resumed = True
 
     def _take_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         if torch.compiler.is_compiling() or not (self._in_backward and is_measurable(gradient)):
@@ -180,12 +193,12 @@ class MeasuredStep:
 
     def at_node(self, gradients: Gradients) -> None:
         """The user's pass is about to run a node of a measured forward pass."""
-        probing = self._request.probing
+        probing = None if self._is_resumed else self._request.probing
         if not (self._in_backward and probing and self.wants_probes and internals.is_running_a_node()):
             return
         if self._prober is None:
             sites = list(self._findings.sites.values())
-            self._run = ProbeRun(probing.choose(sites), probing, self._seed, sites)
+            self._run = ProbeRun(probing.choose(sites), probing, self._seed, sites, self._is_for_inputs)
             self._prober = self._run.prober
             self._hooks.callback(self._prober.close)
         self._prober.enter(gradients)
@@ -198,7 +211,11 @@ class MeasuredStep:
             # A custom Function may overwrite what it reads, and the user's own pass is still to come.
             return tensor.clone() if prober.running.in_function else tensor
         is_ours = isinstance(handle, Activation) and handle in self._accounts and self._in_backward
-        if is_ours and (prober is None or not prober.has_repeated(internals.running_node())):
+        if (
+            is_ours
+            and not self._is_resumed
+            and (prober is None or not prober.has_repeated(internals.running_node()))
+        ):
             self._findings.unreached |= self._accounts[handle].sites()  # type: ignore[index]
         return handle.unpack()
 
@@ -237,7 +254,7 @@ class MeasuredStep:
         before, after = (
             {p: size * size for p, size in on_host(x).items()} for x in (self._before, self._after)
         )
-        large = [p for p in after if p.numel() >= 4 * FEW_VALUES]
+        large = [p for p in after if nn_module.gathered_shape(p).numel() >= 4 * FEW_VALUES]
         self._findings.cancels = any(before[p] + squares[p] > _CANCELS * after[p] for p in large)
         return {p: square / passes for p, square in after.items()} if self._findings.cancels else {}
 

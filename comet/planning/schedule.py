@@ -12,7 +12,7 @@ from math import prod
 from comet.planning.derivation import allows
 from comet.planning.trace import Save, is_held
 from comet.rules.derivable import AWAITING, DERIVABLE
-from comet.rules.requirements import Values
+from comet.rules.requirements import Gate, Values
 
 RECENT = 8
 """So many saves are recent. A tensor waits that long for a later save that may change how it is stored: a
@@ -60,7 +60,7 @@ def schedule(trace: Sequence[Save], is_end: bool) -> dict[int, Storage]:
     followed: set[int] = set()  # by a formula
     blocked: set[int] = set()  # by that of a storage which goes on waiting
     for first, storage in storages.items():
-        storage.sources = _sources_of(storage, by_age)
+        storage.sources = _sources_of(storage, trace, by_age)
         homes = [trace[index].storage for index in storage.sources or ()]
         waits_for_others = storage.saves[-1].age < _LONGEST and not blocked.isdisjoint([first, *homes])
         if is_end:  # the caller is likely to drop what the pass made, such as a key-value cache
@@ -74,7 +74,7 @@ def schedule(trace: Sequence[Save], is_end: bool) -> dict[int, Storage]:
     return storages
 
 
-def _sources_of(storage: Storage, by_age: dict[int, int]) -> list[int] | None:
+def _sources_of(storage: Storage, trace: Sequence[Save], by_age: dict[int, int]) -> list[int] | None:
     """None if there is no formula that its consumers allow, or if a source has been stored already."""
     first = storage.saves[0]
     if first.formula is None or not all(
@@ -82,7 +82,13 @@ def _sources_of(storage: Storage, by_age: dict[int, int]) -> list[int] | None:
     ):
         return None
     ages = [first.age + distance for distance in first.formula.sources]
-    return [by_age[age] for age in ages] if all(age > first.age and age in by_age for age in ages) else None
+    if not all(age > first.age and age in by_age for age in ages):
+        return None
+    sources = [by_age[age] for age in ages]
+    # A gate gives no values, so nothing need wait for such a formula.
+    is_gate = [(found := trace[n].consumer) and isinstance(found.requirement, Gate) for n in sources]
+    is_clamp = bool(sources) and DERIVABLE[first.formula.ops[0]].kind == "clamp"  # whose gate comes last
+    return None if any(is_gate[:-1] if is_clamp else is_gate) else sources
 
 
 def _status(storage: Storage, is_followed: bool, later: Sequence[Save]) -> Status:
@@ -116,4 +122,5 @@ def _may_be_source(storage: Storage, later: Sequence[Save]) -> bool:
     """Of a save that is still to come."""
     last = storage.saves[-1]
     is_quiet = sum(prod(save.view[0]) for save in later) > _QUIET * prod(last.view[0])
-    return last.consumer is not None and last.consumer.name in AWAITING and not is_quiet
+    name = last.consumer.name if last.consumer else ""
+    return (name in AWAITING or name.endswith(".tensors")) and not is_quiet  # the latter is a Function's

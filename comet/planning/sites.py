@@ -14,7 +14,7 @@ Place = tuple[str, int]
 CALLS = ".>"
 """Joins a caller's name to that of a module which it calls and which is not its child."""
 
-SMALL_TENSORS, CAST_WEIGHT = UNCHARGED = "small tensors", "autocast.weight"
+SMALL_TENSORS, OTHER_TENSORS, CAST_WEIGHT = UNCHARGED = "small tensors", "other tensors", "autocast.weight"
 """These stand for the consumers of the sites that no action stores."""
 
 

@@ -32,6 +32,8 @@ class Block:
     kept: float = 0  # what a checkpoint stores
     repeats: deque[float] = field(default_factory=lambda: deque([1.0], _STEPS))  # its calls in those steps
     calls: list[tuple[int, bool]] = field(default_factory=list)  # in this step: the size, and if checkpointed
+    is_wished: bool = True  # this rank would have checkpointed its latest call
+    is_agreed: bool | None = None  # whether replicas checkpoint it, as all or none must
 
     def resize(self, size: int) -> None:
         factor = size / (self.size or size)
@@ -104,8 +106,13 @@ class BlockChooser:
         for block in self.blocks:
             block.calls = []
 
-    def decide(self, block: Block, size: int, least: float) -> bool:
-        """Whether to checkpoint this call, given the `least` that the saves so far could hold."""
+    def decide(self, block: Block, size: int, least: float | None) -> bool:
+        """Whether to checkpoint this call, given the `least` that the saves so far could hold. That is None
+        if there is ample room.
+        """
+        if least is None:
+            block.is_wished = False
+            return bool(block.is_agreed)
         if not self._has_begun:
             self._has_begun, self._head_now = True, least - self._carried
         if self._base is None or not block.size:
@@ -115,6 +122,9 @@ class BlockChooser:
             ratio = size / block.size
             scale = ratio**2 if ratio > 1 else 2.0 ** math.ceil(math.log2(ratio))
             is_checkpointed = block in self._choice(scale) or self._would_overflow(block, scale, least)
+        block.is_wished = is_checkpointed
+        if block.is_agreed is not None:
+            is_checkpointed = block.is_agreed
         block.calls.append((size, is_checkpointed))
         return is_checkpointed
 

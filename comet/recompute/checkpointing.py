@@ -63,7 +63,7 @@ def _sampling(samples: Samples, unpack: Callable[[Callable[[Any], Tensor], Any],
     hooks = internals.active_hooks()
     assert hooks is not None
 
-    @wraps(hooks.pack_hook, updated=())
+    @wraps(hooks.pack_hook)
     @internals.never_compiled
     def pack(tensor: Tensor) -> Any:
         samples.add(tensor)

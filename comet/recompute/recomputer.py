@@ -12,10 +12,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from comet import internals
 from comet.capture.arguments import tensors_within
-from comet.capture.calls import is_compiled
 from comet.capture.graph.nodes import all_saved, nodes_behind
 from comet.capture.hooks import active_pack_hook
-from comet.capture.modules import Modules, matching
 from comet.capture.suspend import in_exact_region
 from comet.internals import call_stack, nn_module
 from comet.planning.sites import Form, Site
@@ -23,36 +21,6 @@ from comet.recompute.blocks import Block, BlockChooser
 from comet.recompute.checkpointing import Checkpointer
 from comet.recompute.turns import Turns
 from comet.runtime.forward import Runtime
-
-WITHIN_GRAPH = (
-    "recompute cannot checkpoint blocks within a compiled graph. Compile the blocks one by one instead, or "
-    "leave recompute out and let torch's activation_memory_budget choose what the graph computes again."
-)
-
-
-def outermost_blocks(model: nn.Module, recompute: Modules, names_from: nn.Module) -> dict[str, nn.Module]:
-    """By their names. A list or a dict of modules is never called, so it stands for those in it."""
-    matches = set(matching("recompute", recompute, model, names_from))
-    if strangers := matches - set(names_from.modules()):
-        raise ValueError(f"recompute: a {type(strangers.pop()).__name__} is not part of the model")
-    blocks: dict[nn.Module, str] = {}
-    wrappers = [module for module in names_from.modules() if model in module.modules()] if matches else []
-
-    def search(module: nn.Module, path: str, is_named: bool, in_graph: bool) -> None:
-        in_graph |= is_compiled(module)
-        for name, child in module.named_children():
-            if (is_named or child in matches) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-                if in_graph:
-                    raise ValueError(WITHIN_GRAPH)
-                blocks.setdefault(child, path + name)
-            else:
-                search(child, f"{path}{name}.", is_named or child in matches, in_graph)
-
-    # Checkpointing the whole model would save nothing at the peak, so it too stands for its children.
-    search(model, "", model in matches, any(map(is_compiled, wrappers)))
-    if matches and not blocks:
-        raise ValueError("recompute names no block within the model: name its layers")
-    return {name: module for module, name in blocks.items()}
 
 
 def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +32,7 @@ def _counting(call: Callable[..., Any], block: Block, size: int, *args: Any, **k
         return call(*args, **kwargs)
     seen: WeakSet[UntypedStorage] = WeakSet(filter(None, map(_storage_of, tensors_within((args, kwargs)))))
 
-    @wraps(hooks.pack_hook, updated=())  # `comet.exact()` suspends any hook that it takes for comet's own
+    @wraps(hooks.pack_hook)  # so that it passes for the checkpoint's own, to torch and to `comet.exact()`
     @internals.never_compiled
     def pack(tensor: Tensor) -> Any:
         nonlocal total, opaque
@@ -152,12 +120,18 @@ class Recomputer:
         if ask is None or internals.backward_id() != -1:
             return call(*args, **kwargs)
         with self._checkpointer.turns.taken_for(threading.get_ident()):
-            if not torch.is_grad_enabled() or (least := ask()) is None:
+            if not torch.is_grad_enabled():
                 return call(*args, **kwargs)
-            return self._run_as_chosen(block, module, call, args, kwargs, least)
+            return self._run_as_chosen(block, module, call, args, kwargs, ask())
 
     def _run_as_chosen(
-        self, block: Block, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, least: float
+        self,
+        block: Block,
+        module: nn.Module,
+        call: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        least: float | None,
     ) -> Any:
         size = next((x.numel() for each in (*args, kwargs) for x in tensors_within(each)), 1) or 1
         if not block.size and any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):

@@ -17,9 +17,10 @@ _MOST_GROUPS, _MOST_EXACT = 14, 4  # rows on one screen
 
 _ADVICE = {
     Reason.EXCLUDED: "narrow `exclude` or comet.exact()",
-    Reason.DECLARED: "see whether `rules` can say linear or smooth",
+    Reason.DECLARED: "see whether `rules` can say another word",
     Reason.NO_COMPILED_RULE: "leave that op out of the compiled code",
     Reason.NO_RULE: "for a custom Function give `rules`, or else let the probes admit it",
+    Reason.UNEXPECTED: "give `rules` for it",
     Reason.POLICY: "allow the policy more noise",
     Reason.OTHER_BACKEND: "use the default backend",
     Reason.SELECTS: "checkpoint only the parts without a router",

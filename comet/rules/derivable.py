@@ -55,11 +55,24 @@ _ROWS = (
     Derivable(f"{BATCH_NORMS} NativeGroupNorm0", "along_lines", "input", kind="channel norm"),
 )
 
-DERIVABLE = {node_name(op): row for row in _ROWS for op in row.ops.split()}
+# What the kernels of rules/kernels.py return. Their operands are the words there, and an argument is an
+# attribute of the context, which may be missing.
+KERNEL_OUTPUTS = {
+    row.ops: row
+    for row in (
+        Derivable("RMS norm", "fused_norm", "norm inverse scale", "offset GEMMA", "row norm"),
+        Derivable("layer norm", "fused_norm", "norm inverse scale mean shift", kind="row norm"),
+        Derivable("SwiGLU", "swiglu", "smooth linear", "gate_multiplier down_multiplier", "curved"),
+        Derivable("GeGLU", "geglu", "smooth linear", kind="curved"),
+    )
+}
+
+_NODES = {node_name(op): row for row in _ROWS for op in row.ops.split()}
+DERIVABLE = _NODES | KERNEL_OUTPUTS
 
 OF_THE_OUTPUT = "shape", "size", "dtype"
 NODE_ARGUMENTS = tuple(
-    (op, name) for op, row in DERIVABLE.items() for name in row.arguments.split() if name not in OF_THE_OUTPUT
+    (op, name) for op, row in _NODES.items() for name in row.arguments.split() if name not in OF_THE_OUTPUT
 )
 """Each node with each argument that is read from it."""
 
@@ -69,7 +82,7 @@ _OUTPUTS = {f"{op}.result" for op in ("Softmax", "SafeSoftmax", "Sigmoid", "Tanh
 AWAITING = (
     frozenset(
         consumer_name(op, slot)
-        for op, row in DERIVABLE.items()
+        for op, row in _NODES.items()
         for slot in row.operands.split()
         if row.kind != "channel norm" and slot not in (EDGE, PARAMETER)
     )

@@ -25,6 +25,11 @@ REARRANGING = _nodes(
 MASKING = _nodes("Mul0 NativeDropout0 MaskedFill0")
 """The ops by which dropout or a mask may be applied to attention's weights."""
 
+PRODUCTS = frozenset(["mm", "addmm", "bmm", "convolution", "_grouped_mm", "_scaled_mm"])
+"""Of ATen's ops, these and fused attention give results that are like a layer's input. Others may give masks,
+or values whose sign or relative precision matters.
+"""
+
 SELECTING = _nodes(
     "Index0 IndexSelect0 IndexAdd0 IndexCopy0 IndexPut0 IndexPutImpl0 MaskedSelect0 Take0 MaskedScatter0 "
     "Gather0 Scatter0 Scatter1 ScatterAdd0 Topk0 Sort0 Sort1 Kthvalue0 Embedding0 GroupedMm0"

@@ -15,12 +15,15 @@ class Reason(str, Enum):
     NARROW_NORM = "a norm over few values"
     NO_THRESHOLD = "a gate without a usable threshold"
     CONSTANT_INPUT = "a checkpointed region's constant input"
+    KERNEL = "a fused kernel or loss needs it exact"
+    UNEXPECTED = "{} saves other tensors than comet expects of it"
     NO_RULE = "its consumer has no rule"
     DIFFERENT_FORMS = "its consumers need it in different forms"
 
     # What kind of tensor it is.
     SMALL = "it is small"
     DTYPE = "the codec does not take {}"
+    PARTIAL = "it is one rank's term of a sum"
     BYTES = "opaque bytes"
     SHARES_MEMORY = "it shares memory with a tensor that is exact"
     MAYBE_WEIGHT = "it may be a weight"

@@ -33,6 +33,7 @@ class Attention:
 
     which: int
     tokens: int = -2  # their dimension
+    is_either: bool = False  # they may be in the dimension before it instead, and the lesser scale counts
     operands: Operands = ("query", "key", "value")
     factor: float | None = None  # on the scores; None is the default, 1/√width
 

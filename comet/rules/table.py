@@ -1,7 +1,7 @@
 """The one table of rules, for eager and compiled code. docs/method.md gives the reasons for its numbers."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from comet.codec.recipe import Mode
 from comet.codec.statistics import Known
@@ -46,9 +46,9 @@ UNKNOWN = Values(0.1, 0.1, mode=Mode.STOCHASTIC_SIGN, known=False)
 
 # An error that ends in one parameter's gradient is paid once. One that enters the gradient of an
 # activation is paid by every layer before it, and those of all layers add up.
-_INPUT = Values(0.35, 4.0, mode=Mode.DITHER_ZEROS, terminal=True, linear=True)
-_FACTOR = Values(0.07, 2.0, mode=Mode.DITHER_ZEROS, linear=True)
-_ELEMENTWISE = replace(_FACTOR, start=0.1)  # no sum follows in which the values could cancel
+INPUT = Values(0.35, 4.0, mode=Mode.DITHER_ZEROS, terminal=True, linear=True)
+FACTOR = Values(0.07, 2.0, mode=Mode.DITHER_ZEROS, linear=True)
+_ELEMENTWISE = replace(FACTOR, start=0.1)  # no sum follows in which the values could cancel
 _CONSTANT = ("needs_grad", False)
 
 # Unless they are attention's weights, even the smallest probabilities keep their relative precision.
@@ -68,14 +68,14 @@ _LOG_SOFTMAX = replace(_LABELLED, start=2**-13, scales=(Statistic("soft targets"
 
 def _operand(ops: str, slot: str, feed: Feed, partner: int, otherwise: Rule | None = None) -> list[Rule]:
     """The rows for an operand of a product, whose other operand may be a parameter."""
-    factor = _ELEMENTWISE if feed == "mul" else _FACTOR
-    first = Rule(ops, slot, replace(_INPUT, feed=feed), when=("feeds_parameter", True), partner=partner)
+    factor = _ELEMENTWISE if feed == "mul" else FACTOR
+    first = Rule(ops, slot, replace(INPUT, feed=feed), when=("feeds_parameter", True), partner=partner)
     return [first, *([otherwise] if otherwise else []), Rule(ops, slot, factor)]
 
 
 def _factor(slot: str, partner: int) -> list[Rule]:
     """A constant may be dropout's mask, or a loss's targets, from which the gradient differs little."""
-    constant = Rule("Mul0", slot, replace(_FACTOR, start=0.015), when=_CONSTANT)
+    constant = Rule("Mul0", slot, replace(FACTOR, start=0.015), when=_CONSTANT)
     return [
         Rule("Mul0", slot, Mask(), when=("is_mask", True)),
         *_operand("Mul0", slot, "mul", partner, constant),
@@ -92,18 +92,25 @@ def _norm(
     )
 
 
-def _attention(ops: str, tokens: int, op: str = "") -> list[Rule]:
-    """The caps also bound the noise of q's and k's gradients, which v's would hide in a joint projection."""
-    rows = [("query", "query", 0), ("key", "key", 1), ("value", "value", 2), ("output", "out", 2)]
+# The caps also bound the noise of q's and k's gradients, which v's would hide in a joint projection.
+ATTENTION = {
+    "query": Values(0.15, 0.5, (Attention(0),)),
+    "key": Values(0.15, 0.5, (Attention(1),)),
+    "value": Values(0.04, 0.3, (Attention(2),)),
+    "output": Values(0.04, 0.3, (Attention(2),)),
+}
+
+
+def _attention(ops: str, compiled: str = "", **layout: Any) -> list[Rule]:
     return [
         Rule(
             ops,
             slot,
-            Values(*((0.15, 0.5) if which < 2 else (0.04, 0.3)), scales=(Attention(which, tokens),)),
+            replace(values, scales=(replace(values.scales[0], **layout),)),
             "scale",
-            compiled=" ".join(f"_scaled_dot_product_{name}_backward.{argument}" for name in op.split()),
+            compiled=" ".join(f"{op}_backward.{slot.removesuffix('put')}" for op in compiled.split()),
         )
-        for slot, argument, which in rows
+        for slot, values in ATTENTION.items()
     ] + [Rule(ops, "*", Exact(Reason.ATTENTION_STATISTIC))]
 
 
@@ -129,13 +136,13 @@ ROWS: tuple[Rule, ...] = (
     Rule("Mm0 Addmm0", "mat2", WEIGHT, when=_CONSTANT),
     *_operand("Mm0", "mat2", "matmul", partner=0),
     *_operand("Addmm0", "mat2", "matmul", partner=1),
-    Rule("Bmm0", "self mat2", _FACTOR, compiled="bmm.self bmm.mat2"),
-    Rule("Baddbmm0", "batch1 batch2", _FACTOR),
-    Rule("GroupedMm0", "self", _FACTOR),
+    Rule("Bmm0", "self mat2", FACTOR, compiled="bmm.self bmm.mat2"),
+    Rule("Baddbmm0", "batch1 batch2", FACTOR),
+    Rule("GroupedMm0", "self", FACTOR),
     *_factor("self", partner=1),
     *_factor("other", partner=0),
     # A compiled product has this row, since those of Mul0 ask what only an eager node can tell.
-    Rule("Addcmul0", "tensor1 tensor2", _FACTOR, compiled="mul.self mul.other"),
+    Rule("Addcmul0", "tensor1 tensor2", FACTOR, compiled="mul.self mul.other"),
     _norm(_SWITCHED, _RUNNING, "eps|epsilon training", when=("training", False)),
     _norm(_FROZEN, _RUNNING, "eps"),
     _norm(
@@ -186,10 +193,12 @@ ROWS: tuple[Rule, ...] = (
     Rule("LogSoftmax0", "result", _LOG_SOFTMAX, "dim"),
     *_attention(
         FUSED_ATTENTION,
-        tokens=-2,
-        op="flash_attention flash_attention_for_cpu efficient_attention cudnn_attention",
+        "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+        "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+        "higher_order::flex_attention",
     ),
     *_attention("FlashAttention0 EfficientAttention0", tokens=-3),
+    *_attention("CudnnAttention0", is_either=True),
     Rule("Tanh0", "result", Values(0.06, 0.4, reach=1.0, transform=Transform.ATANH)),
     Rule("Sigmoid0", "result", Values(0.06, 0.4, reach=2.0, transform=Transform.LOGIT)),
     Rule("Gelu0 Silu0 Mish0 Glu0", "self", SMOOTH, compiled="gelu_backward.self silu_backward.self"),
@@ -224,12 +233,9 @@ ROWS: tuple[Rule, ...] = (
 LINEAR_ALGEBRA_OPS = "Linalg", "Cholesky", "TriangularSolve", "Ormqr"
 LINEAR_ALGEBRA = Exact(Reason.LINEAR_ALGEBRA)
 
-DECLARED: dict[str, Requirement] = {"linear": _FACTOR, "smooth": SMOOTH, "exact": Exact(Reason.DECLARED)}
-"""How a user can say that a custom Function's backward reads a tensor."""
-
 CHECKPOINT_INPUT = "checkpoint", "input"
 NORM_IN_PARTS = "compiled", "norm"
-UNPROBED_NORM = 0.1  # the start of a norm in compiled code, where it has no closed form
+UNPROBED_NORM = 0.1  # the start of a norm in compiled code or a custom Function, which has no closed form
 
 # These consumers are no autograd nodes, so their names stand as they are.
 OTHER_ROWS: tuple[Rule, ...] = (
@@ -256,6 +262,7 @@ PADDED = {
     CHECKPOINT_INPUT,
     ("ScaledDotProductEfficientAttentionBackward0", "attn_bias"),
     ("ScaledDotProductCudnnAttentionBackward0", "attn_bias"),
+    ("CudnnAttentionBackward0", "attn_bias"),
     ("EfficientAttentionBackward0", "bias"),
     ("GroupedMmBackward0", "self"),
 }

@@ -10,10 +10,11 @@ from weakref import ref
 from comet.capture.handle import Activation
 from comet.capture.storage import SavedStorage
 from comet.planning.actions import Derive, Store
+from comet.planning.planner import store
 from comet.planning.sites import Form, Site
-from comet.rules.derivable import DERIVABLE
+from comet.rules.derivable import DERIVABLE, KERNEL_OUTPUTS
 from comet.runtime.checks import Derivations
-from comet.runtime.forms.derived import Derived, Original, differs
+from comet.runtime.forms.derived import Derived, MisshapenError, Original, differs
 from comet.runtime.forms.kept import Kept
 from comet.runtime.store import Storer
 
@@ -78,7 +79,13 @@ class Executor:
         nbytes = expression.nbytes
         key = lead.place, action.formula.ops, action.formula.version
         if self._derivations.checks.is_due(key, storage.is_familiar):
-            nbytes += self._check(derived, action, storage.handles)
+            try:
+                nbytes += self._check(derived, action, storage.handles)
+            except MisshapenError:
+                self._derivations.refused.add(lead.place)
+                return self._storer.store(
+                    store(action.consumers, action.views, action.nbytes), storage
+                ), storage
         if repeat is not None and stored is not None:
             (site,) = self._storer.store(repeat, stored)
             site.sources = ("its first repeat",)
@@ -101,10 +108,9 @@ class Executor:
         """
         formula, observer = action.formula, self._storer.observer
         whole = handles[0].held.as_strided(formula.shape, formula.strides, 0)
-        has_norm = any("norm" in DERIVABLE[op].kind for op in formula.ops)
-        derived.original = Original(
-            whole, handles[0].version, differs(derived.evaluate(None), whole, has_norm)
-        )
+        # Another library's kernel rounds in its own way, as much as a norm's cancelling terms do.
+        has_norm = any("norm" in DERIVABLE[op].kind or op in KERNEL_OUTPUTS for op in formula.ops)
+        derived.original = Original(whole, handles[0].version, differs(derived.try_out(), whole, has_norm))
         if observer is None:
             return 0
         derived.watcher, nbytes = observer.derived(action, handles, derived.sources, whole)

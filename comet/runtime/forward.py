@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from types import FrameType
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from comet import internals
+from comet.capture.graph.nodes import maker_of, parameter_behind
 from comet.capture.handle import Activation, Handle
 from comet.capture.modules import ModuleTracker
 from comet.capture.recorder import Knowledge, Recorder
 from comet.capture.suspend import in_exact_region
 from comet.devices import Devices
-from comet.devices.host import Host
+from comet.internals import dtensor
 from comet.planning.buffers import SMALL
 from comet.planning.planner import plan
-from comet.planning.sites import SMALL_TENSORS, Scope, Site
+from comet.planning.sites import OTHER_TENSORS, SMALL_TENSORS, Scope, Site
 from comet.rules.reasons import Reason
 from comet.runtime.casts import CAST_MAKERS, Casts, PassCasts
 from comet.runtime.executor import Executor
@@ -37,6 +39,14 @@ class Runtime:
     scope: Scope  # of what the policy allows to be derived
 
 
+def _objection_to(wrapper: Tensor, maker: Node | None) -> Reason | None:
+    """Why a DTensor must stay exact, if it must."""
+    if any(placement.is_partial() for placement in dtensor.placements(dtensor.spec_of(wrapper))):
+        return Reason.PARTIAL
+    is_cast = maker is not None and type(maker) in CAST_MAKERS and parameter_behind(maker, 0) is not None
+    return Reason.WEIGHT if is_cast else None
+
+
 class ForwardPass:
     def __init__(
         self,
@@ -51,44 +61,58 @@ class ForwardPass:
         """
         self.runtime, self.executor = runtime, executor
         self.recorder = Recorder(runtime.known, first_node, observer, is_thorough)
-        self._is_thorough = is_thorough
+        self._first_node, self._is_thorough = first_node, is_thorough
         self.count = 0  # of activations
         self.small_bytes = 0  # of compiled graphs
         self.compiled_occurrences: Counter[str] = Counter()
         self._casts = PassCasts(runtime.casts, first_node, executor)
         self._occurrences: dict[str, int] = {}  # by the module's name
         self._small: dict[int, int] = {}  # the bytes of small tensors, by the key of their storage
+        self._others: dict[tuple[int, int], tuple[str, int]] = {}  # the kind and the bytes, by their maker
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
         """The pack hook calls this, with the frame that called the op."""
         base = internals.base_of(tensor)
-        if type(base) is nn.Parameter and base.is_leaf:
+        if (type(base) is nn.Parameter or isinstance(base, nn.Parameter)) and base.is_leaf:
             self.recorder.add_parameter(handle := Handle(tensor), tensor)
             return handle
-        if type(tensor) is not Tensor or type(base) is not Tensor:
-            return Handle(tensor if isinstance(tensor, nn.Parameter) else tensor.detach())
-        try:
-            memory = tensor.untyped_storage()
-        except RuntimeError:  # it is sparse, or it wraps another tensor, as those of torch.func do
-            return Handle(tensor.detach())
-        if (nbytes := memory.nbytes()) < SMALL * tensor.itemsize:
-            self._small[internals.storage_key(memory)] = nbytes
-            return Handle(tensor.detach())
-        is_odd = tensor.is_nested or tensor.is_neg() or internals.is_zero_tensor(tensor) or not tensor.numel()
-        if is_odd or (device := self.runtime.devices.current(tensor)) is None:
-            return Handle(tensor.detach())
-        return self._save_activation(tensor, base, device, frame)
+        if type(tensor) is Tensor and type(base) is Tensor:
+            return self._save_values(tensor, tensor, base, frame)
+        local = dtensor.versioned_local(tensor)
+        if local is tensor or not internals.is_plain(local):
+            return self._pass_through(tensor, base)
+        return self._save_values(local, tensor, base, frame, dtensor.spec_of(tensor))
 
-    def _save_activation(
-        self, tensor: Tensor, base: Tensor, device: Host, frame: FrameType | None
-    ) -> Activation:
+    def _pass_through(self, tensor: Tensor, base: Tensor) -> Handle:
+        """The codec does not take it. The report counts it if this pass has made it."""
+        if (node := base.grad_fn) is not None and internals.sequence_number(node) >= self._first_node:
+            self._others[internals.sequence_number(node), base.output_nr] = internals.describe(base)
+        return Handle(tensor.detach())
+
+    def _save_values(
+        self, values: Tensor, tensor: Tensor, base: Tensor, frame: FrameType | None, spec: object = None
+    ) -> Handle:
+        """`values` are the saved `tensor` itself, or the local part of a DTensor that has this `spec`."""
+        try:
+            memory = values.untyped_storage()
+        except RuntimeError:  # it is sparse, or it wraps another tensor, as those of torch.func do
+            return self._pass_through(tensor, base)
+        if (nbytes := memory.nbytes()) < SMALL * values.itemsize:
+            self._small[internals.storage_key(memory)] = nbytes
+            return Handle(values.detach(), spec)
+        is_odd = values.is_nested or values.is_neg() or internals.is_zero_tensor(values) or not values.numel()
+        if is_odd or (device := self.runtime.devices.current(values)) is None:
+            return self._pass_through(values, base) if values.is_nested else Handle(values.detach(), spec)
         modules = self.runtime.modules
         name = modules.name_at(frame, self._is_thorough)
         self._occurrences[name] = occurrence = self._occurrences.get(name, -1) + 1
-        activation = Activation(tensor, self.count, (name, min(occurrence, _LAST_OCCURRENCE)), device)
-        self.count, maker = self.count + 1, base.grad_fn
+        activation = Activation(values, self.count, (name, min(occurrence, _LAST_OCCURRENCE)), device, spec)
+        self.count, maker = self.count + 1, base.grad_fn or maker_of(tensor, base)
         if in_exact_region.get() or (modules.excludes_any and modules.excludes(frame)):
-            self.recorder.exclude(activation)
+            self.recorder.keep(activation, Reason.EXCLUDED)
+        elif values is not tensor:
+            if (reason := _objection_to(tensor, maker)) is not None:
+                self.recorder.keep(activation, reason)
         elif type(maker) in CAST_MAKERS and self._casts.take(activation, base, frame):
             return activation
         if self.recorder.add(activation, tensor, maker, frame):
@@ -106,5 +130,13 @@ class ForwardPass:
         if nbytes := self.small_bytes + sum(self._small.values()):
             site = Site.at(("", 0), (SMALL_TENSORS,), (), nbytes)
             site.keep_exact(Reason.SMALL, nbytes)
+            self.executor.sites.append(site)
+        others: Counter[str] = Counter()
+        for kind, nbytes in self._others.values():
+            others[kind] += nbytes
+        for number, (kind, nbytes) in enumerate(others.items()):
+            site = Site.at(("", number), (OTHER_TENSORS,), (), nbytes)
+            site.keep_exact(Reason.DTYPE, nbytes)
+            site.detail = kind
             self.executor.sites.append(site)
         return self.executor.sites

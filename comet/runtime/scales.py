@@ -57,9 +57,12 @@ def attention_scale(handle: Activation, storage: SavedStorage, attention: Attent
         qkv = [
             t for t in shared.tensors if t is not None and t.nbytes and t.dtype is x.dtype and not is_freed(t)
         ]
-        if len(qkv) == 3:
+        if len(qkv) == 3 and all(t.ndim == x.ndim > 1 for t in qkv):
             factor = attention.factor or 1 / sqrt(qkv[0].shape[-1])
             shared.tables = attention_units(handle.device.engine, qkv, attention.tokens, factor)
+            if attention.is_either:
+                others = attention_units(handle.device.engine, qkv, attention.tokens - 1, factor)
+                shared.tables = tuple(map(torch.minimum, shared.tables, others))
         else:
             shared.tables = (x.new_full((), LEAST_UNIT, dtype=real_dtype(x.dtype)),) * 3
         shared.tensors = []

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
+from zlib import crc32
 
 from torch import Tensor
 
@@ -38,9 +39,14 @@ class Observer(LayerObserver, Protocol):
 class Storer:
     """Serves one forward pass. A stream's seed follows from its save's number alone (invariant 6)."""
 
-    def __init__(self, cache: SiteCache, seed: int, observer: Observer | None, sender: Sender | None) -> None:
-        """The `sender` takes the sites that wait for their bounds. There is none without an offload tier."""
-        self._cache, self._seed = cache, seed
+    def __init__(
+        self, cache: SiteCache, seed: int, observer: Observer | None, sender: Sender | None, is_replica: bool
+    ) -> None:
+        """The `sender` takes the sites that wait for their bounds. There is none without an offload tier. If
+        this `is_replica`, other ranks must restore the same values, although their shards and their tiers
+        differ.
+        """
+        self._cache, self._seed, self._is_replica = cache, seed, is_replica
         self.observer, self.sender, self.copies = observer, sender, cache.copies
         self._waiting: dict[str, float] = {}  # the multiple of each site that waits
         self.rehearsal = Perturbation(self._waiting, 0, set())
@@ -72,7 +78,9 @@ class Storer:
         return len(action.buffers) == 1 and prepared.direct is not None
 
     def _seed_of(self, lead: Activation) -> int:
-        return (self._seed + lead.number * _SEED_STEP) % _SEEDS
+        # A shard may be too small to get a number on one rank, and not on another.
+        number = crc32(repr(lead.place).encode()) if self._is_replica else lead.number
+        return (self._seed + number * _SEED_STEP) % _SEEDS
 
     def _store_in_parts(self, action: Store, first: Prepared, storage: SavedStorage) -> list[Site]:
         buffers, handles, is_measured = action.buffers, storage.handles, self.observer is not None
@@ -82,7 +90,7 @@ class Storer:
         exact = [Kept(handle.held, handle.version, handle.device) for handle in handles] if waits else []
         self._replace_parts(action, parts, sites, storage)
         if waits and any(site.multiple for site in sites):
-            self._wait(storage, exact, [site for site in sites if not site.reason])
+            self._wait(storage, exact, [site for site in sites if not site.reason], action.nbytes)
         return sites
 
     def _replace_parts(
@@ -160,7 +168,7 @@ class Storer:
         self._trials |= {handle.number: trial for handle in readers}
         self.observer.stored(site, trial, span, readers)
 
-    def _wait(self, storage: SavedStorage, exact: list[Kept], sites: list[Site]) -> None:
+    def _wait(self, storage: SavedStorage, exact: list[Kept], sites: list[Site], nbytes: int) -> None:
         """Puts the exact values, in the tier, in the place of the streams (invariant 17)."""
         assert self.sender is not None
         forms = {
@@ -168,7 +176,7 @@ class Storer:
         }
         exact.clear()  # so that the other saves' aliases do not make the storage look held
         parcels = self.sender.send(storage, forms, sites[0])
-        if not all(parcels):
+        if not (all(parcels) or self._is_replica):
             sites[0].offloaded_bytes = 0
             return
         for handle, kept in forms.items():
@@ -178,7 +186,7 @@ class Storer:
             site.waiting_bytes = 0
             if site.multiple:
                 self._waiting[site.name] = site.multiple
-        sites[0].waiting_bytes = sum(parcel.nbytes for parcel in parcels if parcel)
+        sites[0].waiting_bytes = sum(parcel.nbytes if parcel else nbytes for parcel in parcels)
 
 
 def _is_stream(handle: Activation) -> bool:

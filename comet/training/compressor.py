@@ -21,7 +21,7 @@ from comet.planning.sites import Site
 from comet.policies import GradientNoise
 from comet.policies.base import Noise, Policy
 from comet.policies.tuning import EXACT_STEPS
-from comet.recompute.recomputer import WITHIN_GRAPH, outermost_blocks
+from comet.recompute.finding import WITHIN_GRAPH, outermost_blocks
 from comet.report.peak import Peak
 from comet.report.report import Report, held_notes
 from comet.rules.derivable import NODE_ARGUMENTS
@@ -48,6 +48,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         inner = dynamo.compiled_original(model)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             inner = model.module
+        elif type(model).__name__ == "DeepSpeedEngine":
+            inner = model.get_submodule("module")
         if inner is None:
             return model
         model = inner
@@ -75,10 +77,13 @@ class ActivationCompressor:
         offload_budget: The most that the tier may hold. By default it is half of what is free.
         verify: Check the bound on every saved tensor, which is slow.
         rules: For each custom Function, how its backward reads each tensor that it saves, in order: "linear",
-            "smooth" or "exact".
+            "smooth", "exact", "input", "norm", "query", "key", "value" or "attended".
         budget: The most that saved tensors may hold at once: bytes, a text such as "6GiB", or on a GPU
             "auto". comet then does the least that fits. By default it stores the fewest bytes.
         recompute: Modules, or shell patterns of their names, that comet may checkpoint to meet the budget.
+            True stands for the model's repeated blocks.
+        replicas: For tensor parallelism without DTensors, the process group whose ranks must get the same
+            gradients for their replicated parameters.
     """
 
     __module__ = "comet"
@@ -94,7 +99,7 @@ class ActivationCompressor:
         )
         self._model = _unwrapped(model)
         modules = ModuleTracker(self._model, chosen.exclude, names_from=model)
-        blocks = outermost_blocks(self._model, () if chosen.recompute is None else chosen.recompute, model)
+        blocks = outermost_blocks(self._model, chosen.recompute, model)
         self._steps = Steps(self._model, policy or GradientNoise(), modules, blocks, chosen)
         self._thread = _ThreadState()
         self._recomputes = bool(blocks)
@@ -106,6 +111,7 @@ class ActivationCompressor:
     def report(self) -> Report:
         """What the latest forward pass saved, and how. Under a budget it covers all the step's passes."""
         steps, budget = self._steps, self._steps.budget
+        steps.finish_step()
         steps.window.drain()
         sites = steps.sites if budget is None else budget.sites()
         sites = [site.as_stored() for site in sites]
@@ -139,6 +145,7 @@ class ActivationCompressor:
     def state_dict(self) -> dict[str, Any]:
         """The policy's state, the budget's and the dither's position, as plain Python values."""
         steps = self._steps
+        steps.finish_step()
         own = {"steps": steps.count, "streams": steps.seeds, "keeps_casts": steps.runtime.casts.keeps_copies}
         budget = {} if steps.budget is None else {"budget": steps.budget.state()}
         return steps.policy.state_dict() | own | budget | steps.hazards.state()
@@ -152,6 +159,7 @@ class ActivationCompressor:
             load_budget = steps.budget.loader(state["budget"]) if steps.budget and "budget" in state else None
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"this is no policy's state, or it is damaged: {error}") from None
+        steps.finish_step()
         steps.policy.load_state_dict(state)
         if load_budget is not None:
             load_budget()
@@ -224,6 +232,8 @@ class ActivationCompressor:
     def _region(self) -> Iterator[Region | None]:
         """The thread's open region, or a new one."""
         if self._thread.region is not None or internals.backward_id() != -1:
+            if internals.backward_id() == -1:
+                self._steps.agree()
             yield self._thread.region
             return
         self._tripwire.was_called = True
@@ -234,6 +244,7 @@ class ActivationCompressor:
         self._thread.region = region = Region(self._steps)
         try:
             with region.hooked():
+                self._steps.agree()
                 yield region
         finally:
             self._thread.region = None
@@ -260,7 +271,7 @@ def attach(model: nn.Module, policy: Policy | None = None, **options: Any) -> Ac
     """Compresses what every forward pass of `model` saves, until `detach()` is called on the result.
 
     The training loop stays as it is. The arguments are those of `ActivationCompressor`, whose keywords are
-    seed, exclude, offload, offload_budget, verify, rules, budget and recompute.
+    seed, exclude, offload, offload_budget, verify, rules, budget, recompute and replicas.
     """
     compressor = ActivationCompressor(model, policy, **options)
     compressor._attach()

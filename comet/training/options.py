@@ -29,7 +29,8 @@ class Options:
     verify: bool = False
     rules: FunctionRules | None = None
     budget: Size | None = None
-    recompute: Modules = ()
+    recompute: Modules | bool = ()
+    replicas: "torch.distributed.ProcessGroup | None" = None
 
     def __post_init__(self) -> None:
         if self.seed is not None and (
@@ -41,6 +42,11 @@ class Options:
         for name in ("exclude", "recompute"):  # a callback reads them again for each run
             if isinstance(modules := getattr(self, name), Iterator):
                 object.__setattr__(self, name, list(modules))
+        if self.replicas is not None and not isinstance(self.replicas, torch.distributed.ProcessGroup):
+            raise TypeError(
+                "replicas must be a process group that this rank is in, such as mesh.get_group(), not "
+                f"{self.replicas!r}"
+            )
         checked_rules(self.rules)
         tier_options(self.offload, self.offload_budget)
         if self.budget is None and self.recompute:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,32 +15,32 @@ from comet.capture.graph.hazards import PLAIN_GRAPH, is_plain_graph
 from comet.capture.graph.nodes import nodes_behind
 from comet.capture.handle import Activation, Handle
 from comet.capture.hooks import Hook, leading_to, pack_in_backward
+from comet.capture.transforms import allowing_transforms
 from comet.compiler.description import GraphOptions
 from comet.compiler.entry import PACK_HOOKS, UNPACK_GRAPH
-from comet.internals import call_stack
+from comet.internals import call_stack, dtensor
 from comet.measure.step import MeasuredStep
 from comet.measure.watch import Watch
 from comet.planning.sites import Scope
 from comet.runtime.forward import ForwardPass
+from comet.training.graphs import Graph
 from comet.training.steps import Steps
 
 
 class Region:
     def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+        self._steps, self._graph = steps, Graph()
         self._forward: ForwardPass | None = None
+        self._seen_backward = -1
         # The id of a backward pass in which unpacking is all there is to do.
         self._plain_backward: int | None = None
         self._first_node = self._searched_until = internals.next_sequence_number()
 
     @internals.never_compiled
-    def pack(self, tensor: Tensor) -> Handle:
+    def pack(self, tensor: Tensor, frame: FrameType | None = None) -> Handle:
         if internals.backward_id() != -1:
             return pack_in_backward(tensor)
-        try:
-            frame = call_stack.frame_at(1)
-        except ValueError:  # no Python code called the op
-            frame = None
+        frame = frame or call_stack.frame_at(0).f_back  # None if no Python code has called the op
         if self._forward is not None and not has_torch_function_unary(tensor):
             handle = self._forward.save(tensor, frame)
         else:
@@ -51,7 +52,7 @@ class Region:
     def forward_pass(self) -> ForwardPass:
         """It begins with the first save."""
         if self._forward is None:
-            self._forward = self._steps.begin_forward(self._first_node)
+            self._forward = self._steps.begin_forward(self._first_node, self._graph)
             if self.measured is not None and self.measured.wants_probes:
                 self._forward.recorder.walk.prehook = self._at_node
         return self._forward
@@ -66,7 +67,7 @@ class Region:
 
     def see_backward(self) -> bool:
         """Returns whether the running pass is the user's, and not a probe."""
-        if internals.backward_id() != self._steps.backward or self._forward is not None:
+        if not self._knows(internals.backward_id()):
             self._on_backward()
         return self.measured is None or not self.measured.is_probing
 
@@ -75,17 +76,22 @@ class Region:
     def unpack(handle: Handle) -> Tensor:
         region: Region | None = handle.region
         if region is not None and region._plain_backward != internals.backward_id():
-            return region._unpack_and_observe(handle)
-        if handle.tensor is None:
-            return handle.stored.load(handle.restore, None)
-        return handle.tensor if internals.version(handle.tensor) == handle.version else handle.unpack()
+            tensor = region._unpack_and_observe(handle)
+        elif handle.tensor is None:  # the usual case, without the call of `handle.unpack`
+            tensor = handle.stored.load(handle.restore, None)
+        else:
+            tensor = handle.unpack()
+        return tensor if handle.spec is None else dtensor.wrapped(tensor, handle.spec)
+
+    def _knows(self, backward: int) -> bool:
+        return backward == self._steps.backward == self._seen_backward and self._forward is None
 
     def _unpack_and_observe(self, handle: Handle) -> Tensor:
         """For a backward pass's first save, and for all of one that is measured or that builds a graph."""
         steps, backward = self._steps, internals.backward_id()
-        if backward != steps.backward or self._forward is not None:
-            if type(handle) is Activation and torch.is_grad_enabled() and backward != -1:
-                steps.hazards.differentiated(handle)
+        if type(handle) is Activation and torch.is_grad_enabled() and backward not in (-1, steps.backward):
+            steps.hazards.differentiated(handle)
+        if not self._knows(backward):
             with internals.without_overrides():
                 self._on_backward()
         if steps.offload is not None and steps.offload.unread is not None:
@@ -100,14 +106,17 @@ class Region:
     def _on_backward(self) -> None:
         if internals.backward_id() != -1:
             self.end()  # if backward was called within the region
-        self._steps.in_backward()
+        self._steps.in_backward(self._graph)
+        if not torch.is_grad_enabled():
+            self._seen_backward = self._steps.backward
 
     def _at_node(self, gradients: internals.Gradients) -> None:
         if not torch.compiler.is_compiling():
             self._on_backward()
-            steps = self._steps
-            if steps.measured is not None and steps.backward == internals.backward_id():
-                steps.measured.at_node(gradients)
+            measured = self._steps.measured
+            if self._graph.is_measured_in(measured) and self._steps.backward == internals.backward_id():
+                assert measured is not None
+                measured.at_node(gradients)
 
     @internals.never_compiled
     def results(self, value: object) -> None:
@@ -142,6 +151,7 @@ class Region:
             with (
                 steps.watching(),
                 leading_to(self.pack, (PACK_HOOKS[options], _UNPACK_HOOK)),
+                allowing_transforms(self),
                 budget.recomputing(self.pack) if budget else nullcontext(),
             ):
                 yield
@@ -149,8 +159,8 @@ class Region:
         except RuntimeError as error:
             if "saved tensor hooks" in str(error) and "torch.func" in str(error):
                 raise RuntimeError(
-                    "torch.func's transforms cannot start while comet compresses: call them under "
-                    "`with comet.exact():`"
+                    "torch.func's transforms cannot start under saved-tensor hooks, such as a checkpoint's. "
+                    "If `recompute` checkpoints the block that calls one, leave that block out."
                 ) from error
             raise
         finally:

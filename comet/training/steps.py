@@ -35,7 +35,9 @@ from comet.runtime.sender import Sender
 from comet.runtime.site_cache import SiteCache
 from comet.runtime.store import Storer
 from comet.sizes import budget_bytes
+from comet.training.graphs import Graph, leaves_weights_for_later
 from comet.training.options import Options, tier_options
+from comet.training.replicas import Replicas, groups_of
 
 # A change that saves no tensor, such as a second use of attention's weights, shows only in a search.
 _MOST_REPLAYS = 256  # forward passes in a row
@@ -105,11 +107,16 @@ class Steps:
         self.seeds = 0  # drawn so far
         self.backward = -1  # the id of the user's running backward pass
         self._backward_thread = 0
+        self._graph = Graph()  # the first that the latest backward pass has come to
+        self._is_for_inputs = self._is_unfinished = False  # that pass; and the step, if it was for weights
+        self._paused: weakref.WeakSet[MeasuredStep] = weakref.WeakSet()  # since the latest measurement
         self.measured: MeasuredStep | None = None
         self._model = weakref.ref(model)
         self._seed = torch.initial_seed() if options.seed is None else int(options.seed)
         self._never_trained: list[nn.Parameter] = []
         self._lock = RLock()
+        self._group, self._has_sought_replicas = options.replicas, False
+        self._replicas: Replicas | None = None
 
     @property
     def packs_exact(self) -> bool:
@@ -129,6 +136,7 @@ class Steps:
 
     def watching(self) -> Watch:
         """The context for a region."""
+        self.finish_step()
         with self._lock:
             self._drop_failed_backward()
             if self.backward == -1:
@@ -142,12 +150,25 @@ class Steps:
                 self.watch.choose_layers(model, self.sites, is_due)
         return self.watch
 
-    def begin_forward(self, first_node: int) -> ForwardPass:
+    def agree(self) -> None:
+        """Ranks that share a model call this together, at each of its calls."""
+        if not self._has_sought_replicas and (model := self._model()) is not None:
+            self._has_sought_replicas = True
+            if groups := groups_of(model, self._group):
+                self._cache.policy = self._replicas = Replicas(self.policy, groups)
+        if self._replicas is not None:
+            self.finish_step()
+            has_room = self.offload is not None and not self.offload.has_refused
+            self._replicas.agree(self._next_seed(), has_room, self.budget.blocks if self.budget else [])
+
+    def begin_forward(self, first_node: int, graph: Graph) -> ForwardPass:
+        self.finish_step()
         with self._lock:
             self._drop_failed_backward()
             if self.budget is not None:
                 self.budget.prepare()
             self._begin_measuring()
+            graph.measured = None if self.measured is None else weakref.ref(self.measured)
             is_thorough = self.measured is not None or self._replays >= _MOST_REPLAYS
             self._replays = 0 if is_thorough else self._replays + 1
             casts = self.runtime.casts
@@ -159,7 +180,8 @@ class Steps:
     def _begin_measuring(self) -> None:
         """A measured step compresses everything, which a budget with room enough has no need of."""
         budget = self.budget
-        may_measure = budget is None or (not budget.accounts and (budget.is_tight or self.is_calibrating))
+        is_lossy = budget is None or budget.is_tight or self.is_calibrating or self._replicas is not None
+        may_measure = is_lossy and not (budget and budget.accounts)
         if self.measured is None and may_measure and (request := self.policy.request()) is not None:
             model = self._model()
             obstacle = _obstacle_in(model) if request.probing and model is not None else ""
@@ -170,11 +192,13 @@ class Steps:
     def _new_executor(self) -> Executor:
         offload, budget, is_measuring = self.offload, self.budget, self.policy.is_measuring
         sender = None if offload is None else Sender(offload, is_measuring)
-        storer = Storer(self._cache, self._next_seed(), self.measured, sender)
+        is_replica = (replicas := self._replicas) is not None
+        seed = replicas.next_seed() if replicas else self._next_seed()
+        storer = Storer(self._cache, seed, self.measured, sender, is_replica)
         if budget is None:
             offloads = offload is not None and (offload.options.is_requested or is_measuring)
             return Executor(storer, self._derivations, offloads)
-        is_eager = budget.ledger.is_eager or self.measured is not None
+        is_eager = budget.ledger.is_eager or self.measured is not None or is_replica
         queue = ActionQueue(storer, self._derivations, budget.ledger, self.hazards, is_eager)
         budget.accounts.append(queue.account)
         return queue
@@ -208,18 +232,38 @@ class Steps:
             self.measured.abandon()
             self.measured = None
 
-    def in_backward(self) -> None:
-        """Called whenever a backward pass is seen. One that builds a graph is part of a larger step."""
+    def in_backward(self, graph: Graph) -> None:
+        """Called whenever a backward pass is seen in a graph. One that builds a graph is part of a larger
+        step.
+        """
         current, measured = internals.backward_id(), self.measured
-        if current in (-1, self.backward) or torch.is_grad_enabled() or (measured and measured.is_probing):
+        if current == -1 or torch.is_grad_enabled() or (measured and measured.is_probing):
             return
+        if current != self.backward:
+            if graph is not self._graph:
+                self.finish_step()
+            self._begin_backward(current, graph)
+        with self._lock:
+            measured = self.measured if current == self.backward else None
+            if measured is not None and graph.is_measured_in(measured) and not measured.has_begun:
+                model = self._model()
+                measured.begin_backward(() if model is None else model.parameters(), self._is_for_inputs)
+
+    def _begin_backward(self, current: int, graph: Graph) -> None:
         with self._lock:
             if current == self.backward:  # each device has a thread of its own in one backward pass
                 return
             self._drop_failed_backward()
             if self.backward != -1:  # another thread trains too, and one pass at a time is followed
                 return
-            self.backward, self._backward_thread, measured = current, get_ident(), self.measured
+            self.backward, self._backward_thread, self._graph = current, get_ident(), graph
+            may_split = not graph.awaits_weights and self._barren < _MOST_BARREN
+            self._is_for_inputs = may_split and leaves_weights_for_later()
+            paused, graph.paused = graph.paused, None
+            if paused is not None and paused in self._paused:
+                if self.measured is not None:  # it is of a later forward pass, and asks the same
+                    self.measured.abandon()
+                self.measured = paused
         # If backward raises, autograd drops the callback without calling it.
         internals.after_backward(callback := partial(self._end_backward, current))
         weakref.finalize(callback, self._drop_failed_backward, current).atexit = False
@@ -231,33 +275,57 @@ class Steps:
         self._is_new_pass = False
         if self.budget is not None and not self.is_calibrating:
             self.budget.warn_if_unmet(self.warn_once)
-        with self._lock:
-            if measured is not None and measured is self.measured:
-                model = self._model()
-                measured.begin_backward(() if model is None else model.parameters())
 
     @internals.never_compiled
     def _end_backward(self, which: int) -> None:
         with self._lock:
             if which != self.backward:
                 return
-            measured, self.measured, self.backward = self.measured, None, -1
+            self.backward, graph = -1, self._graph
+            if graph.awaits_weights:  # more such passes may follow
+                self._is_unfinished = True
+                return
             if not self._steps_here and (model := self._model()) is not None:
                 self._never_trained = list(filterfalse(_is_trained, model.parameters()))
             self.count, self._steps_here = self.count + 1, self._steps_here + 1
+        self._end_step()
+        if self._steps_here == _PATIENCE and self.budget is None and WHOLE_MODEL not in self.warn_once:
+            self._warn_of_no_saving()
+
+    def finish_step(self) -> None:
+        """The passes for a graph's weights are over only once something else begins."""
+        if self._is_unfinished and self.backward == -1:
+            self._is_unfinished = False
+            self._end_step()
+
+    def _end_step(self) -> None:
+        with self._lock:
+            measured = self.measured if self.measured is not None and self.measured.has_begun else None
+            if measured is not None:
+                self.measured = None
             was_measuring = self.policy.is_measuring
-            self._teach(measured)
+            if self._is_for_inputs:
+                self._pause(measured)
+            else:
+                self._teach(measured)
             if self.budget is not None:
                 self.budget.end_step(self.is_calibrating)
             if self.offload is not None:
                 self.offload.is_needed |= self.budget is not None and self.budget.ledger.has_spilled
                 self.offload.end_backward(is_oversized=was_measuring and not self.policy.is_measuring)
             alarm, self.policy.alarm = self.policy.alarm, ""
+            self._graph = Graph()
         if alarm and not (self.is_calibrating or self._has_alarmed):
             self._has_alarmed = True
             self.warn_once(alarm)
-        if self._steps_here == _PATIENCE and self.budget is None and WHOLE_MODEL not in self.warn_once:
-            self._warn_of_no_saving()
+
+    def _pause(self, measured: MeasuredStep | None) -> None:
+        self._graph.awaits_weights, self._graph.paused = True, measured
+        self.watch.abandon()
+        if measured is not None:
+            measured.pause()
+            self._paused.add(measured)
+            self._barren += 1
 
     def _teach(self, measured: MeasuredStep | None) -> None:
         """Tells the policy what the backward pass has shown."""
@@ -269,8 +337,11 @@ class Steps:
         if self.watch.has_lost_sight:
             self.policy.doubt()
         if measured is None:
-            self.policy.learn(self.sites, None)
+            # The policy awaits a measurement of another graph, or has had one that this graph was part of.
+            if not (self.measured or self._paused or (self._graph.measured and self.policy.is_measuring)):
+                self.policy.learn(self.sites, None)
             return
+        self._paused.clear()
         findings = measured.finish(own, self._model())
         if own is not None and findings is not None:
             self.watch.expect_cancelling(own, findings.cancels)

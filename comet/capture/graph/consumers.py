@@ -11,18 +11,23 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
+from comet.capture.graph import functions
 from comet.capture.graph.cross_entropy import add_shortcut
-from comet.capture.graph.functions import check_count, return_parameters
 from comet.capture.graph.nodes import parameter_behind
 from comet.capture.graph.tied import sum_in_place
 from comet.capture.handle import Activation, Handle
 from comet.capture.storage import Extras, Operands, Reference
 from comet.codec.recipe import FLOATS
 from comet.codec.statistics import is_freed
+from comet.internals import dtensor
 from comet.planning.trace import Consumer, consumer
+from comet.rules.kernels import Kernel, kernels_of, requirement_of
 from comet.rules.lookup import RULES, RuleContext, argument_names, requirement_for
-from comet.rules.requirements import Integers, Mask, Requirement, Transform, Values
-from comet.rules.table import DECLARED, PADDED, consumer_name
+from comet.rules.reasons import Reason
+from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transform, Values
+from comet.rules.table import PADDED, consumer_name
+
+_QKV = "query", "key", "value"
 
 
 class Slot(NamedTuple):
@@ -66,15 +71,17 @@ def consumer_in(*context: Any, is_custom: bool = False) -> Consumer:
     return _consumer(context[0], context[1], context[2], requirement_for(RuleContext(*context)), is_custom)
 
 
-def _tensor_in(node: Node, slot: str) -> Tensor | None:
-    """What a slot holds, if that is a handle of plain memory."""
-    if not isinstance(saved := internals.slot_reader(slot)(node).data, Handle):
+def _tensor_of(saved: object, beside: Handle) -> Tensor | None:
+    """If it is a handle of plain memory, which is spread over ranks as that of the handle `beside` it is."""
+    if not isinstance(saved, Handle) or dtensor.placements(saved.spec) != dtensor.placements(beside.spec):
         return None
     tensor = saved.unpack() if saved.tensor is None else saved.tensor
-    is_plain = (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    )
-    return tensor if is_plain else None
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor if is_plain and not tensor.is_nested else None
+
+
+def _tensor_in(node: Node, slot: str, beside: Handle) -> Tensor | None:
+    return _tensor_of(internals.slot_reader(slot)(node).data, beside)
 
 
 def _mask_level(constant: Tensor) -> float | None:
@@ -114,7 +121,7 @@ class ConsumerReader:
         self.sought: dict[Reference, bool] = {}  # the saves without a consumer, and if they need a gradient
         self.found: dict[Reference, Consumer] = {}
         self.extras: defaultdict[int, Extras] = defaultdict(Extras)  # by the number of a save
-        self.excluded: set[Reference] = set()
+        self.kept: dict[Reference, Reason] = {}  # exact, whatever reads them
         self.in_cross_entropy: set[Reference] = set()
         self._weights, self._declared, self._observer = weights, declared, observer
 
@@ -150,39 +157,67 @@ class ConsumerReader:
         if id(parameter) in self._weights.tied:
             sum_in_place(node.next_functions[partner][0])
         if id(parameter) in self._weights.excluded:  # its module need not have been called
-            self.excluded.add(reference)
+            self.kept[reference] = Reason.EXCLUDED
         return True
 
     def _take_extras(
         self, node: Node, slot: Slot, handle: Activation, required: Requirement, operands: Operands | None
     ) -> Operands | None:
         """Takes what a few consumers need from the node. Returns the `operands`, which its saves share."""
-        if isinstance(required, Integers) and required.window and (x := _tensor_in(node, "self")) is not None:
+        if (
+            isinstance(required, Integers)
+            and required.window
+            and (x := _tensor_in(node, "self", handle)) is not None
+        ):
             self.extras[handle.number].plane = x.shape[-2:]
         if not isinstance(required, Values):
             return operands
         if required.scales and (names := required.scales[0].operands):
-            operands = operands or Operands([_tensor_in(node, name) for name in names])
+            operands = operands or Operands([_tensor_in(node, name, handle) for name in names])
             self.extras[handle.number].operands = operands
         if required.transform is Transform.PROBABILITIES and ref(handle) in self.in_cross_entropy:
             self.extras[handle.number].shortcut = add_shortcut(node, handle.held, required.dim)
-        if self._observer and required.feed and (fed := parameter_behind(node, slot.partner)) is not None:
-            self._observer.found(node, slot.name, handle, required, fed)
+        self._observe(node, slot, handle, required)
         return operands
+
+    def _observe(self, node: Node, slot: Slot, handle: Activation, required: Requirement) -> None:
+        if self._observer is None or not (isinstance(required, Values) and required.feed):
+            return
+        if (fed := parameter_behind(node, slot.partner)) is not None:
+            self._observer.found(node, slot.name, handle, required, fed)
 
     def _read_list(self, node: Node, slot: Slot, saved: Sequence[Any]) -> bool:
         """A slot of several tensors, as a custom Function has."""
         function = internals.function_of(node)
-        if (declared := self._declared.get(function) if function else None) is not None:
-            check_count(function, declared, len(saved))  # type: ignore[arg-type]
-        matters = return_parameters(node)
+        words, kernel = self._words_for(node, function, saved) if function else (None, None)
+        matters, operands = functions.override_saved_tensors(node), None
+        factor = functions.attention_factor(node) if words and "query" in words else None
         for index, handle in enumerate(saved):
             if type(handle) is not Activation or (reference := ref(handle)) not in self.sought:
                 continue
             x, needs_grad, matters = handle.held, self.sought.pop(reference), True
-            if declared and x.dtype in FLOATS:
-                own = _consumer(slot.op, slot.name, x.dtype, DECLARED[declared[index]], True)
-            else:
+            if function is None or x.dtype not in FLOATS or not (words or kernels_of(function)):
                 own = consumer_in(slot.op, slot.name, x.dtype, x.ndim, needs_grad, is_custom=bool(function))
+            elif not words:
+                own = _consumer(
+                    slot.op, slot.name, x.dtype, Exact(Reason.UNEXPECTED, function.__name__), True
+                )
+            else:
+                required = requirement_of(words[index], x.ndim, kernel, factor)
+                own = _consumer(slot.op, slot.name, x.dtype, required, kernel is None)
+                if own.needs_extras:
+                    operands = operands or Operands([_tensor_of(saved[words.index(w)], handle) for w in _QKV])
+                    self.extras[handle.number].operands = operands
+                self._observe(node, slot._replace(partner=1), handle, required)
             self.found[reference] = own
         return matters
+
+    def _words_for(
+        self, node: Node, function: type, saved: Sequence[Any]
+    ) -> tuple[tuple[str, ...] | None, Kernel | None]:
+        """The user's words come first, and have no row."""
+        if (declared := self._declared.get(function)) is not None:
+            functions.check_count(function, declared, len(saved))
+            return declared, None
+        found = functions.match(node, function, saved) if kernels_of(function) else None
+        return (None, None) if found is None else (found.words, found.kernel)

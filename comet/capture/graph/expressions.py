@@ -18,16 +18,19 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.capture.graph import operations
 from comet.capture.graph.consumers import ConsumerReader
+from comet.capture.graph.functions import match_of
+from comet.capture.graph.nodes import maker_of
 from comet.capture.handle import Activation, Handle
 from comet.capture.storage import Expression, Reference, Term
 from comet.codec.engine import Engine
 from comet.codec.layout import contiguous_strides
 from comet.codec.lines import norm_lines
 from comet.codec.statistics import is_freed
+from comet.internals import dtensor
 from comet.planning.buffers import BROADCAST
 from comet.planning.schedule import RECENT
 from comet.planning.trace import Formula
-from comet.rules.derivable import DERIVABLE, EDGE, OF_THE_OUTPUT, PARAMETER, Derivable
+from comet.rules.derivable import DERIVABLE, EDGE, KERNEL_OUTPUTS, OF_THE_OUTPUT, PARAMETER, Derivable
 from comet.rules.lookup import RULES
 from comet.rules.requirements import Deviation, Values
 
@@ -79,7 +82,8 @@ _RESHAPES = internals.node_types(["ViewBackward0", "UnsafeViewBackward0"])
 _COPYING, _CAST = _CLONE | _RESHAPES, internals.node_types(["ToCopyBackward0"])
 _STARTS = _CLONE | _READERS.keys()
 _REPEAT = internals.node_types(["RepeatBackward0"])
-_PRIVATE = "result1", "result2"  # a norm's statistics and dropout's mask, which only the node has
+# A norm's statistics and dropout's mask, which only the node has.
+_PRIVATE = "result1", "result2", "inverse", "mean"
 
 Output = tuple[Reference, Node | None, int]
 """A save, with the node of the op that made its tensor, and the number of that output."""
@@ -163,7 +167,9 @@ class ExpressionReader:
         """A formula may read a scale or a bias, which FSDP frees before the window ends. The pack hook calls
         this, and runs without gradients.
         """
-        if internals.storage_of(parameter := handle.held) is not None and not is_freed(parameter):
+        if internals.storage_of(parameter := dtensor.local(handle.held)) is not None and not is_freed(
+            parameter
+        ):
             self._vectors[handle] = parameter.clone()
             if len(self._vectors) > _MOST_VECTORS:
                 del self._vectors[next(iter(self._vectors))]
@@ -174,11 +180,12 @@ class ExpressionReader:
     def read(self, handle: Activation, tensor: Tensor) -> tuple[Formula, Expression] | None:
         """`handle` is the first save of the tensor's storage."""
         base = internals.base_of(tensor)
-        node = base.grad_fn
-        if type(node) in _COPYING and (repeating := _repeating(base, node)) is not None:
+        node, output = maker_of(tensor, base), base.output_nr
+        base = dtensor.local(base)
+        if type(node) in _COPYING and handle.spec is None and (repeating := _repeating(base, node)):
             return repeating
-        wide = self._wider_cast_of(node, base.output_nr) if base.itemsize == 2 else None
-        if wide is None and (type(node) not in _STARTS or base.output_nr):
+        wide = self._wider_cast_of(node, output) if base.itemsize == 2 else None
+        if wide is None and (output or not (type(node) in _STARTS or (node and internals.function_of(node)))):
             return None
         sources: list[Activation] = []
         self._ops, self._sources, self._nbytes, self._most = [], sources, 0, base.numel() // BROADCAST
@@ -218,10 +225,14 @@ class ExpressionReader:
         return Tensor.to, [wide], {"dtype": dtype}
 
     def _term(self, node: Any) -> Term:
-        while type(node) in _CLONE:
-            node = node.next_functions[0][0]
-        if (row := _READERS.get(type(node))) is None or len(self._ops) == _MOST_OPS:
+        while type(node) in _CLONE or dtensor.is_conversion(node):
+            node, output = node.next_functions[0]
+            if output:
+                raise _NotDerivable
+        if len(self._ops) == _MOST_OPS:
             raise _NotDerivable
+        if (row := _READERS.get(type(node))) is None:
+            return self._kernel_term(node)
         if row.parameter is not None and internals.leaf_of(node.next_functions[row.parameter][0]) is None:
             raise _NotDerivable  # most sums end here, before their other term has been read
         self._ops.append(row.op)
@@ -232,6 +243,18 @@ class ExpressionReader:
         if row.kind == "channel norm":
             operands.append(self._lines_of(node, operands[0]))
         return row.function, operands, {name: read(node) for name, read in row.arguments}
+
+    def _kernel_term(self, node: Any) -> Term:
+        if (found := match_of(node)) is None or not found.kernel.output:
+            raise _NotDerivable
+        row = KERNEL_OUTPUTS[found.kernel.output]
+        self._ops.append(row.ops)
+        saved = dict(zip(found.words, internals.saved_in(node, "tensors"), strict=False))
+        if not saved:
+            raise _NotDerivable
+        operands = [None if saved.get(w) is None else self._saved(saved[w], w) for w in row.operands.split()]
+        arguments = {name: getattr(node, name) for name in row.arguments.split() if hasattr(node, name)}
+        return getattr(operations, row.function), operands, arguments
 
     def _saved(self, saved: Any, slot: str) -> Any:
         """The operand for what a slot holds."""
@@ -266,6 +289,7 @@ class ExpressionReader:
         return self._term(parent)
 
     def _copy_of(self, tensor: Any) -> Tensor:
+        tensor = dtensor.local(tensor)
         is_plain = type(tensor) in (nn.Parameter, Tensor) and internals.storage_of(tensor) is not None
         if not is_plain or tensor.numel() > self._most or is_freed(tensor):
             raise _NotDerivable

@@ -1,17 +1,21 @@
-"""What custom autograd Functions need: the user's rules for their saves, and their parameters' attributes."""
+"""What custom autograd Functions need: rules for their saves, and tensors of their own in backward."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from comet import internals
-from comet.capture.handle import Handle
+from comet.capture.handle import Activation, Handle
 from comet.internals import dynamo
-from comet.rules.table import DECLARED
+from comet.rules.kernels import WORDS, Kernel, Saved, check_attention, kernels_of, words_for
+
+_MATCH = "comet.kernel"  # a key of a node's metadata
+_FACTORS = "softmax_scale", "sm_scale", "scale"  # the attributes in which contexts keep attention's
+_REPLACED = Saved((), False)  # a parameter's cast, which has been dropped
 
 FunctionRules = Mapping[type, Sequence[str]]
 
@@ -28,11 +32,16 @@ def checked_rules(rules: FunctionRules | None) -> dict[type, tuple[str, ...]]:
                 f"('linear',), not {names!r}"
             )
         for name in names:
-            if not (isinstance(name, str) and name in DECLARED):
+            if not (isinstance(name, str) and name in WORDS):
                 raise ValueError(
                     f"rules[{function.__name__}] has the name {name!r}, which is none of "
-                    f"{', '.join(map(repr, DECLARED))}"
+                    f"{', '.join(map(repr, WORDS))}"
                 )
+        if not check_attention(names):
+            raise ValueError(
+                f"rules[{function.__name__}] must name 'query', 'key' and 'value' once each, since "
+                "attention's bounds are measured from the three together"
+            )
     return {function: tuple(names) for function, names in (rules or {}).items()}
 
 
@@ -44,16 +53,61 @@ def check_count(function: type, names: Sequence[str], saved: int) -> None:
         )
 
 
+class Match(NamedTuple):
+    """The row that fits what a node has saved."""
+
+    kernel: Kernel
+    words: tuple[str, ...]
+
+
+def _described(saved: object) -> Saved | None:
+    if isinstance(saved, Handle) and (saved := saved.tensor) is None:
+        return _REPLACED
+    if not isinstance(saved, Tensor):
+        return None
+    return Saved(tuple(saved.shape), saved.is_floating_point() and not internals.is_parameter(saved))
+
+
+def match(node: Node, function: type, saved: Sequence[object]) -> Match | None:
+    """Finds the node's row, while its handles still hold their tensors, and notes it on the node."""
+    if _MATCH not in node.metadata:  # type: ignore[operator]
+        described = tuple(map(_described, saved))
+        rows = (row for row in kernels_of(function) if not row.when or getattr(node, row.when, False))
+        fitting = (
+            Match(row, words) for row in rows if (words := words_for(row.saves, described)) is not None
+        )
+        node.metadata[_MATCH] = next(fitting, None)  # type: ignore[index]
+    return match_of(node)
+
+
+def match_of(node: Node | None) -> Match | None:
+    """None unless `match` has found a row."""
+    return node.metadata.get(_MATCH) if node and internals.function_of(node) else None  # type: ignore[attr-defined]
+
+
+def attention_factor(node: Node) -> float | None:
+    factors = (getattr(node, name, None) for name in _FACTORS)
+    return next((float(factor) for factor in factors if isinstance(factor, int | float)), None)
+
+
 def _is_parameter(saved: object) -> TypeGuard[Handle]:
     return type(saved) is Handle and isinstance(saved.tensor, nn.Parameter)
+
+
+def _own(tensor: Tensor | None, is_written: bool) -> Tensor | None:
+    """A derived tensor may be computed from this one after the kernel has run, as in a second backward pass.
+    """
+    is_shared = is_written and tensor is not None and internals.storage_users(tensor) > 1
+    return tensor.clone() if is_shared and tensor is not None else tensor
 
 
 def _saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
     # A Function with `clear_saved_tensors_on_access` drops its handles as they are unpacked.
     handles = internals.saved_in(ctx, "tensors")
     unpacked = torch.autograd.function.BackwardCFunction.saved_tensors.__get__(ctx)  # type: ignore[attr-defined]
+    writes = (found := match_of(ctx)) is not None and found.kernel.writes
     return tuple(
-        handle.tensor if _is_parameter(handle) else tensor
+        handle.tensor if _is_parameter(handle) else _own(tensor, writes and type(handle) is Activation)
         for handle, tensor in zip(handles, unpacked, strict=True)
     )
 
@@ -62,22 +116,23 @@ _SAVED_TENSORS = property(_saved_tensors)
 
 
 @lru_cache(maxsize=256)
-def _returning_parameters(context: type) -> type:
+def _overriding(context: type) -> type:
     """An attribute of the node itself could not override `saved_tensors`, which is a data descriptor."""
     return type(context.__name__, (context,), {"saved_tensors": _SAVED_TENSORS})
 
 
-def return_parameters(node: Node) -> bool:
-    """Makes this node's `saved_tensors` give each saved parameter itself, as it does without hooks. Returns
-    whether it is the node of a user's Function that has saved one.
+def override_saved_tensors(node: Node) -> bool:
+    """Makes this node's `saved_tensors` give each saved parameter itself, as it does without hooks, and a
+    kernel that writes into its tensors ones of its own. Returns whether the node needs either.
 
     Under any hooks autograd builds a new tensor, which lacks attributes such as Megatron's `main_grad`.
     """
     function = internals.function_of(node)
     if function is None or dynamo.is_compiled(function):
         return False
-    if not any(map(_is_parameter, internals.saved_in(node, "tensors"))):
+    writes = (found := match_of(node)) is not None and found.kernel.writes
+    if not (writes or any(map(_is_parameter, internals.saved_in(node, "tensors")))):
         return False
     if vars(context := type(node)).get("saved_tensors") is not _SAVED_TENSORS:
-        node.__class__ = _returning_parameters(context)
+        node.__class__ = _overriding(context)
     return True

@@ -152,8 +152,8 @@ class HazardSearch:
     def is_safe(self, handle: Activation) -> bool:
         return ref(handle) in self.followed and handle.place not in self.hazards.never_safe
 
-    def remarks_on(self, handle: Activation, is_excluded: bool, is_callers: bool) -> Remarks:
-        reason, hazard = Reason.EXCLUDED if is_excluded else None, self.hazards.exact.get(handle.place)
+    def remarks_on(self, handle: Activation, reason: Reason | None, is_callers: bool) -> Remarks:
+        hazard = self.hazards.exact.get(handle.place)
         return Remarks(reason, hazard, self.is_safe(handle), ref(handle) in self.awaited, is_callers)
 
     def open_region(self, handle: Activation, frame: FrameType | None) -> None:
@@ -163,8 +163,15 @@ class HazardSearch:
             self._starts.append(start)
             self._regions.append(_Region(self.hazards))
         region = self._regions[-1]
-        region.inputs.append((handle.place, ref(handle)))
         region.is_watched = region.is_watched or call_stack.wrap_second_run(frame, region.watched)
+        self.join_region(handle)
+
+    def join_region(self, handle: Activation) -> None:
+        """The latest region is computed again from this save. It stays exact if that region had no input."""
+        if self._regions:
+            self._regions[-1].inputs.append((handle.place, ref(handle)))
+        else:
+            self.hazards.exact[handle.place] = Reason.CONSTANT_INPUT
         self.awaited.add(ref(handle))
 
     def see_follower(self, follower: Node) -> bool:

@@ -24,6 +24,18 @@ def producer_behind(node: Node | None) -> Node | None:
     return node
 
 
+def maker_of(tensor: Tensor, base: Tensor) -> Node | None:
+    """The node of the op that made the tensor's storage, which is `base`'s. A custom Function may return a
+    view of a tensor that autograd knows nothing of.
+    """
+    if (node := base.grad_fn) is not None or base.requires_grad:
+        return node
+    node = tensor.grad_fn
+    while type(node) in _REARRANGING:
+        node = node.next_functions[0][0]  # type: ignore[union-attr]
+    return node if node is not None and internals.function_of(node) else None
+
+
 def parameter_behind(node: Node, index: int) -> Tensor | None:
     """The trainable parameter that the node's `index`th tensor input is a view or a cast of."""
     edges = node.next_functions

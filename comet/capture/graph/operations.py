@@ -1,6 +1,7 @@
 """The functions of rules/derivable.py that torch lacks, or has under other keywords than a node's."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from comet.codec.lines import SCALES, SHIFTS
@@ -36,6 +37,31 @@ def row_norm(
     if weight is not None:
         normal.mul_(weight)
     return (normal if bias is None else normal.add_(bias)).to(x.dtype)
+
+
+def fused_norm(
+    x: Tensor,
+    inverse: Tensor,
+    scale: Tensor | None,
+    mean: Tensor | None = None,
+    shift: Tensor | None = None,
+    offset: float = 0.0,
+    GEMMA: bool = False,
+) -> Tensor:
+    """Liger's `offset` and Unsloth's `GEMMA` are added to the scale."""
+    if scale is not None and (offset or GEMMA):
+        scale = scale.to(inverse.dtype) + (offset + GEMMA)
+    rows = *x.shape[:-1], 1
+    return row_norm(x, inverse.reshape(rows), scale, None if mean is None else mean.reshape(rows), shift)
+
+
+def swiglu(gate: Tensor, up: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
+    product = F.silu(gate if gate_multiplier == 1 else gate * gate_multiplier).mul_(up)
+    return product if down_multiplier == 1 else product.mul_(down_multiplier)
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh").mul_(up)
 
 
 def along_lines(x: Tensor, lines: Tensor) -> Tensor:

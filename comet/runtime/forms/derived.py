@@ -41,6 +41,10 @@ def differs(computed: Tensor, original: Tensor, has_norm: bool) -> Tensor:
     return torch.stack(excesses).amax() > floor
 
 
+class MisshapenError(Exception):
+    """A formula's operands do not fit together, as the shards of DTensors may not."""
+
+
 class Original(NamedTuple):
     tensor: Tensor
     version: int
@@ -111,6 +115,14 @@ class Derived:
                 operand = self._device.hand_over(operand)
             values.append(operand)
         return function(*values, **arguments)
+
+    def try_out(self) -> Tensor:
+        try:
+            return self.evaluate(None).reshape(self._formula.shape)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise MisshapenError from error
 
     def _compute(self, perturbation: Perturbation | None) -> Tensor:
         watcher = None if perturbation else self.watcher
