@@ -130,8 +130,10 @@ class Recorder:
         elif (hidden := consumer_on_stack(frame)) is not None:
             needs_grad = consumers.sought.pop(reference)
             consumers.found[reference] = consumer_in(*hidden, x.dtype, x.ndim, needs_grad)
-            if hidden is CHECKPOINT_INPUT and needs_grad:
-                self._hazards.open_region(handle, frame)
+            if hidden is CHECKPOINT_INPUT:
+                self._hazards.open_region(frame)
+                if needs_grad:
+                    self._hazards.join_region(handle)
 
     def _take_cached(self, handle: Activation, op: str, results: object) -> None:
         """What a selective checkpoint caches is one more input of the region's second run."""

@@ -168,15 +168,20 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def describe(tensor: Tensor) -> tuple[str, int]:
-    """What kind of tensor it is, if it is not plain, and about how many bytes it holds."""
-    if type(tensor) is Tensor and tensor.layout is not torch.strided and not tensor.is_nested:
-        values = tensor._nnz() if not tensor.is_mkldnn else tensor.numel()
-        return f"the layout {tensor.layout}", values * (tensor.itemsize + 8 * tensor.is_sparse * tensor.ndim)
-    kind = "a nested tensor" if tensor.is_nested else f"a {type(tensor).__name__}"
+def kind_of(tensor: Tensor) -> str:
+    """What sets apart a tensor that is not plain."""
+    if tensor.is_nested:
+        return "a nested tensor"
+    return f"a {type(tensor).__name__}" if tensor.layout is torch.strided else f"the layout {tensor.layout}"
+
+
+def bytes_of(tensor: Tensor) -> int:
+    """About what any kind of tensor holds."""
     if hasattr(tensor, "__tensor_flatten__"):
-        return kind, sum(describe(getattr(tensor, name))[1] for name in tensor.__tensor_flatten__()[0])
-    return kind, tensor.numel() * tensor.itemsize
+        return sum(bytes_of(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    if tensor.layout is torch.strided or tensor.is_mkldnn:
+        return tensor.numel() * tensor.itemsize
+    return tensor._nnz() * (tensor.itemsize + 8 * (tensor.ndim if tensor.is_sparse else 1))
 
 
 def base_of(tensor: Tensor) -> Tensor:

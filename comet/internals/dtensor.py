@@ -5,7 +5,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from comet import internals
 from comet.internals import nn_module
@@ -16,7 +15,6 @@ Spec = Any
 """How a DTensor's local tensors make up the whole."""
 
 _HOME = "torch.distributed.tensor"
-_CONVERSIONS = "_FromTorchTensor", "_ToTorchTensor"
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -51,12 +49,6 @@ def wrapped(part: Tensor, spec: Spec) -> Tensor:
 
 def placements(spec: Spec | None) -> tuple[Any, ...]:
     return () if spec is None else tuple(spec.placements)
-
-
-def is_conversion(node: Node | None) -> bool:
-    """Whether it is the node of `from_local` or `to_local`, which leave the local values as they are."""
-    function = None if node is None else internals.function_of(node)
-    return function is not None and function.__name__ in _CONVERSIONS and _HOME in function.__module__
 
 
 def model_parallel_groups(model: nn.Module) -> "list[torch.distributed.ProcessGroup]":

@@ -80,7 +80,8 @@ class Layer:
     feed: Feed
     parameter: Tensor  # whose gradient the saved values enter linearly
     values_each: int = 1  # of a norm: how many values share one statistic
-    site: str = ""
+    sites: set[str] = field(default_factory=set)  # that store its input, or that the input is derived from
+    is_opaque: bool = False  # no probe runs its node
     lengths: list[Tensor] = field(default_factory=list)  # ‖dy‖ and, of a batch norm, ‖dγ‖
     gain: float = 1.0
     derived_error: DerivedError | None = None  # if its input is derived from the site

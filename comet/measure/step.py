@@ -96,9 +96,9 @@ class MeasuredStep:
     def found(self, node: Node, slot: str, handle: Activation, required: Values, parameter: Tensor) -> None:
         """Takes a consumer whose values enter the parameter's gradient."""
         if self._request.closed_forms:
-            self._unstored[handle] = [
-                closed_forms.watch(node, slot, handle.held, required, parameter, self.take_layer)
-            ]
+            layer = closed_forms.watch(node, slot, handle.held, required, parameter, self.take_layer)
+            layer.is_opaque = handle.spec is not None or internals.function_of(node) is not None
+            self._unstored[handle] = [layer]
 
     def found_in_graph(self, handle: Activation, layers: list[Layer], is_covered: bool) -> None:
         """Takes a compiled graph's save, with the layers that it is the input of."""
@@ -125,8 +125,9 @@ class MeasuredStep:
             if isinstance(found.requirement, Values):
                 layers.append(layer := self._unstored.pop(handle, [None])[0])
                 self._charges.append((ref(layer) if layer else None, self._account(handle)))
-        own = [layer for layer in layers if layer]
-        if not (own and len(accounts) == 1):
+        # Only a probe can tell what each of several sources adds. Without one, they share the error evenly.
+        own = [layer for layer in layers if layer and (len(accounts) == 1 or layer.is_opaque)]
+        if not (own and accounts):
             return None, 0
         error = closed_forms.DerivedError(exact)
         for layer in own:
@@ -142,7 +143,7 @@ class MeasuredStep:
         for handle in handles:
             self._account(handle).site = name
         for layer in filter(None, layers):
-            layer.site = name
+            layer.sites = {name}
         wants_curve, wants_errors = self._request.wants_curve(site), any(layers) and site.multiple
         mode, tabled = buffer.values.mode, table is not None
 
@@ -259,18 +260,14 @@ class MeasuredStep:
         return {p: square / passes for p, square in after.items()} if self._findings.cancels else {}
 
     def _layers_with_errors(self) -> list[Layer]:
-        """A layer whose input is derived from one site counts for that."""
+        """A layer whose input is derived counts for the sites that it is derived from."""
+        lossy = {name for name, site in self._findings.sites.items() if site.multiple}
         for reference, account in self._charges:
             charged, names = reference and reference(), account.sites()
-            if charged and charged.derived_error and len(names) == 1:
-                charged.site = names.pop()
+            if charged and charged.derived_error and (len(names) == 1 or charged.is_opaque):
+                charged.sites = names & lossy
             self._complete |= dict.fromkeys(names, False)  # only a probe can tell what each source adds
-        lossy = {name for name, site in self._findings.sites.items() if site.multiple}
-        return [
-            x
-            for x in self._layers.values()
-            if x.site in self._errors or (x.derived_error and x.site in lossy)
-        ]
+        return [x for x in self._layers.values() if x.derived_error or x.sites <= self._errors.keys()]
 
     def _add_closed_forms(self, gradient: Gradient, shards: Mapping[Tensor, Tensor]) -> None:
         """`shards` gives the optimizer's parameter for any that autograd saw in its place."""
@@ -278,16 +275,19 @@ class MeasuredStep:
         sizes = on_host({(id(layer), i): size for layer in layers for i, size in enumerate(layer.lengths)})
         errors: dict[str, dict[Tensor, float]] = defaultdict(lambda: defaultdict(float))
         passed_on: dict[str, float] = defaultdict(float)
-        assumed = {layer.site for layer in layers if not layer.is_complete}
+        assumed = {site for layer in layers if not layer.is_complete for site in layer.sites}
         derived = on_host(
             {id(e): e.rms for layer in layers if (e := layer.derived_error) and e.rms is not None}
         )
         for layer in layers:
             lengths = [sizes[id(layer), i] for i in range(len(layer.lengths))]
             own = layer.derived_error
-            error = self._errors[layer.site] if own is None else (0.0, derived.get(id(own), 0.0) ** 2)
-            errors[layer.site][layer.parameter] += layer.weight_error(lengths, error)
-            passed_on[layer.site] += layer.input_noise(lengths, error)
+            for site in layer.sites:
+                error = (
+                    (0.0, derived.get(id(own), 0.0) ** 2 / len(layer.sites)) if own else self._errors[site]
+                )
+                errors[site][layer.parameter] += layer.weight_error(lengths, error)
+                passed_on[site] += layer.input_noise(lengths, error)
         for name, each in errors.items():
             if all(parameter in gradient.squares for parameter in each) and math.isfinite(sum(each.values())):
                 relative = {shards.get(p, p): error for p, error in gradient.relative(each).items()}

@@ -252,7 +252,7 @@ class MeasuringPolicy(Policy):
         new = [site for site in sites if self._estimate(site) is None]
         is_waiting = any(site.multiple and not site.is_lossy for site in new)
         is_back = not self._missed.isdisjoint(site.name for site in new)
-        if self._has_new_roles(sites) and self._can_doubt and not (is_back or self._learned.is_migrated):
+        if is_waiting and not is_back and self._has_new_roles(sites) and self._can_doubt:
             self.doubt()  # they may be those of another loss
         elif self._note_roles(sites):
             self._measure_again(is_exact=False)

@@ -198,8 +198,11 @@ class ProbingPolicy(MeasuringPolicy):
         if not (np.isfinite(result.noise).all() and predicted[WHOLE]):
             return False
 
-        # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
         seen = result.noise.copy()
+        for site, estimate in members:  # closed forms stand in for the consumers that the probe has not run
+            if site.name in findings.unreached:
+                seen += estimate.direct.value * estimate.error(site.multiple)
+        # The tensors' mean stands in for their 90th percentile, which does not add up over sites.
         seen[MEAN] = max(seen[MEAN], result.high * tuning.MEAN_BUDGET / tuning.LAYER_BUDGET)
         noise, expected = (findings.factor * n[WHOLE] for n in (seen, predicted * self._cautious_gain))
         if not findings.is_exact:

@@ -55,7 +55,8 @@ def _share(site: Site, estimate: Estimate) -> float:
 def divide(result: ProbeResult, members: Tuned, unreached: Container[str]) -> None:
     """A site with a consumer that the probe did not run has at least this noise, and perhaps more."""
     errors = [estimate.error(result.multiples[site.name]) for site, estimate in members]
-    direct = sum(estimate.direct.value * error for (_, estimate), error in zip(members, errors, strict=True))
+    pairs = zip(members, errors, strict=True)
+    direct = sum(e.direct.value * error for (site, e), error in pairs if site.name not in unreached)
     onward = np.maximum(result.noise - direct, tuning.LEAST_ONWARD * result.noise)
     shares = [_share(site, estimate) for site, estimate in members]
     weight = float(np.dot(shares, errors))

@@ -110,10 +110,25 @@ KERNELS = (
 )
 
 
+_IDENTITIES = (
+    "torch.distributed.tensor.*._FromTorchTensor torch.distributed.tensor.*._ToTorchTensor "
+    "deepspeed.*.PreBackwardFunctionForModule deepspeed.*.PostBackwardFunctionModule"
+)
+
+
+def _is_named(function: type, patterns: str) -> bool:
+    return any(fnmatchcase(f"{function.__module__}.{function.__name__}", each) for each in patterns.split())
+
+
+@lru_cache(maxsize=256)
+def is_identity(function: type | None) -> bool:
+    """Whether its result has the values that its argument has on this rank, so that a formula can skip it."""
+    return function is not None and _is_named(function, _IDENTITIES)
+
+
 @lru_cache(maxsize=256)
 def kernels_of(function: type) -> tuple[Kernel, ...]:
-    name = f"{function.__module__}.{function.__name__}"
-    return tuple(row for row in KERNELS if any(fnmatchcase(name, each) for each in row.names.split()))
+    return tuple(row for row in KERNELS if _is_named(function, row.names))
 
 
 class Saved(NamedTuple):

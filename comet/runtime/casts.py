@@ -16,7 +16,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from comet import internals
 from comet.capture.handle import Activation
-from comet.internals import call_stack
+from comet.internals import call_stack, dtensor
 from comet.planning.geometry import View
 from comet.planning.sites import CAST_WEIGHT, Form, Site
 from comet.rules.reasons import Reason
@@ -37,6 +37,10 @@ def _checksum(cast: Tensor) -> Tensor:
     """A sum of integers does not depend on the order in which a device adds them."""
     bits = torch.int16 if cast.itemsize == 2 else torch.int32 if cast.itemsize == 4 else torch.int64
     return cast.detach().view(bits).sum(dtype=bits)
+
+
+def _cast_of(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    return dtensor.local(parameter).detach().to(dtype)
 
 
 class CastAgain:
@@ -60,7 +64,7 @@ class CastAgain:
         elif self._kept is None and internals.version(self.parameter) == self._version:
             key = id(self.parameter), self._dtype
             if key not in copies:
-                copies[key] = self.parameter.detach().to(self._dtype)
+                copies[key] = _cast_of(self.parameter, self._dtype)
             self._kept = copies[key]
 
     def load(self, restore: None, perturbation: object) -> Tensor:
@@ -74,7 +78,7 @@ class CastAgain:
         if (cast := self._kept) is None:
             if internals.version(self.parameter) != self._version:
                 has_changed()
-            cast = self.parameter.detach().to(self._dtype)
+            cast = _cast_of(self.parameter, self._dtype)
         if self.checksum is not None:
             with self._device.active():
                 differs = _checksum(self._device.hand_over(cast)) != self.checksum
@@ -83,6 +87,7 @@ class CastAgain:
 
 
 def _could_be_cast(parameter: Tensor, cast: Tensor) -> bool:
+    parameter, cast = dtensor.local(parameter), dtensor.local(cast)
     return (
         parameter.shape == cast.shape
         and parameter.dtype != cast.dtype
@@ -159,12 +164,13 @@ class PassCasts:
 
     def take(self, handle: Activation, cast: Tensor, frame: FrameType | None) -> bool:
         """Whether the handle holds, or may hold, a view of a parameter's copy. If so, this deals with it."""
-        casts, node, memory = self._casts, cast.grad_fn, cast.untyped_storage()
+        casts, node, is_trained = self._casts, cast.grad_fn, cast.requires_grad
         if handle.held.dtype != cast.dtype or not (parameters := _parameters_like(cast, frame)):
             return False
+        memory = (cast := dtensor.versioned_local(cast)).untyped_storage()
         site = Site.at(handle.place, (CAST_WEIGHT,), tuple(cast.shape), cast.nbytes)
         site.form, site.reason = Form.CAST, Reason.PARAMETERS_CHANGE if casts.keeps_copies else None
-        if memory not in self._backups or not cast.requires_grad:
+        if memory not in self._backups or not is_trained:
             self._executor.sites.append(site)
             self._backups.setdefault(memory, None)
         backup = self._back_up(cast, handle, site) if casts.keeps_copies or casts.are_doubted else None
@@ -211,5 +217,5 @@ def _compare(
             restorer.checksum = restorer.checksum if True in found else None
             alive.replace(restorer)
 
-    equal = torch.stack([(each.parameter.detach().to(cast.dtype) == cast).all() for each in restorers])
+    equal = torch.stack([(_cast_of(each.parameter, cast.dtype) == cast).all() for each in restorers])
     handle.device.when_known(equal, cast.nbytes, finish)

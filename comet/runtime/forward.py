@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from types import FrameType
 
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from comet import internals
-from comet.capture.graph.nodes import maker_of, parameter_behind
+from comet.capture.graph.nodes import maker_of
 from comet.capture.handle import Activation, Handle
 from comet.capture.modules import ModuleTracker
 from comet.capture.recorder import Knowledge, Recorder
@@ -37,14 +36,6 @@ class Runtime:
     known: Knowledge
     casts: Casts
     scope: Scope  # of what the policy allows to be derived
-
-
-def _objection_to(wrapper: Tensor, maker: Node | None) -> Reason | None:
-    """Why a DTensor must stay exact, if it must."""
-    if any(placement.is_partial() for placement in dtensor.placements(dtensor.spec_of(wrapper))):
-        return Reason.PARTIAL
-    is_cast = maker is not None and type(maker) in CAST_MAKERS and parameter_behind(maker, 0) is not None
-    return Reason.WEIGHT if is_cast else None
 
 
 class ForwardPass:
@@ -86,7 +77,8 @@ class ForwardPass:
     def _pass_through(self, tensor: Tensor, base: Tensor) -> Handle:
         """The codec does not take it. The report counts it if this pass has made it."""
         if (node := base.grad_fn) is not None and internals.sequence_number(node) >= self._first_node:
-            self._others[internals.sequence_number(node), base.output_nr] = internals.describe(base)
+            key = internals.sequence_number(node), base.output_nr
+            self._others[key] = internals.kind_of(tensor), internals.bytes_of(base)
         return Handle(tensor.detach())
 
     def _save_values(
@@ -110,9 +102,8 @@ class ForwardPass:
         self.count, maker = self.count + 1, base.grad_fn or maker_of(tensor, base)
         if in_exact_region.get() or (modules.excludes_any and modules.excludes(frame)):
             self.recorder.keep(activation, Reason.EXCLUDED)
-        elif values is not tensor:
-            if (reason := _objection_to(tensor, maker)) is not None:
-                self.recorder.keep(activation, reason)
+        elif spec is not None and any(placement.is_partial() for placement in dtensor.placements(spec)):
+            self.recorder.keep(activation, Reason.PARTIAL)
         elif type(maker) in CAST_MAKERS and self._casts.take(activation, base, frame):
             return activation
         if self.recorder.add(activation, tensor, maker, frame):

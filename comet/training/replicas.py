@@ -2,8 +2,8 @@
 
 They compute the same gradients for replicated parameters, and never reduce those. So a replicated tensor must
 come back the same on all of them, and which plain tensors are replicated cannot be seen. Each rank measures,
-alarms and fills its tier on its own. But what it stores follows only from one small collective at each call
-of the model.
+alarms and fills its tier on its own. But what it stores follows only from small collectives that all make at
+each call of the model.
 """
 
 import copy
@@ -27,6 +27,32 @@ def groups_of(model: nn.Module, given: "dist.ProcessGroup | None") -> "list[dist
     return found if given is None or given in found or given.size() == 1 else [*found, given]
 
 
+def groups_within(model: nn.Module) -> "list[dist.ProcessGroup]":
+    """Of the collectives that a block's second run would repeat, although their ranks see other data."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    groups = [m.process_group for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
+    groups += [p.ds_process_group for p in model.parameters() if hasattr(p, "ds_process_group")]  # of ZeRO-3
+    return list(dict.fromkeys(group or dist.group.WORLD for group in groups))  # type: ignore[misc]
+
+
+def _largest(numbers: Sequence[int], groups: "Sequence[dist.ProcessGroup]") -> list[int]:
+    message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    for group in groups:
+        message = message.cpu() if "gloo" in dist.get_backend(group) else message.cuda()
+        dist.all_reduce(message, dist.ReduceOp.MAX, group)
+    return message.tolist()
+
+
+def agree_on_blocks(blocks: Sequence[Block], groups: "Sequence[dist.ProcessGroup]") -> None:
+    """All the ranks checkpoint a block if any has wished to at its latest call, since it may have
+    collectives.
+    """
+    if blocks and groups:
+        for block, wish in zip(blocks, _largest([b.is_wished for b in blocks], groups), strict=True):
+            block.is_agreed = bool(wish)
+
+
 class Replicas:
     """It stands in for the policy, and gives each site the tightest bound that any rank's policy would."""
 
@@ -37,19 +63,10 @@ class Replicas:
         self._shared_revision: int | None = None  # of this rank's
         self._seed, self._has_room = 0, True
 
-    def agree(self, seed: int, has_room: bool, blocks: Sequence[Block]) -> None:
-        """Takes this rank's seed, whether its tier has room, and the blocks that it may wish to checkpoint.
-        """
-        has_changed = self._policy.revision != self._shared_revision
-        message = torch.tensor(
-            [seed >> 1, has_changed, not has_room, *(b.is_wished for b in blocks)], device="cpu"
-        )
-        for group in self._groups:
-            message = message.cpu() if "gloo" in dist.get_backend(group) else message.cuda()
-            dist.all_reduce(message, dist.ReduceOp.MAX, group)
-        self._seed, has_changed, is_full, *wishes = message.tolist()
-        for block, wish in zip(blocks, wishes, strict=True):
-            block.is_agreed = bool(wish)
+    def agree(self, seed: int, has_room: bool) -> None:
+        """Takes this rank's seed, and whether its tier has room."""
+        own = [seed >> 1, self._policy.revision != self._shared_revision, not has_room]
+        self._seed, has_changed, is_full = _largest(own, self._groups)
         if has_changed:
             self._share_policies()
         if has_changed or self._has_room == is_full:

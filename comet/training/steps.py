@@ -37,7 +37,7 @@ from comet.runtime.store import Storer
 from comet.sizes import budget_bytes
 from comet.training.graphs import Graph, leaves_weights_for_later
 from comet.training.options import Options, tier_options
-from comet.training.replicas import Replicas, groups_of
+from comet.training.replicas import Replicas, agree_on_blocks, groups_of, groups_within
 
 # A change that saves no tensor, such as a second use of attention's weights, shows only in a search.
 _MOST_REPLAYS = 256  # forward passes in a row
@@ -117,6 +117,9 @@ class Steps:
         self._lock = RLock()
         self._group, self._has_sought_replicas = options.replicas, False
         self._replicas: Replicas | None = None
+        self._block_groups: list[
+            torch.distributed.ProcessGroup
+        ] = []  # whose ranks checkpoint the same blocks
 
     @property
     def packs_exact(self) -> bool:
@@ -156,10 +159,13 @@ class Steps:
             self._has_sought_replicas = True
             if groups := groups_of(model, self._group):
                 self._cache.policy = self._replicas = Replicas(self.policy, groups)
+            self._block_groups = groups + groups_within(model)
+        if self.budget is not None:
+            agree_on_blocks(self.budget.blocks, self._block_groups)
         if self._replicas is not None:
             self.finish_step()
             has_room = self.offload is not None and not self.offload.has_refused
-            self._replicas.agree(self._next_seed(), has_room, self.budget.blocks if self.budget else [])
+            self._replicas.agree(self._next_seed(), has_room)
 
     def begin_forward(self, first_node: int, graph: Graph) -> ForwardPass:
         self.finish_step()

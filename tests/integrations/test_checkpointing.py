@@ -46,7 +46,9 @@ class Checkpointed(nn.Module):
 
 
 def region_inputs(compressor):
-    return [site for site in compressor.report().sites if "checkpoint.input" in site["readers"]]
+    """Without what a selective one caches, which its layers save."""
+    sites = compressor.report().sites
+    return [site for site in sites if "checkpoint.input" in site["readers"] and not site["module"]]
 
 
 class Sliced(nn.Module):

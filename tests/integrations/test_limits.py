@@ -1,6 +1,7 @@
 """Set-ups in which nothing can be compressed. Training stays correct, and one message says what to do."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -51,8 +52,9 @@ class Derivative(nn.Module):
         return self.head(jacobians.flatten(1))
 
 
-def test_torch_func_within_the_model_runs_under_exact():
-    (model, plain), x = twins(Derivative(comet.exact)), torch.randn(128, 8)
+@pytest.mark.parametrize("guard", [torch.enable_grad, comet.exact])
+def test_torch_func_runs_within_the_model(guard):
+    (model, plain), x = twins(Derivative(guard)), torch.randn(128, 8)
     compressor = comet.attach(model)
     for _ in range(4):
         for m in (model, plain):
@@ -63,13 +65,53 @@ def test_torch_func_within_the_model_runs_under_exact():
     assert "values" in {site["form"] for site in compressor.report().sites}
 
 
-def test_torch_func_within_the_model_asks_for_exact():
-    model = Derivative(torch.enable_grad)
-    comet.attach(model)
-    with pytest.raises(RuntimeError, match=r"with comet\.exact\(\)"):
+def test_torch_func_runs_within_a_compiled_part_of_the_model():
+    (model := Derivative(torch.enable_grad)).field[2].bias.requires_grad_(False)
+    (model, plain), x = twins(model), torch.randn(128, 8)
+    model.forward = partial(torch.compile(Derivative.forward, backend="eager"), model)
+    comet.attach(outer := nn.Sequential(model))
+    assert noise(gradient(outer, x), gradient(plain, x)) < 0.1
+
+
+def test_a_transform_that_raises_leaves_the_hooks_in_place_and_torch_as_it_was():
+    class Failing(nn.Sequential):
+        def forward(self, x):
+            with pytest.raises(ZeroDivisionError):
+                grad(lambda x: 1 / 0)(x)
+            return super().forward(x)
+
+    before = dict(vars(torch._C._autograd))
+    compressor = comet.attach(model := Failing(mlp_block()))
+    model(torch.randn(128, 64))
+    assert compressor.report().ratio > 5 and vars(torch._C._autograd) == before
+
+
+def test_a_recomputed_block_that_calls_torch_func_is_an_error_that_says_what_to_do():
+    comet.attach(model := nn.Sequential(Derivative(torch.enable_grad)), budget=1, recompute="0")
+    with pytest.raises(RuntimeError, match="leave that block out"):
         model(torch.randn(128, 8))
-    model.guard = comet.exact
-    assert model(torch.randn(128, 8)).requires_grad
+
+
+def test_a_tensor_that_the_codec_does_not_take_is_counted_and_named():
+    class Subclass(torch.Tensor):
+        pass
+
+    compressor = comet.attach(model := mlp_block())
+    model(torch.randn(128, 64).as_subclass(Subclass))
+    (site,) = (
+        site for site in compressor.report().sites if site["reason"] == "the codec does not take a Subclass"
+    )
+    assert site["stored_bytes"] == site["raw_bytes"] == 2 * 128 * 128 * 4
+
+
+def test_a_module_that_is_no_part_of_the_model_goes_by_its_callers_name():
+    class Wrapping(nn.Linear):
+        def forward(self, x):
+            return nn.GELU()(super().forward(x))
+
+    compressor = comet.attach(model := nn.Sequential(Wrapping(64, 64), nn.Linear(64, 64)))
+    model(torch.randn(128, 64))
+    assert {site["module"] for site in compressor.report().sites} == {"0", "1"}
 
 
 def test_the_report_counts_what_exact_keeps():

@@ -121,11 +121,12 @@ def test_only_a_site_of_a_new_kind_waits(folder):
         gradient(model, x)
     model.append(nn.Softplus())
     waiting = []
-    for _ in range(EXACT_STEPS + 3):
+    for _ in range(EXACT_STEPS + 4):
         gradient(model, x)
         waiting.append(
             [site["readers"] for site in compressor.report().sites if "measured" in site["reason"]]
         )
+    assert len(waiting.pop(1)) > 1, "one exact step checks that the loss is still the same"
     assert waiting == [[["Softplus.self"]]] * (EXACT_STEPS + 1) + [[]] * 2
     assert not open_files(folder)
 

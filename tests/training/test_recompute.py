@@ -324,7 +324,7 @@ def test_blocks_that_the_user_checkpoints_are_left_alone_and_the_warning_says_so
         ({"recompute": "decoder.*", "budget": 1}, ValueError, "decoder"),
         ({"recompute": [nn.Linear(1, 1)], "budget": 1}, ValueError, "not part of the model"),
         ({"recompute": [F.relu], "budget": 1}, TypeError, "recompute"),
-        ({"recompute": True, "budget": 1}, TypeError, "recompute"),
+        ({"recompute": 3, "budget": 1}, TypeError, "recompute"),
     ],
 )
 def test_wrong_blocks_are_refused(options, error, words):
@@ -342,3 +342,25 @@ def test_a_budget_that_recomputing_cannot_meet_says_that_nothing_is_left():
     with comet_warnings() as warned:
         gradient(model)
     assert ["is checkpointed already" in message for message in warned] == [True]
+
+
+def test_true_finds_the_repeated_blocks():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.experts = nn.Linear(2, 2), nn.ModuleList(layer() for _ in range(4))
+
+    def layer():
+        return nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2))
+
+    def found(model):
+        return [block.name for block in comet.attach(model, budget=1, recompute=True)._steps.budget.blocks]
+
+    assert found(nn.ModuleDict({"head": nn.Linear(2, 2), "layers": nn.ModuleList([Block(), Block()])})) == [
+        "layers.0",
+        "layers.1",
+    ]
+    stages = nn.Sequential(nn.Linear(2, 2), *(nn.Sequential(Block(), Block()) for _ in range(2)))
+    assert found(stages) == ["1.0", "1.1", "2.0", "2.1"]
+    with pytest.raises(ValueError, match="recompute=True found no list"):
+        found(layer())

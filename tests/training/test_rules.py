@@ -12,7 +12,7 @@ import comet
 from comet import internals
 from comet.policies.base import Policy
 from comet.rules import ops
-from comet.rules.derivable import DERIVABLE
+from comet.rules.derivable import DERIVABLE, KERNEL_OUTPUTS
 from comet.rules.lookup import RULES, RuleContext, requirement_for
 from comet.rules.requirements import Exact
 from comet.rules.table import IN_PLACE, OTHER_ROWS
@@ -362,5 +362,11 @@ def test_gpu_nodes_have_what_their_rules_read(op, names):
 
 
 def test_the_other_tables_name_real_nodes():
-    names = {*DERIVABLE, *ops.MIXING, *ops.LOGARITHMS, *ops.SAFE_BEFORE, *(op for op, _ in IN_PLACE.values())}
+    names = {
+        *DERIVABLE.keys() - KERNEL_OUTPUTS,
+        *ops.MIXING,
+        *ops.LOGARITHMS,
+        *ops.SAFE_BEFORE,
+        *(op for op, _ in IN_PLACE.values()),
+    }
     assert {name for name in names if not internals.node_types([name])} == set()

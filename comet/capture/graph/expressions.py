@@ -31,6 +31,7 @@ from comet.planning.buffers import BROADCAST
 from comet.planning.schedule import RECENT
 from comet.planning.trace import Formula
 from comet.rules.derivable import DERIVABLE, EDGE, KERNEL_OUTPUTS, OF_THE_OUTPUT, PARAMETER, Derivable
+from comet.rules.kernels import is_identity
 from comet.rules.lookup import RULES
 from comet.rules.requirements import Deviation, Values
 
@@ -225,7 +226,7 @@ class ExpressionReader:
         return Tensor.to, [wide], {"dtype": dtype}
 
     def _term(self, node: Any) -> Term:
-        while type(node) in _CLONE or dtensor.is_conversion(node):
+        while type(node) in _CLONE or is_identity(internals.function_of(node)):
             node, output = node.next_functions[0]
             if output:
                 raise _NotDerivable

@@ -156,7 +156,7 @@ class HazardSearch:
         hazard = self.hazards.exact.get(handle.place)
         return Remarks(reason, hazard, self.is_safe(handle), ref(handle) in self.awaited, is_callers)
 
-    def open_region(self, handle: Activation, frame: FrameType | None) -> None:
+    def open_region(self, frame: FrameType | None) -> None:
         """`frame` is saving an input of a checkpointed region. A reentrant one has run by now."""
         start = internals.next_sequence_number()
         if not self._starts or self._starts[-1] != start:
@@ -164,7 +164,6 @@ class HazardSearch:
             self._regions.append(_Region(self.hazards))
         region = self._regions[-1]
         region.is_watched = region.is_watched or call_stack.wrap_second_run(frame, region.watched)
-        self.join_region(handle)
 
     def join_region(self, handle: Activation) -> None:
         """The latest region is computed again from this save. It stays exact if that region had no input."""
