@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 TORCH ?= torch
 NATIVE = $(shell find src kernels tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test slow-check lint format build gradient-sweep generated-models compile-check package-check
+.PHONY: demo test slow-check lint format build gradient-sweep generated-models torch-check package-check
 demo: $(RUN_READY) build
 	$(PYTHON) -m comet demo
 
@@ -40,19 +40,21 @@ gradient-sweep: $(DEV_READY) build
 generated-models: $(DEV_READY) build
 	OMP_NUM_THREADS=1 $(PYTHON) -m tests.generated 0 999
 
-COMPILE_TORCHES ?= 2.11 2.13 2.14
-compile-check: $(COMPILE_TORCHES:%=build/torch-%/ready) build
-	for version in $(COMPILE_TORCHES); do \
+# The oldest release that is supported, the one that the figures are from, and the newest.
+TORCHES ?= 2.11 2.14 newest
+MARKS ?= slow or not slow
+torch-check: $(TORCHES:%=build/torch-%/ready) build
+	for version in $(TORCHES); do \
 		OMP_NUM_THREADS=1 TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/torch-$$version/inductor \
-			build/torch-$$version/bin/python -m pytest -q -n 2 -m 'slow or not slow' \
-			-k 'compile or whole_model or cuda_graphs' tests/integrations tests/training || exit; \
+			build/torch-$$version/bin/python -m pytest -q -n 2 --dist worksteal -m '$(MARKS)' \
+			tests/training tests/offload tests/integrations || exit; \
 	done
 
 # The extension does not link torch, so the one build serves them all.
 build/torch-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet 'torch==$*.*' numpy rich pytest pytest-xdist hypothesis \
-		transformers accelerate peft
+	$(@D)/bin/python -m pip install --quiet --upgrade '$(if $(filter newest,$*),torch,torch==$*.*)' numpy rich \
+		pytest pytest-xdist hypothesis transformers accelerate peft trl lightning deepspeed pillow
 	touch $@
 
 package-check:

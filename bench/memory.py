@@ -57,17 +57,27 @@ def freed_at_once() -> Iterator[None]:
             libc.free(filler)
 
 
-def peak_of(step: Callable[[], object], device: torch.device) -> float:
+@contextmanager
+def reading_peak(peaks: list[float], device: torch.device) -> Iterator[None]:
+    """Appends the most that the block has added to the memory in use."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
+        yield
+        peaks.append(torch.cuda.max_memory_allocated(device) - before)
+        return
     with freed_at_once():
         Path("/proc/self/clear_refs").write_text("5")  # restarts VmHWM
         before = resident("VmRSS")
+        yield
+        peaks.append(resident("VmHWM") - before)
+
+
+def peak_of(step: Callable[[], object], device: torch.device) -> float:
+    peaks: list[float] = []
+    with reading_peak(peaks, device):
         step()
-        return resident("VmHWM") - before
+    return peaks[0]
 
 
 def largest(peak: Callable[[int], float], cap: float) -> int:

@@ -48,7 +48,7 @@ CASES = {
 def cuda_nodes(function):
     """torch.autocast would switch itself off without a card."""
     if not torch.version.cuda:
-        pytest.skip("a build of torch for the CPU alone makes no CUDA graph; `make compile-check` has others")
+        pytest.skip("a build of torch for the CPU alone makes no CUDA graph; `make torch-check` has others")
     with FakeTensorMode():
         torch.set_autocast_enabled("cuda", True)
         try:
