@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "budget": RUNTIME | {"recompute"},
     "report": {"rules", "planning", "policies"},
     "training": RUNTIME | {"measure", "compiler", "policies", "recompute", "budget", "report"},
-    "integrations": {"codec", "policies", "training"},
+    "integrations": {"codec", "capture", "policies", "training"},
     "cli": {"codec", "files", "report", "training"},
 }
 MODULES = {

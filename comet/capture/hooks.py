@@ -68,8 +68,11 @@ def _unpack_cached(handle: Handle) -> Tensor:
 
 class PackHook(Hook, call_stack.SelectiveCache):
     thread = _Thread()
-    cache_hooks = _pack_cached, _unpack_cached
     __call__ = property(attrgetter("thread.pack"))  # type: ignore[assignment]  # which adds no Python frame
+
+    def __init__(self, graph: Callable[[], Graph]) -> None:
+        super().__init__(graph)
+        self.use_for_cache(_pack_cached, _unpack_cached)
 
 
 def active_pack_hook() -> Callable[..., Any] | None:

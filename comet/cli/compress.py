@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import warnings
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor
 from comet.cli import options
 from comet.cli.terminal import human_bytes, progress_bar, say
 from comet.codec.api import compress
+from comet.codec.fills import unnamed_fills
 from comet.codec.header import Header
 from comet.codec.recipe import FLOATS
 from comet.files import folders, formats, variances
@@ -65,6 +67,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="compress second moments and running variances too, which then stay positive (default: exact)",
     )
+    parser.add_argument(
+        "--compress-small",
+        action="store_true",
+        help=f"compress scales and tensors of up to {variances.SMALL} values too (default: exact)",
+    )
     options.add_output_options(parser)
     options.add_input_options(parser)
 
@@ -78,6 +85,8 @@ class _Compression:
         self._unmatched = dict.fromkeys(args.exact)
         self.bounds: list[tuple[str, float]] = []  # of each tensor that was compressed
         self.protected: list[int] = []  # the bytes of each that a resumed run needs
+        self.small: list[int] = []  # the bytes of each small tensor or scale that stayed exact
+        self.unshrunk: list[str] = []  # the files that are stored whole
         self.copied: list[str] = []
         self.warnings: list[str] = []
 
@@ -111,10 +120,16 @@ class _Compression:
             else ()
         )
 
+        tensors = {identity(leaf) for _, leaf in leaves(document.tree) if isinstance(leaf, TENSORS)}
+        keeps_small = (len(tensors) > 1 or args.input.is_dir()) and not args.compress_small
+
         def convert(keys: Keys, leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and leaf.dtype in FLOATS and identity(leaf) not in exact:
                 if identity(leaf) in needed:
                     self.protected.append(leaf.nbytes)
+                elif keeps_small and variances.is_small_or_scale(name_of(keys), leaf):
+                    self.small.append(leaf.nbytes)
+                    leaf = compress(leaf, abs_error=0)
                 else:
                     leaf = self._tensor(name_of(keys), leaf, identity(leaf) in positive)
             self._bar.advance(self._task, decoded_bytes(leaf))
@@ -134,9 +149,18 @@ class _Compression:
         )
         if "seed" in chosen:  # tensors with one seed would share their errors' pattern
             chosen["seed"] += len(self.bounds)
-        packed = compress(tensor, **chosen)
+        if chosen.get("abs_error") or chosen.get("rel_error"):
+            named = [chosen["fill"]] if "fill" in chosen else []
+            chosen["fill"] = named + unnamed_fills(tensor, named)
+        with warnings.catch_warnings():  # only a fill that the user has named is worth a warning
+            warnings.simplefilter("default" if "fill" in self._chosen else "ignore")
+            packed = compress(tensor, **chosen)
         self.bounds.append((name, Header.read(packed._parts.stream).unit))
         return packed
+
+    def write(self, document: Document, output: Path, source: Path, overwrite: bool) -> None:
+        if formats.write_compressed(document, output, source, overwrite=overwrite):
+            self.unshrunk.append(source.name)
 
     def into_folder(self, path: Path, target: Path) -> None:
         """A file is copied unless it has something to compress."""
@@ -154,12 +178,7 @@ class _Compression:
                 raise ValueError(f"{path}: its compressed file would take the name of {name}: move that out")
             tree, notes = self.compressed(path, document)
             try:
-                formats.write(
-                    Document(tree, notes | {"in_folder": True}),
-                    target.with_name(name),
-                    "cmz",
-                    overwrite=False,
-                )
+                self.write(Document(tree, notes | {"in_folder": True}), target.with_name(name), path, False)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{path}: {error}") from None
             shutil.copymode(path, target.with_name(name))
@@ -175,7 +194,7 @@ def _compress_file(args: argparse.Namespace, work: _Compression) -> tuple[int, i
         raise ValueError(f"{output}: compress writes a .cmz file, and this name is another format's")
     tree, notes = work.compressed(args.input, work.read(args.input))
     work.check_patterns()
-    formats.write(Document(tree, notes), output, "cmz", overwrite=args.force)
+    work.write(Document(tree, notes), output, args.input, args.force)
     return args.input.stat().st_size, output.stat().st_size
 
 
@@ -204,6 +223,14 @@ def _summarise(args: argparse.Namespace, work: _Compression, before: int, after:
             + " (--compress-variances compresses the first two)"
             * (not args.compress_variances)
         )
+    if work.small:
+        say(
+            f"kept exact: {len(work.small)} scales or tensors of up to {variances.SMALL} values, "
+            f"{human_bytes(sum(work.small))} (--compress-small compresses them)"
+        )
+    if work.unshrunk:
+        names = ", ".join(work.unshrunk[:_MOST_BOUNDS])
+        say(f"stored whole and exact, since compressing did not shrink them: {names}")
     if work.copied:
         say(f"copied unchanged: {len(work.copied)} files, such as {', '.join(work.copied[:_MOST_BOUNDS])}")
 
@@ -212,7 +239,7 @@ def run(args: argparse.Namespace) -> None:
     with progress_bar(quiet=args.quiet) as bar:
         work = _Compression(args, bar)
         sizes = (_compress_folder if args.input.is_dir() else _compress_file)(args, work)
-    if not work.bounds and not work.protected:
+    if not (work.bounds or work.protected or work.small):
         work.warnings.append(
             f"{args.input} has no floating-point tensor to compress, and was stored as it is"
         )

@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, Literal, TypeVar
@@ -35,6 +35,7 @@ _PREDICTORS = {
     "lorenzo": Predictors.LORENZO,
 }
 _USES_HUFFMAN = {"huffman": True, "bitpack": False}
+MOST_NAMED_FILLS = 4
 
 
 def _choose(name: str, value: object, choices: Mapping[Any, T]) -> T:
@@ -44,7 +45,7 @@ def _choose(name: str, value: object, choices: Mapping[Any, T]) -> T:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}") from None
 
 
-def _from_numpy(array: "np.ndarray[Any, Any]") -> Tensor:
+def from_numpy(array: "np.ndarray[Any, Any]") -> Tensor:
     if np.ma.isMaskedArray(array):
         raise TypeError(
             "x is a masked array, and its mask would be lost: compress x.filled(np.nan), in which the "
@@ -89,6 +90,31 @@ def _seed(seed: int | None, rounding: str) -> int:
     return int.from_bytes(os.urandom(8), "little") if seed is None else int(seed) % 2**64
 
 
+def recipe_for(
+    rounding: str = "nearest",
+    seed: int | None = None,
+    preserve: str | None = None,
+    predictor: str = "auto",
+    coder: str = "huffman",
+) -> Recipe:
+    return Recipe(
+        _choose("preserve", preserve, _choose("rounding", rounding, _MODES)),
+        seed=_seed(seed, rounding),
+        predictors=_choose("predictor", predictor, _PREDICTORS),
+        huffman=_choose("coder", coder, _USES_HUFFMAN),
+    )
+
+
+def checked_fills(fill: Any) -> list[float]:
+    fills = [] if fill is None else list(fill) if isinstance(fill, list | tuple) else [fill]
+    for each in fills:
+        if isinstance(each, bool) or not isinstance(each, numbers.Real):
+            raise TypeError(f"fill must be a number, a list of them or None, not {type(each).__name__}")
+    if len(fills) > MOST_NAMED_FILLS:
+        raise ValueError(f"fill has {len(fills)} values, and the limit is {MOST_NAMED_FILLS}")
+    return fills
+
+
 def compress(
     x: "Tensor | np.ndarray[Any, Any]",
     *,
@@ -99,7 +125,7 @@ def compress(
     preserve: Literal["zeros", "sign"] | None = None,
     predictor: Literal["auto", "none", "channel", "lorenzo"] = "auto",
     coder: Literal["huffman", "bitpack"] = "huffman",
-    fill: float | None = None,
+    fill: float | Sequence[float] | None = None,
 ) -> Compressed:
     """Compress `x` so that every value comes back within a bound. NaN and infinities come back as they were.
 
@@ -109,13 +135,12 @@ def compress(
         x: A float32, float16, bfloat16 or float64 tensor of any shape and strides, or a NumPy array.
         abs_error: The bound; 0 is lossless. A tensor must broadcast to x's shape and vary along one run of
             adjacent dimensions, such as channels or rows.
-        rel_error: The bound as a share of the finite values' range. Give this or `abs_error`.
-        rounding: With "unbiased", the mean over seeds is x, up to the rounding of x's dtype.
-        seed: For "unbiased". The default is a fresh one, never drawn from torch's generators.
-        preserve: "zeros" keeps each zero, and "sign" each value's sign as well.
-        predictor: Changes the size, never the values.
-        coder: "bitpack" is faster and larger.
-        fill: A value that marks missing points, such as -999. It comes back exactly, costs little, and
+        rel_error: The bound as a share of the finite values' range. Give this or `abs_error`. rounding: With
+        "unbiased", the mean over seeds is x, up to the rounding of x's dtype. seed: For "unbiased". The
+        default is a fresh one, never drawn from torch's generators. preserve: "zeros" keeps each zero, and
+        "sign" each value's sign as well. predictor: Changes the size, never the values. coder: "bitpack" is
+        faster and larger. fill: A value that marks missing points, such as -999, or up to four. It comes back
+        exactly, costs little, and
             stays out of `rel_error`'s range. NaN, infinities and huge fills such as 1e20 need not be named.
     """
     if torch.compiler.is_compiling():
@@ -131,19 +156,14 @@ def compress(
             fill=fill,
         )
     if isinstance(x, np.ndarray):
-        x = _from_numpy(x)
+        x = from_numpy(x)
     _check_tensor("x", x)
     if is_capturing(x.device):
         raise RuntimeError("compress must learn its result's size, which it cannot during CUDA graph capture")
     engine = engine_for(x.device)
     if (abs_error is None) == (rel_error is None):
         raise ValueError("give exactly one of abs_error and rel_error")
-    recipe = Recipe(
-        _choose("preserve", preserve, _choose("rounding", rounding, _MODES)),
-        seed=_seed(seed, rounding),
-        predictors=_choose("predictor", predictor, _PREDICTORS),
-        huffman=_choose("coder", coder, _USES_HUFFMAN),
-    )
+    recipe, fills = recipe_for(rounding, seed, preserve, predictor, coder), checked_fills(fill)
     x = x.detach().resolve_neg()
     layout = Layout.of(x)
 
@@ -161,21 +181,25 @@ def compress(
         recipe.unit = bounds.narrowed_number(bounds.checked_number("abs_error", abs_error), x.dtype)
     else:
         share = bounds.checked_number("rel_error", rel_error)
-    if fill is not None and (isinstance(fill, bool) or not isinstance(fill, numbers.Real)):
-        raise TypeError(f"fill must be a number or None, not {type(fill).__name__}")
 
+    values = in_coding_order(x, layout, recipe)
+    if not (len(values) and (recipe.unit or share)):
+        return Compressed(without_loss(engine, values, layout, recipe))
+    packed = Compressed(_within_bound(engine, values, layout, recipe, share, fills))
+    restored = decompress(packed) if fills else x
+    for each in fills:
+        if lost := int(((restored == each) & (x != each)).count_nonzero()):
+            remedy = 'give preserve="sign"' if each == 0 else "use a fill that lies outside the data"
+            message = f"comet: {lost} values will come back equal to the fill, {each}: {remedy}"
+            warnings.warn(message, stacklevel=2)
+    return packed
+
+
+def in_coding_order(x: Tensor, layout: Layout, recipe: Recipe) -> Tensor:
+    """The flat values. This also tells the recipe where their channels and rows lie."""
     recipe.channels = layout.channels()
     recipe.lag = layout.row_length(_native.MIN_LAG, _native.MAX_LAG)
-    values = layout.coded(x).contiguous().view(-1)
-    if not (len(values) and (recipe.unit or share)):
-        return Compressed(_without_loss(engine, values, layout, recipe))
-    packed = Compressed(_within_bound(engine, values, layout, recipe, share, fill))
-    if fill is not None and (lost := int(((decompress(packed) == fill) & (x != fill)).count_nonzero())):
-        remedy = 'give preserve="sign"' if fill == 0 else "use a fill that lies outside the data"
-        warnings.warn(
-            f"comet: {lost} values will come back equal to the fill, {fill}: {remedy}", stacklevel=2
-        )
-    return packed
+    return layout.coded(x).contiguous().view(-1)
 
 
 def _encoded(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
@@ -183,7 +207,7 @@ def _encoded(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> 
     return Parts(engine.encode(values, recipe), layout, values.dtype, has_group_dither=subtracts_dither)
 
 
-def _without_loss(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
+def without_loss(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe) -> Parts:
     if values.element_size() == 2:
         stream = engine.encode(lossless.to_integers(values), replace(recipe, mode=Mode.INTEGER, seed=0))
         if len(stream) < values.nbytes:
@@ -192,19 +216,14 @@ def _without_loss(engine: Engine, values: Tensor, layout: Layout, recipe: Recipe
 
 
 def _within_bound(
-    engine: Engine, values: Tensor, layout: Layout, recipe: Recipe, share: float, fill: float | None
+    engine: Engine, values: Tensor, layout: Layout, recipe: Recipe, share: float, fills: list[float]
 ) -> Parts:
     """A `share` of the range is the bound, unless it is 0. A fill that a sample missed would widen that."""
-    present, places = (
-        values,
-        missing.find(values, None if fill is None else float(fill), thoroughly=share > 0),
-    )
+    present, places = values, missing.find(values, list(map(float, fills)), thoroughly=share > 0)
     if places:
         absent = reduce(torch.logical_or, places.values())
-        present, values = (
-            values[~absent] if share else values,
-            missing.with_stand_ins(values, absent, recipe.lag),
-        )
+        present = values[~absent] if share else values
+        values = missing.with_stand_ins(values, absent, recipe.lag)
     if share and len(present):
         recipe.unit = float(bounds.share_of_range(present, share))
     runs = tuple(missing.encode(engine, *each) for each in places.items())

@@ -37,9 +37,9 @@ def bits_of(values: Tensor) -> Tensor:
     return values.view(_INTEGERS[values.element_size()])
 
 
-def _spread_out(values: Tensor) -> Tensor:
+def spread_out(values: Tensor, most: int = _SAMPLE) -> Tensor:
     """A sample whose stride cannot fall in step with any row."""
-    stride = len(values) // _SAMPLE + 1
+    stride = len(values) // most + 1
     while math.gcd(stride, len(values)) > 1:
         stride += 1
     return values[::stride]
@@ -49,7 +49,7 @@ def _suspected(sample: Tensor) -> list[int]:
     low, high = torch.aminmax(sample)
     if float(low) > -_HUGE and float(high) < _HUGE:
         return []
-    patterns, counts = bits_of(_spread_out(sample[~(sample.abs() < _HUGE)])).cpu().unique(return_counts=True)
+    patterns, counts = bits_of(spread_out(sample[~(sample.abs() < _HUGE)])).cpu().unique(return_counts=True)
     commonest = patterns[counts.argsort(descending=True, stable=True)[: MOST_FILLS // 2]]
     rest = sample.masked_fill(torch.isin(bits_of(sample), commonest.to(sample.device)), 0)
     largest = float(rest.nan_to_num_(0, 0, 0).abs_().max())
@@ -70,17 +70,17 @@ def _suspected(sample: Tensor) -> list[int]:
     return fills
 
 
-def find(values: Tensor, named: float | None, thoroughly: bool) -> dict[int, Tensor]:
+def find(values: Tensor, named: Sequence[float], thoroughly: bool) -> dict[int, Tensor]:
     """Where each fill lies among flat values, by its bits. Unless `thoroughly`, it looks for them in a
     sample.
     """
-    wanted = [] if named is None else [named, -named] if named == 0 else [named]
+    wanted = [*named, *(-fill for fill in named if fill == 0)]
     certain = bits_of(torch.tensor(wanted, dtype=torch.float64, device="cpu").to(values.dtype)).tolist()
     found = {}
-    for bits in dict.fromkeys(certain + _suspected(values if thoroughly else _spread_out(values))):
+    for bits in dict.fromkeys(certain + _suspected(values if thoroughly else spread_out(values))):
         if int((places := bits_of(values) == bits).count_nonzero()) >= (1 if bits in certain else _FEWEST):
             found[bits] = places
-    return found
+    return dict(list(found.items())[:MOST_FILLS])
 
 
 def _edges(places: Tensor) -> Tensor:
@@ -100,8 +100,8 @@ def _level(values: Tensor, places: Tensor) -> float | None:
     """The values' median if they are rough. If they are smooth it is None, since a predictor will then do
     best with the value before each run.
     """
-    pairs = _spread_out(values.unfold(0, 2, 1)).cpu().double()
-    pairs = pairs[~_spread_out(places.unfold(0, 2, 1)).cpu().any(1) & pairs.isfinite().all(1)]
+    pairs = spread_out(values.unfold(0, 2, 1)).cpu().double()
+    pairs = pairs[~spread_out(places.unfold(0, 2, 1)).cpu().any(1) & pairs.isfinite().all(1)]
     if not len(pairs):
         return None
     median = pairs[:, 0].median()
@@ -156,10 +156,8 @@ def with_stand_ins(values: Tensor, places: Tensor, row: int) -> Tensor:
     if len(values) > 1 and (level := _level(values, places)) is not None:
         return values.masked_fill(places, level)
     starts, ends = _edges(places).view(-1, 2).T
-    before, lengths = (
-        values[torch.where(starts > 0, starts - 1, ends.clamp_max(len(values) - 1))],
-        ends - starts,
-    )
+    before = values[torch.where(starts > 0, starts - 1, ends.clamp_max(len(values) - 1))]
+    lengths = ends - starts
     result = values.masked_scatter(places, before.nan_to_num_(0, 0, 0).repeat_interleave(lengths))
     _bridge(result, starts, lengths)
     if row:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from comet.errors import CorruptDataError
-from comet.files import reader, writer
+from comet.files import formats, reader, writer
 from comet.files.atomic import file_named, replacing
-from comet.files.schema import Document
+from comet.files.schema import Document, Original
 
 
 def _path(path: object, usage: str) -> Path:
@@ -31,10 +31,13 @@ def save(data: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` was given, on the CPU. Raises `CorruptDataError` unless all of the file is sound.
 
-    It runs nothing from the file and decompresses nothing, so its memory follows the file's size.
+    It runs nothing from the file and decompresses nothing, so its memory follows the file's size. The
+    exception is an input that `cometz compress` could not shrink, which is opened as the command opens it.
     """
     with _path(path, "load(path)").open("rb") as file:
         try:
-            return reader.read(file).tree
-        except CorruptDataError as error:
+            document = reader.read(file)
+            is_whole = isinstance(document.tree, Original)
+            return (formats.opened(document, formats.physical_memory()) if is_whole else document).tree
+        except ValueError as error:
             raise CorruptDataError(f"{os.fspath(path)}: {error}") from None

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -10,6 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from comet.files.atomic import sync
+
+# What a loader may pick up from a model's folder, whatever else is there.
+_LOADED = re.compile(
+    r"\.(cmz|safetensors|bin|pt|pth|ckpt|npy|npz|h5|msgpack|gguf|onnx|distcp|index\.json)$|config\.json$|^tokenizer",
+    re.IGNORECASE,
+)
+_MOST_NAMED = 12
 
 
 class Listing(NamedTuple):
@@ -51,15 +59,33 @@ def check_target(source: Path, target: Path, *, overwrite: bool) -> None:
         raise FileNotFoundError(errno.ENOENT, "its directory does not exist", str(target))
 
 
+def _check_for_mixture(target: Path, written: Listing) -> None:
+    names = set(written.files)
+    there = (
+        path
+        for folder in written.folders
+        if (target / folder).is_dir()
+        for path in (target / folder).iterdir()
+    )
+    others = (path.relative_to(target) for path in there if not path.is_dir())
+    if stale := sorted(str(path) for path in others if path not in names and _LOADED.search(path.name)):
+        more = f" and {len(stale) - _MOST_NAMED} more" if len(stale) > _MOST_NAMED else ""
+        raise ValueError(
+            f"{target}: has {', '.join(stale[:_MOST_NAMED])}{more}, which would stay beside the new files "
+            "and might be loaded in their place. Nothing was changed: move those out, or use another folder"
+        )
+
+
 def _merge(draft: Path, target: Path) -> None:
     """Replaces files of the same names, and deletes no others. It never writes through a link."""
-    folders, files = listing(draft)
+    folders, files = written = listing(draft)
     for path in (target / folder for folder in folders[1:]):
         if path.is_symlink() or (path.exists() and not path.is_dir()):
             raise NotADirectoryError(errno.ENOTDIR, "is a link or a file, where a folder must go", str(path))
     for path in (target / file for file in files):
         if path.is_dir() and not path.is_symlink():
             raise IsADirectoryError(errno.EISDIR, "is a directory, where a file must go", str(path))
+    _check_for_mixture(target, written)
     for folder in folders:
         (target / folder).mkdir(exist_ok=True)
     for file in files:

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import tempfile
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -12,18 +13,21 @@ from typing import Any
 from torch import Tensor
 
 from comet.codec import byte_form
+from comet.codec.api import compress
 from comet.codec.compressed import Compressed
+from comet.codec.recipe import FLOATS
 from comet.errors import CorruptDataError
 from comet.files import numpy_files, raw, reader, schema, torch_files, writer
 from comet.files.arrays import check_plain
 from comet.files.atomic import replacing
 from comet.files.schema import Document
-from comet.files.tree import TENSORS, decoded_bytes, describe, identity, leaves
+from comet.files.tree import TENSORS, Keys, decoded_bytes, describe, identity, leaves, map_tensors
 
 _SUFFIXES = {f".{name}": name for name in ("cmz", "npy", "npz", "safetensors", "pt")}
 _SUFFIXES |= {".pth": "pt", ".ckpt": "pt"} | dict.fromkeys(raw.SUFFIXES, "raw")
 OF_TENSORS = ("npy", "npz", "safetensors", "pt")
 AMBIGUOUS = (".bin", ".dat", ".out")
+_HEADER_BYTES = 256  # that a compressed file may be larger than its input
 _LEGACY_PT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
@@ -156,6 +160,8 @@ def read(
             raise ValueError(f"it is a .{kind} file, and --dtype and --shape are for raw values")
         check_size(sum(member.file_size for member in _members(path)), limit)
         document = _parse(path, kind)
+        if isinstance(document.tree, schema.Original):
+            document = opened(document, limit)
         for keys, leaf in leaves(document.tree):
             if isinstance(leaf, Tensor):
                 check_plain(leaf, describe(keys))
@@ -166,6 +172,32 @@ def read(
         ) from None
 
 
+def opened(document: Document, limit: int) -> Document:
+    """Reads the input file that a document holds whole. Its floating-point tensors become `Compressed`, as
+    they would have been, but without loss.
+    """
+    notes = document.notes
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "original").write_bytes(document.tree)
+        try:
+            if notes.get("format") == "raw":
+                kind = raw.RawType(notes["dtype"], notes.get("big_endian") is True)
+                inner = raw.read_raw(path, kind, notes["shape"])
+            elif notes.get("format") in OF_TENSORS:
+                check_size(sum(member.file_size for member in _members(path)), limit)
+                inner = _parse(path, notes["format"])
+            else:
+                raise CorruptDataError("the format of the file within it is unknown")
+            check_size(decoded_size(inner, ties_count=False), limit)
+            return Document(map_tensors(inner.tree, _without_loss), notes | inner.notes)
+        except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+            raise CorruptDataError(f"the file within it cannot be read: {error!r}") from None
+
+
+def _without_loss(keys: Keys, leaf: Any) -> Any:
+    return compress(leaf, abs_error=0) if isinstance(leaf, Tensor) and leaf.dtype in FLOATS else leaf
+
+
 def _parse(path: Path, kind: str) -> Document:
     try:
         return _READERS[kind](path)
@@ -174,6 +206,26 @@ def _parse(path: Path, kind: str) -> Document:
     except Exception as error:  # other libraries' parsers answer damage with errors of any type
         cause = str(error) or type(error).__name__
         raise ValueError(f"cannot be read as a .{kind} file: {cause}") from None
+
+
+def write_compressed(document: Document, path: Path, source: Path, *, overwrite: bool) -> bool:
+    """Writes what was made of the `source` file, or that file itself if it is smaller. Returns whether it
+    was.
+    """
+    notes = document.notes
+    with replacing(path, overwrite=overwrite) as draft:
+        _write_cmz(document, draft)
+        if "format" not in notes or format_of(source) == "cmz":
+            return False
+        if draft.stat().st_size <= source.stat().st_size + _HEADER_BYTES:
+            return False
+        kept: dict[str, Any] = {
+            name: notes[name] for name in ("format", "suffix", "big_endian", "in_folder") if name in notes
+        }
+        if notes["format"] == "raw":
+            kept |= {"dtype": document.tree.dtype, "shape": tuple(document.tree.shape)}
+        _write_cmz(Document(schema.Original(source.read_bytes()), kept), draft)
+    return True
 
 
 def write(document: Document, path: Path, kind: str, *, overwrite: bool) -> None:

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Container
 from contextlib import suppress
 from math import prod
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,16 +18,29 @@ from comet.errors import CorruptDataError
 from comet.files import schema
 from comet.files.arrays import bytes_of
 from comet.files.schema import CHECKSUM, COUNT, HEADER, Document, Tag
+from comet.files.tree import namespace_of
 
 _BLOCK = 1 << 20
 _CONSTANTS: dict[int, bool | None] = {Tag.NONE: None, Tag.FALSE: False, Tag.TRUE: True}
 _SEQUENCES: dict[int, Any] = {Tag.LIST: list, Tag.TUPLE: tuple, Tag.SIZE: torch.Size}
-_MAPPINGS: dict[int, Any] = {Tag.DICT: dict, Tag.ORDERED_DICT: OrderedDict, Tag.COUNTER: Counter}
+_MAPPINGS: dict[int, Any] = {
+    Tag.DICT: dict,
+    Tag.ORDERED_DICT: OrderedDict,
+    Tag.COUNTER: Counter,
+    Tag.NAMESPACE: dict,
+}
 
 
 def _require(holds: bool, fault: str) -> None:
     if not holds:
         raise CorruptDataError(fault)
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        raise CorruptDataError("a string is not UTF-8") from None
 
 
 def _numpy_dtype(name: str) -> "np.dtype[Any]":
@@ -42,7 +56,7 @@ class _Reader:
     def __init__(self, file: BinaryIO, size: int, version: int) -> None:
         self.file, self.version = file, version
         self.other_keys = 0
-        self.has_version_3 = False  # a compressed tensor so far
+        self.has_version_3 = False  # any item so far
         self.left = size
         self.items = 2  # the notes and the tree
         self.tensors = 0
@@ -78,11 +92,10 @@ class _Reader:
         if tag == Tag.BYTES:
             return self.take(self.count())
         if tag == Tag.STRING:
-            try:
-                return self.take(self.count()).decode("utf-8", "surrogatepass")
-            except UnicodeDecodeError:
-                raise CorruptDataError("a string is not UTF-8") from None
-        _require(tag <= (Tag.REPEAT if self.version == 1 else Tag.DEVICE), f"an item's tag is unknown: {tag}")
+            return _text(self.take(self.count()))
+        _require(tag <= max(Tag) and Tag(tag).version <= self.version, f"an item's tag is unknown: {tag}")
+        self.has_version_3 |= Tag(tag).version == 3
+        _require(tag != Tag.ORIGINAL or not depth, "a whole file lies within a container")
         if tag in _SEQUENCES or tag in _MAPPINGS or tag == Tag.SET:
             return self.container(tag, depth + 1, name_bytes)
         return self.tensor(tag) if tag <= Tag.REPEAT else self.value(tag, self.take(self.count()))
@@ -91,6 +104,10 @@ class _Reader:
     def value(tag: int, data: bytes) -> Any:
         if tag == Tag.BYTEARRAY:
             return bytearray(data)
+        if tag == Tag.ORIGINAL:
+            return schema.Original(data)
+        if tag == Tag.PATH:
+            return Path(_text(data))
         if tag == Tag.COMPLEX:
             _require(len(data) == schema.COMPLEX.size, "a complex number is not two floats")
             return complex(*schema.COMPLEX.unpack(data))
@@ -145,7 +162,7 @@ class _Reader:
             mapping[key] = self.item(depth, length)
         if tag == Tag.ORDERED_DICT and (metadata := self.item(depth, name_bytes)) is not None:
             mapping._metadata = metadata
-        return mapping
+        return namespace_of(mapping) if tag == Tag.NAMESPACE else mapping
 
     def tensor(self, tag: int) -> Any:
         self.tensors += 1

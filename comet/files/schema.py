@@ -58,6 +58,17 @@ class Tag(IntEnum):
     COMPLEX = 19
     DTYPE = 20
     DEVICE = 21
+    NAMESPACE = 22  # this and those after it are new in version 3
+    PATH = 23
+    ORIGINAL = 24
+
+    @property
+    def version(self) -> int:
+        return 1 + (self > Tag.REPEAT) + (self > Tag.DEVICE)
+
+
+class Original(bytes):
+    """A whole input file, which stands for the data if compressing that would have made it larger."""
 
 
 def is_plain_key(key: object) -> bool:

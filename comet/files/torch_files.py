@@ -3,7 +3,8 @@
 import pickle
 import re
 import warnings
-from pathlib import Path
+from argparse import Namespace
+from pathlib import Path, PosixPath
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,57 @@ from comet.files.schema import Document
 from comet.files.tree import describe, flatten, map_tensors
 from comet.optional import require
 
+_SAVE_AGAIN = "If you trust the file, torch.load it with weights_only=False, and torch.save"
+
+
+def _harmless() -> list[Any]:
+    """What training scripts save beside their tensors. Making any of them runs no code of the file's choice.
+    """
+    numpy_makers: Any = np.float32().__reduce__()[0], np.empty(0).__reduce__()[0]
+    named = [
+        (maker, f"numpy.{core}.multiarray.{maker.__name__}")
+        for maker in numpy_makers
+        for core in ("core", "_core")
+    ]
+    dtypes = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efdFDUS"}
+    return [
+        Namespace,
+        PosixPath,
+        (PosixPath, "pathlib._local.PosixPath"),
+        np.ndarray,
+        np.dtype,
+        *dtypes,
+        *named,
+    ]
+
+
+def _refusal(error: Exception, warned: str) -> str:
+    if "TorchScript" in str(error):
+        return "it is a TorchScript program: torch.save its torch.jit.load(path).state_dict(), and use that"
+    if protocol := re.search(r"pickle protocol (\d+)", warned):
+        return (
+            f"it has pickle protocol {protocol[1]}, which torch cannot read without running code from it. "
+            f"{_SAVE_AGAIN} it with the default protocol"
+        )
+    found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    cause = f"it needs {found[1] or found[2]}, and " if found else ""
+    return (
+        f"{cause}only files that torch.load reads with weights_only=True are opened. {_SAVE_AGAIN} only its "
+        "tensors and plain values, such as a state_dict()"
+    )
+
 
 def read_pt(path: Path) -> Document:
-    try:
-        with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # its advice is for a caller of torch.load
-            return Document(torch.load(file, map_location="cpu", weights_only=True), {})
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it needs {found[1]}, and " if found else ""
-        raise ValueError(
-            f"{cause}only files that torch.load reads with weights_only=True are opened"
-        ) from None
+    allowed = set(torch.serialization.get_safe_globals())  # leaving the context would take these away too
+    with path.open("rb") as file, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            with torch.serialization.safe_globals([each for each in _harmless() if each not in allowed]):
+                return Document(torch.load(file, map_location="cpu", weights_only=True), {})
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "TorchScript" not in str(error):
+                raise
+            raise ValueError(_refusal(error, " ".join(str(each.message) for each in caught))) from None
 
 
 def _as_tensor(leaf: Any, name: str) -> Any:
@@ -33,7 +73,9 @@ def _as_tensor(leaf: Any, name: str) -> Any:
 
 
 def write_pt(document: Document, path: Path) -> None:
-    tree = map_tensors(document.tree, lambda keys, leaf: _as_tensor(leaf, describe(keys)))
+    tree = document.tree
+    if document.notes.get("format") != "pt":  # whose own arrays, such as NumPy's random state, stay arrays
+        tree = map_tensors(tree, lambda keys, leaf: _as_tensor(leaf, describe(keys)))
     with path.open("wb") as file:
         try:
             torch.save(tree, file)

@@ -1,5 +1,6 @@
 """Nested dicts, lists and tuples, and the names of their leaves."""
 
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -38,6 +39,12 @@ def identity(leaf: object) -> Hashable:
     return id(leaf)
 
 
+def namespace_of(attributes: dict[Any, Any]) -> Namespace:
+    namespace = Namespace()
+    vars(namespace).update(attributes)
+    return namespace
+
+
 def leaves(tree: Any) -> Iterator[tuple[Keys, Any]]:
     """Each leaf, with the keys that lead to it. Stops at a cycle, or at lists shared beyond all measure."""
     pending: list[Iterator[tuple[Any, Any]]] = [iter([(None, tree)])]
@@ -48,6 +55,7 @@ def leaves(tree: Any) -> Iterator[tuple[Keys, Any]]:
             items += 1
             if items > MAX_ITEMS:
                 raise ValueError(f"the data has more than {MAX_ITEMS} items, which is the limit")
+            item = vars(item) if isinstance(item, Namespace) else item
             if isinstance(item, dict | list | tuple):
                 if len(pending) > MAX_DEPTH:
                     raise ValueError(f"the data contains itself, or is nested past the limit of {MAX_DEPTH}")
@@ -68,6 +76,8 @@ def map_tensors(tree: Any, convert: Callable[[Keys, Any], Any]) -> Any:
             done[identity(leaf)] = convert(keys, leaf)
 
     def rebuild(item: Any) -> Any:
+        if isinstance(item, Namespace):
+            return namespace_of(rebuild(vars(item)))
         if isinstance(item, OrderedDict):
             ordered = OrderedDict((key, rebuild(value)) for key, value in item.items())
             if hasattr(item, "_metadata"):

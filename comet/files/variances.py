@@ -1,4 +1,5 @@
-"""Finds the tensors of a checkpoint that training divides by, or takes a root of."""
+"""Finds the tensors of a checkpoint that training divides by or takes a root of, and those that scale others.
+"""
 
 import re
 from collections.abc import Hashable, Iterator
@@ -13,6 +14,13 @@ _VARIANCE = re.compile(
     r"(running|moving|row|col)_var|variance|avg_sq|square_avg|second_moment", re.IGNORECASE
 )
 _OPTIMIZER = re.compile(r"(^|[._/-])opt(im\w*|_state\w*)?($|[._/-])", re.IGNORECASE)
+_SCALE = re.compile(r"(^|[._/])(scales?|absmax|amax|scb|zero_points?)(_inv|_?\d+)?$", re.IGNORECASE)
+SMALL = 4096  # values, as rotary frequencies and noise schedules have at most
+
+
+def is_small_or_scale(name: str, tensor: Tensor) -> bool:
+    """Their values span many orders of size, and compressing them would save next to nothing."""
+    return tensor.numel() <= SMALL or _SCALE.search(name) is not None
 
 
 def _optimizers(tree: Any, keys: Keys = ()) -> Iterator[Keys]:
@@ -29,9 +37,8 @@ class Delicate(NamedTuple):
 
     variances: set[Hashable]
     moments: set[Hashable]  # an optimizer's other state
-    means: set[
-        Hashable
-    ]  # centred RMSprop takes the root of its second moment less the square of one of these
+    # Centred RMSprop takes the root of its second moment less the square of one of these.
+    means: set[Hashable]
 
 
 def find(tree: Any, file_name: str) -> Delicate:

@@ -1,8 +1,10 @@
 """Writes a .cmz file. It refuses whatever the reader would, so every file that it finishes opens."""
 
 import zlib
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -37,7 +39,7 @@ class _Writer:
             self.checksum = zlib.crc32(part, self.checksum)
 
     def counted(self, tag: Tag, count: int) -> None:
-        self.version = max(self.version, 2 if tag > Tag.REPEAT else 1)
+        self.version = max(self.version, tag.version)
         self.put(bytes([tag]) + COUNT.pack(count))
 
     def sized(self, tag: Tag, data: bytes) -> None:
@@ -48,7 +50,7 @@ class _Writer:
         self.items += 1
         if self.items > schema.MAX_ITEMS:
             raise ValueError(f"the data has more than {schema.MAX_ITEMS} items, which is the limit")
-        if isinstance(item, dict | list | tuple | set):
+        if isinstance(item, dict | list | tuple | set | Namespace):
             self.container(item, keys, name_bytes)
         elif isinstance(item, TENSORS):
             self.tensor(item, keys)
@@ -71,6 +73,10 @@ class _Writer:
             self.put(bytes([Tag.FLOAT]) + schema.FLOAT.pack(item))
         elif isinstance(item, str):
             self.sized(Tag.STRING, _encoded(item))
+        elif isinstance(item, schema.Original):
+            self.sized(Tag.ORIGINAL, item)
+        elif isinstance(item, PurePosixPath):
+            self.sized(Tag.PATH, _encoded(str(item)))
         elif isinstance(item, bytes | bytearray):
             self.sized(Tag.BYTES if isinstance(item, bytes) else Tag.BYTEARRAY, bytes(item))
         elif isinstance(item, complex):
@@ -82,7 +88,8 @@ class _Writer:
         else:
             raise TypeError(
                 f"{describe(keys)} is of type {type(item).__name__}, and a .cmz file holds dicts, lists, "
-                "tuples, sets, tensors, arrays, Compressed, numbers, strings, bytes, dtypes, devices and None"
+                "tuples, sets, Namespaces, tensors, arrays, Compressed, numbers, strings, bytes, paths, "
+                "dtypes, devices and None"
             )
 
     def container(self, item: Any, keys: Keys, name_bytes: int) -> None:
@@ -93,7 +100,7 @@ class _Writer:
             for member in sorted(item, key=repr):
                 self.key(member, keys)
             return
-        if not isinstance(item, dict):
+        if not isinstance(item, dict | Namespace):
             tag = (
                 Tag.LIST
                 if isinstance(item, list)
@@ -106,6 +113,8 @@ class _Writer:
                 self.item(value, (*keys, index), name_bytes)
             return
         tag = Tag.COUNTER if isinstance(item, Counter) else Tag.DICT
+        if isinstance(item, Namespace):
+            tag, item = Tag.NAMESPACE, vars(item)
         self.counted(Tag.ORDERED_DICT if isinstance(item, OrderedDict) else tag, len(item))
         for key, value in item.items():
             length = name_bytes + (len(_encoded(key)) if isinstance(key, str) else 0)

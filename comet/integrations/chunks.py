@@ -7,7 +7,6 @@ import numpy as np
 
 from comet.codec.api import compress, decompress
 from comet.codec.compressed import Compressed
-from comet.codec.header import Header
 
 Array = np.ndarray[Any, Any]
 
@@ -22,14 +21,9 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
             f"the cometz codec takes a number as abs_error, not {type(plain['abs_error']).__name__}"
         )
     compress(np.zeros(0, np.float32), **plain)
-    if not np.isfinite(plain.get("fill", 0)):  # it need not be named, and JSON has no word for it
+    if not np.isfinite(plain.get("fill", 0)).any():  # it need not be named, and JSON has no word for it
         del plain["fill"]
     return plain
-
-
-def bound_of(packed: Compressed) -> float:
-    """The absolute bound that a `rel_error` came to."""
-    return Header.read(packed._parts.stream).unit
 
 
 def decoded(data: bytes | memoryview) -> Array:

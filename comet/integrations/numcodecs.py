@@ -6,7 +6,7 @@ import numpy as np
 from numcodecs.abc import Codec
 from numcodecs.compat import ensure_contiguous_ndarray, ndarray_copy
 
-from comet.codec.api import compress
+from comet.codec.rewritable import compress_rewritable
 from comet.integrations.chunks import checked_options, decoded
 
 _SWAPPED = b">"  # before the byte form of a big-endian array, since Zarr reads the result's bytes as they are
@@ -25,7 +25,7 @@ class Cometz(Codec):  # type: ignore[misc]
             raise TypeError(
                 f"the cometz codec takes an array of floats, not {type(buf).__name__}: put it first"
             )
-        return _SWAPPED * (not buf.dtype.isnative) + compress(buf, **vars(self)).to_bytes()
+        return _SWAPPED * (not buf.dtype.isnative) + compress_rewritable(buf, None, **vars(self)).to_bytes()
 
     def decode(self, buf: Any, out: Any = None) -> Any:
         data = ensure_contiguous_ndarray(buf).view(np.uint8).data

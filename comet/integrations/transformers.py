@@ -4,6 +4,7 @@ import inspect
 import warnings
 from typing import Any
 
+from comet.capture.calls import is_compiled
 from comet.integrations.common import PolicySource, Settings, metrics
 from comet.optional import require
 from comet.policies.base import Policy
@@ -19,7 +20,7 @@ __all__ = ["CompressionCallback"]
 _CHECKPOINTING = (
     "comet: gradient checkpointing is on, so comet can compress only each layer's input, and what the model "
     "saves outside its layers. Give the callback a `budget`, and it checkpoints only as many layers as that "
-    "needs. Or set gradient_checkpointing=False, and give it offload=True."
+    "needs, unless the model is compiled. Or set gradient_checkpointing=False, and give it offload=True."
 )
 
 
@@ -84,12 +85,15 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
         if self.compressor is not None:
             self.compressor.detach()
 
-    def _attach(self, model: Any, policy: Policy | None) -> None:
+    def _attach(self, model: Any, policy: Policy | None, compiles: bool) -> None:
+        """comet cannot checkpoint within a compiled graph, so such a model keeps its own checkpointing."""
         keywords = self._settings.keywords
         own = [
             module for module in model.modules() if getattr(module, "gradient_checkpointing", None) is True
         ]
-        takes_over = own and keywords["budget"] is not None and keywords["recompute"] is not False
+        takes_over = (
+            own and keywords["budget"] is not None and keywords["recompute"] is not False and not compiles
+        )
         if takes_over and not keywords["recompute"]:
             layers = [module for module in own if isinstance(module, GradientCheckpointingLayer)]
             keywords = keywords | {"recompute": layers or True}
@@ -98,7 +102,7 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
             self._taken_over = own
             for module in own:
                 module.gradient_checkpointing = False
-        elif own and not self._has_advised and keywords["budget"] is None:
+        elif own and not self._has_advised and keywords["recompute"] is not False:
             self._has_advised = True
             warnings.warn(_CHECKPOINTING, stacklevel=1)
 
@@ -109,7 +113,7 @@ class CompressionCallback(TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **kwargs: Any
     ) -> None:
         self._stop()  # a run that raised never ended
-        self._attach(model, self._settings.policy([optimizer]))
+        self._attach(model, self._settings.policy([optimizer]), args.torch_compile or is_compiled(model))
         assert self.compressor is not None
         saved = state.stateful_callbacks.setdefault(CometState.__name__, {})
         if state.global_step and saved:

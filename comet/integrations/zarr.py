@@ -4,14 +4,13 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from zarr.abc.codec import ArrayBytesCodec
 from zarr.core.array_spec import ArraySpec
 from zarr.core.buffer import Buffer, NDBuffer
 
-from comet.codec.api import compress
+from comet.codec.rewritable import compress_rewritable
 from comet.errors import CorruptDataError
-from comet.integrations.chunks import bound_of, checked_options, decoded
+from comet.integrations.chunks import checked_options, decoded
 
 
 @dataclass(frozen=True)
@@ -36,22 +35,9 @@ class Cometz(ArrayBytesCodec):  # type: ignore[misc]
             raise TypeError(f"the cometz codec takes float16, float32 and float64 arrays, not {native} ones")
 
     def _encoded(self, chunk: NDBuffer, spec: ArraySpec) -> bytes:
-        """Zarr pads a chunk at an array's edge with its fill value, which must not widen the range."""
-        options, array, padding = dict(self.options), chunk.as_numpy_array(), float(spec.fill_value)
-        if "fill" in options:
-            if (
-                "rel_error" in options
-                and options["fill"] != padding
-                and (is_padding := array == padding).any()
-            ):
-                without = compress(np.where(is_padding, np.nan, array), **options)
-                options |= {"rel_error": None, "abs_error": bound_of(without)}
-        elif padding != 0:
-            options["fill"] = padding
-        elif "rel_error" in options and not ((array < 0).any() and (array > 0).any()):
-            # Zero is Zarr's default. With the sign kept, no small value can pass for a missing one.
-            options |= {"fill": 0.0, "preserve": "sign"}
-        return compress(array, **options).to_bytes()
+        return compress_rewritable(
+            chunk.as_numpy_array(), float(spec.fill_value), **dict(self.options)
+        ).to_bytes()
 
     async def _encode_single(self, chunk_array: NDBuffer, chunk_spec: ArraySpec) -> Buffer:
         return chunk_spec.prototype.buffer.from_bytes(

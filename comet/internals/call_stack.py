@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from comet.internals import find
 
 _MODULE_CALL = find("nn.Module._wrapped_call_impl.__code__")
+_MODULE_FILE = nn.modules.module.__file__
 _FUNCTION_FILE = torch.autograd.function.__file__
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 CHECKPOINT_FILES = _FUNCTION_FILE, _CHECKPOINT_FILE  # in which a region's input is saved
@@ -54,15 +56,20 @@ def route_selective_cache(frame: FrameType | None) -> None:
 
 
 class SelectiveCache:
-    """The attributes by which torch, from 2.14 on, finds the hooks for what a selective checkpoint caches."""
+    """From torch 2.14 on, a selective checkpoint takes the hooks for its cache from these attributes."""
 
     _checkpoint_internal = True
-    cache_hooks: tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
+    def use_for_cache(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        vars(self)["_user_hooks"] = _CachePack(pack), unpack
+
+
+class _CachePack(partial[Any]):
     @property
-    def _user_hooks(self) -> object:
+    def _checkpoint_internal(self) -> bool:
+        """Torch asks this as each checkpointed region begins, a nested one too."""
         route_selective_cache(frame_at(1))
-        return self.cache_hooks
+        return False
 
 
 def caching_op(frame: FrameType | None) -> tuple[str, Any] | None:
@@ -78,6 +85,19 @@ def innermost_module(frame: FrameType | None) -> nn.Module | None:
     while frame is not None and frame.f_code is not _MODULE_CALL:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
+
+
+def lines_to(frame: FrameType | None) -> tuple[int, ...]:
+    """The lines that are running in the innermost module and in its caller, but for those of nn.Module's
+    call, which depend on its hooks.
+    """
+    lines, modules = [], 0
+    while frame is not None and modules < 2:
+        modules += frame.f_code is _MODULE_CALL
+        if frame.f_code.co_filename != _MODULE_FILE:
+            lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return tuple(lines)
 
 
 def running_modules(frame: FrameType | None) -> Iterator[nn.Module]:

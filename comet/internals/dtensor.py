@@ -15,6 +15,7 @@ Spec = Any
 """How a DTensor's local tensors make up the whole."""
 
 _HOME = "torch.distributed.tensor"
+_PLAIN = Tensor, nn.Parameter
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -23,7 +24,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: T) -> T:
     """This rank's part, without a history, and once its collective is done. Any other tensor is its own."""
-    if type(tensor) is Tensor:
+    if type(tensor) in _PLAIN:
         return tensor
     part: Any = tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
     return cast(T, part.trigger_wait() if type(part).__name__ == "AsyncCollectiveTensor" else part)
@@ -53,7 +54,9 @@ def placements(spec: Spec | None) -> tuple[Any, ...]:
 
 def model_parallel_groups(model: nn.Module) -> "list[torch.distributed.ProcessGroup]":
     """Those over which the parameters are spread, but for the ones of FSDP, whose ranks see other data."""
-    meshes = dict.fromkeys(p.device_mesh for p in model.parameters() if is_dtensor(p))  # type: ignore[attr-defined]
+    # DDP puts a DTensor's local part in its place, and notes the rest on that.
+    specs = (spec_of(p) or getattr(p, "_st_info", None) for p in model.parameters())
+    meshes = dict.fromkeys(spec.mesh for spec in specs if spec is not None)
     of_fsdp = {
         tuple(torch.distributed.get_process_group_ranks(group))
         for sharded in nn_module.fsdp_groups(model)

@@ -3,10 +3,11 @@
 from collections import Counter
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from comet.capture.calls import is_compiled
 from comet.capture.modules import Modules, matching
-from comet.internals import dynamo
+from comet.internals import dynamo, nn_module
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
@@ -16,25 +17,40 @@ WITHIN_GRAPH = (
 )
 
 
-def _is_composite(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None and next(module.parameters(), None) is not None
+def _has_several_layers(module: nn.Module) -> bool:
+    return sum(is_lazy(p) or len(nn_module.gathered_shape(p)) > 1 for p in module.parameters()) > 1
 
 
 def _repeats_in(module: nn.Module) -> list[nn.Module]:
-    """The children of a container that are several of a kind, and more than a single layer each."""
-    children = filter(_is_composite, module.children()) if isinstance(module, _CONTAINERS) else ()
+    """Its numbered children that are several of a kind, and more than a single layer each."""
+    numbered = (child for name, child in module.named_children() if any(map(str.isdigit, name)))
+    children = filter(_has_several_layers, numbered)
     kinds = {child: type(dynamo.compiled_original(child) or child) for child in children}
     counts = Counter(kinds.values())
     return [child for child, kind in kinds.items() if counts[kind] > 1]
 
 
+def _size(module: nn.Module) -> int:
+    return sum(nn_module.gathered_shape(p).numel() for p in module.parameters() if not is_lazy(p))
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether it is little more than a sequence of repeated blocks, as in a ResNet or a Swin transformer. The
+    experts of a layer lie deeper, beside a router.
+    """
+    is_own = isinstance(module, _CONTAINERS) or len(_repeats_in(module)) == len(list(module.children()))
+    holders = [module] * is_own + [child for child in module.children() if isinstance(child, _CONTAINERS)]
+    return any(2 * sum(map(_size, _repeats_in(holder))) > _size(module) for holder in holders)
+
+
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost ones. A stage that only holds repeated blocks, as a ResNet's does, stands for them."""
+    """The outermost ones. A stage stands for its blocks."""
     repeats, found = _repeats_in(module), []
     for child in module.children():
-        inner = child if len(parts := list(child.children())) != 1 else parts[0]
-        is_stage = 2 * len(_repeats_in(inner)) > len(list(inner.children()))
-        found += [child] if child in repeats and not is_stage else repeated_blocks(child)
+        is_block = child in repeats and not (
+            _is_stage(child) or isinstance(child, nn.ModuleList | nn.ModuleDict)
+        )
+        found += [child] if is_block else repeated_blocks(child)
     return found
 
 
@@ -43,9 +59,7 @@ def outermost_blocks(
 ) -> dict[str, nn.Module]:
     """By their names. A list or a dict of modules is never called, so it stands for those in it."""
     if recompute is True and not (recompute := repeated_blocks(model)):
-        raise ValueError(
-            "recompute=True found no list or Sequential of repeated blocks: name the model's blocks instead"
-        )
+        raise ValueError("recompute=True found no repeated blocks: name the model's blocks instead")
     if recompute is None or isinstance(recompute, bool):
         return {}
     matches = set(matching("recompute", recompute, model, names_from))

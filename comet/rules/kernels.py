@@ -59,7 +59,9 @@ class Kernel(NamedTuple):
 
 
 def _liger(*names: str) -> str:
-    return " ".join(f"liger_kernel.*.Liger{name}Function" for name in names)
+    return " ".join(
+        f"liger_kernel.*Liger{name}{backend}Function" for name in names for backend in ("", "Cu*")
+    )
 
 
 def _unsloth(name: str) -> str:

@@ -17,6 +17,7 @@ class Reason(str, Enum):
     CONSTANT_INPUT = "a checkpointed region's constant input"
     KERNEL = "a fused kernel or loss needs it exact"
     UNEXPECTED = "{} saves other tensors than comet expects of it"
+    OWN_FORMULA = "a DTensor's backward may read it in another way"
     NO_RULE = "its consumer has no rule"
     DIFFERENT_FORMS = "its consumers need it in different forms"
 

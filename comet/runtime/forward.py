@@ -3,6 +3,7 @@ to the executor. docs/architecture.md follows that way, and numbers the invarian
 """
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from types import FrameType
 
@@ -15,16 +16,21 @@ from comet.capture.modules import ModuleTracker
 from comet.capture.recorder import Knowledge, Recorder
 from comet.capture.suspend import in_exact_region
 from comet.devices import Devices
-from comet.internals import dtensor
+from comet.internals import call_stack, dtensor
 from comet.planning.buffers import SMALL
 from comet.planning.planner import plan
-from comet.planning.sites import OTHER_TENSORS, SMALL_TENSORS, Scope, Site
+from comet.planning.sites import OTHER_TENSORS, SMALL_TENSORS, Place, Scope, Site
 from comet.rules.reasons import Reason
 from comet.runtime.casts import CAST_MAKERS, Casts, PassCasts
 from comet.runtime.executor import Executor
 from comet.runtime.store import Observer
 
 _LAST_OCCURRENCE = 255  # a long loop's later saves share their sites
+_PATHS = 9973  # that a replica's places tell apart within one module
+_NO_REPLICAS = (
+    "the model saves DTensors, but its parameters show no tensor-parallel group. If ranks share replicated "
+    "parameters whose gradients are not reduced, pass their group as `replicas=`, or those will drift apart."
+)
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Runtime:
     known: Knowledge
     casts: Casts
     scope: Scope  # of what the policy allows to be derived
+    has_replicas: bool = False
 
 
 class ForwardPass:
@@ -57,22 +64,28 @@ class ForwardPass:
         self.small_bytes = 0  # of compiled graphs
         self.compiled_occurrences: Counter[str] = Counter()
         self._casts = PassCasts(runtime.casts, first_node, executor)
-        self._occurrences: dict[str, int] = {}  # by the module's name
+        self._occurrences: dict[Hashable, int] = {}  # by the module's name
         self._small: dict[int, int] = {}  # the bytes of small tensors, by the key of their storage
         self._others: dict[tuple[int, int], tuple[str, int]] = {}  # the kind and the bytes, by their maker
 
     def save(self, tensor: Tensor, frame: FrameType | None) -> Handle:
         """The pack hook calls this, with the frame that called the op."""
         base = internals.base_of(tensor)
+        if type(base) is Tensor and type(tensor) is Tensor:
+            return self._save_values(tensor, tensor, base, frame)
         if (type(base) is nn.Parameter or isinstance(base, nn.Parameter)) and base.is_leaf:
             self.recorder.add_parameter(handle := Handle(tensor), tensor)
             return handle
-        if type(tensor) is Tensor and type(base) is Tensor:
-            return self._save_values(tensor, tensor, base, frame)
         local = dtensor.versioned_local(tensor)
         if local is tensor or not internals.is_plain(local):
             return self._pass_through(tensor, base)
-        return self._save_values(local, tensor, base, frame, dtensor.spec_of(tensor))
+        if (
+            (spec := dtensor.spec_of(tensor)) is not None
+            and not self.runtime.has_replicas
+            and spec.mesh.size() > 1
+        ):
+            self.runtime.known.hazards.warn(_NO_REPLICAS)
+        return self._save_values(local, tensor, base, frame, spec)
 
     def _pass_through(self, tensor: Tensor, base: Tensor) -> Handle:
         """The codec does not take it. The report counts it if this pass has made it."""
@@ -89,6 +102,7 @@ class ForwardPass:
             memory = values.untyped_storage()
         except RuntimeError:  # it is sparse, or it wraps another tensor, as those of torch.func do
             return self._pass_through(tensor, base)
+        place = self._place_among_replicas(frame) if self.runtime.has_replicas else None
         if (nbytes := memory.nbytes()) < SMALL * values.itemsize:
             self._small[internals.storage_key(memory)] = nbytes
             return Handle(values.detach(), spec)
@@ -96,9 +110,11 @@ class ForwardPass:
         if is_odd or (device := self.runtime.devices.current(values)) is None:
             return self._pass_through(values, base) if values.is_nested else Handle(values.detach(), spec)
         modules = self.runtime.modules
-        name = modules.name_at(frame, self._is_thorough)
-        self._occurrences[name] = occurrence = self._occurrences.get(name, -1) + 1
-        activation = Activation(values, self.count, (name, min(occurrence, _LAST_OCCURRENCE)), device, spec)
+        if place is None:
+            name = modules.name_at(frame, self._is_thorough)
+            self._occurrences[name] = occurrence = self._occurrences.get(name, -1) + 1
+            place = name, min(occurrence, _LAST_OCCURRENCE)
+        activation = Activation(values, self.count, place, device, spec)
         self.count, maker = self.count + 1, base.grad_fn or maker_of(tensor, base)
         if in_exact_region.get() or (modules.excludes_any and modules.excludes(frame)):
             self.recorder.keep(activation, Reason.EXCLUDED)
@@ -109,6 +125,14 @@ class ForwardPass:
         if self.recorder.add(activation, tensor, maker, frame):
             self._end_window(is_end=False)
         return activation
+
+    def _place_among_replicas(self, frame: FrameType | None) -> Place:
+        """Another rank's shard may be small, or it may skip an expert. So saves count by the lines of code
+        that have led to them, small ones too.
+        """
+        name, lines = self.runtime.modules.name_at(frame, self._is_thorough), call_stack.lines_to(frame)
+        self._occurrences[name, lines] = occurrence = self._occurrences.get((name, lines), -1) + 1
+        return name, hash(lines) % _PATHS * (_LAST_OCCURRENCE + 1) + min(occurrence, _LAST_OCCURRENCE)
 
     def _end_window(self, is_end: bool) -> None:
         trace, handles = self.recorder.trace(is_end)

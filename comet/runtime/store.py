@@ -78,7 +78,7 @@ class Storer:
         return len(action.buffers) == 1 and prepared.direct is not None
 
     def _seed_of(self, lead: Activation) -> int:
-        # A shard may be too small to get a number on one rank, and not on another.
+        # Replicas agree on a save's place, and not on its number.
         number = crc32(repr(lead.place).encode()) if self._is_replica else lead.number
         return (self._seed + number * _SEED_STEP) % _SEEDS
 

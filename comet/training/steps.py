@@ -159,6 +159,7 @@ class Steps:
             self._has_sought_replicas = True
             if groups := groups_of(model, self._group):
                 self._cache.policy = self._replicas = Replicas(self.policy, groups)
+                self.runtime.has_replicas = True
             self._block_groups = groups + groups_within(model)
         if self.budget is not None:
             agree_on_blocks(self.budget.blocks, self._block_groups)

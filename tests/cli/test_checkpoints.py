@@ -192,7 +192,7 @@ def test_a_trainer_resumes_from_a_folder(cometz):
     model, loss = train("run")
     model.save_pretrained("sharded", max_shard_size="10KB")
     for source, name in (("run/checkpoint-4", "checkpoint-4"), ("sharded", "restored")):
-        cometz(f"compress {source} {name}.small --rel-error 1e-3")
+        cometz(f"compress {source} {name}.small --rel-error 1e-3 --compress-small")
         cometz(f"decompress {name}.small {name}")
     assert {"model.safetensors.cmz", "optimizer.pt.cmz", "rng_state.pth"} <= set(names("checkpoint-4.small"))
     assert train("resumed", "checkpoint-4")[1] == pytest.approx(loss, rel=0.01)

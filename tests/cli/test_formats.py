@@ -66,7 +66,7 @@ def test_safetensors(cometz):
     exact = {"ids": torch.arange(5), "fp8": torch.randn(8).to(torch.float8_e4m3fn), "empty": torch.empty(0)}
     metadata = {"format": "pt", "note": "é\n[bold]", "": ""}
     safetensors.torch.save_file({"w": weight, **exact}, "a.safetensors", metadata)
-    cometz("compress a.safetensors a.cmz --abs-error 0.01")
+    cometz("compress a.safetensors a.cmz --abs-error 0.01 --compress-small")
     assert isinstance(comet.load("a.cmz")["w"], comet.Compressed)
     cometz("decompress a.cmz b.safetensors")
     back = safetensors.torch.load_file("b.safetensors")
@@ -95,7 +95,7 @@ def state():
 def test_a_checkpoint(cometz, state, name, zipped):
     rest = {"epoch": 3, "optimizer": {"state": {0: {"step": torch.tensor(1234.0)}}, "betas": (0.9, None)}}
     torch.save({"model": state, **rest}, name, _use_new_zipfile_serialization=zipped)
-    cometz(f"compress {name} a.cmz --abs-error 0.01 --exact '*.bias' --exact 'model.2.*'")
+    cometz(f"compress {name} a.cmz --abs-error 0.01 --compress-small --exact '*.bias' --exact 'model.2.*'")
     cometz("decompress a.cmz b.pth")
     back = torch.load("b.pth")
     model = back.pop("model")
@@ -214,8 +214,8 @@ class MakesDirectory:
 def test_pickled_code_is_not_run(cometz):
     torch.save({"a": MakesDirectory()}, "a.pt")
     assert "weights_only" in cometz.error("info a.pt")
-    torch.save({"args": argparse.Namespace()}, "a.pt")
-    assert "argparse.Namespace" in cometz.error("info a.pt")
+    torch.save({"parser": argparse.HelpFormatter}, "a.pt")
+    assert "argparse.HelpFormatter" in cometz.error("info a.pt")
     np.savez("a.npz", a=np.array([MakesDirectory()]))
     assert "Python objects" in cometz.error("info a.npz")
     assert not os.path.exists("ran")

@@ -8,6 +8,7 @@ import json
 import math
 import struct
 import zlib
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from pathlib import Path
 
@@ -15,7 +16,9 @@ import numpy as np
 import torch
 
 import comet
+from comet.files import writer
 from comet.files.schema import DTYPES as EXACT_DTYPES
+from comet.files.schema import Document, Original
 from tests.codec.contract import CHUNK, DTYPES, MODES, bits, mode_id
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -175,6 +178,12 @@ def add_golden_files():
     if not (GOLDEN / "version-3.cmz").exists():
         packed = comet.Compressed.from_bytes(golden("version-3-channel-bounds"))
         comet.save({"packed": packed, "later": {0.5: {1}}}, GOLDEN / "version-3.cmz")
+    if not (GOLDEN / "version-3-settings.cmz").exists():
+        comet.save(Namespace(lr=0.1, out=Path("runs/1")), GOLDEN / "version-3-settings.cmz")
+    if not (GOLDEN / "version-3-whole.cmz").exists():
+        notes = {"format": "raw", "dtype": torch.float32, "shape": (2,)}
+        with (GOLDEN / "version-3-whole.cmz").open("wb") as file:
+            writer.write(Document(Original(struct.pack("<2f", 1.5, -2)), notes), file)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ Values come back as unsigned integers with their bits, since NumPy has no bfloat
 
 import struct
 import zlib
+from argparse import Namespace
 from collections import Counter, OrderedDict, namedtuple
 from math import prod
+from pathlib import Path
 
 import numpy as np
 
@@ -277,6 +279,12 @@ def read_item(cursor, tensors):
         )
     if tag in (16, 17):
         return (set if tag == 16 else tuple)(read_item(cursor, tensors) for _ in range(cursor.number(8)))
+    if tag == 22:
+        pairs = [(read_item(cursor, tensors), read_item(cursor, tensors)) for _ in range(cursor.number(8))]
+        vars(namespace := Namespace()).update(pairs)
+        return namespace
+    if tag >= 23:
+        return Path(cursor.run().decode("utf-8", "surrogatepass")) if tag == 23 else cursor.run()
     if tag >= 18:
         run = cursor.run()
         return (

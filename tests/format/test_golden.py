@@ -105,6 +105,14 @@ def test_the_golden_file_of_version_3_keeps_its_contents(tmp_path):
     assert digest(reference.read_cmz(path.read_bytes())[1]["packed"]) == DIGESTS[name].split()[-1]
 
 
+def test_the_golden_files_with_the_tags_of_version_3():
+    settings, whole = (corpus.GOLDEN / f"version-3-{name}.cmz" for name in ("settings", "whole"))
+    expected = {"lr": 0.1, "out": corpus.Path("runs/1")}
+    assert vars(comet.load(settings)) == vars(reference.read_cmz(settings.read_bytes())[1]) == expected
+    assert comet.decompress(comet.load(whole)).tolist() == [1.5, -2]
+    assert reference.read_cmz(whole.read_bytes())[1] == b"\0\0\xc0\x3f\0\0\0\xc0"
+
+
 @pytest.mark.parametrize("mode", MODES, ids=mode_id)
 def test_version_3_is_written_only_where_a_dither_is_subtracted(mode):
     data = comet.compress(torch.randn(100), abs_error=0.1, **mode).to_bytes()

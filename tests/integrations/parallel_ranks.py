@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import (
     PrepareModuleInput,
     RowwiseParallel,
     SequenceParallel,
+    loss_parallel,
     parallelize_module,
 )
 
@@ -142,6 +143,10 @@ def tensor_parallel(kind, trouble=""):
             split(block, mesh["tp"], kind)
         for module in [*each, each] if kind == "fsdp" else ():
             fully_shard(module, mesh=mesh["dp"])
+    if kind == "ddp":  # it keeps the local parts of the parameters, and the gradients go to those
+        calls = [nn.parallel.DistributedDataParallel(each, device_mesh=mesh["dp"]) for each in (twin, model)]
+    else:
+        calls = [twin, model]
     is_first = dist.get_rank() == 0
     options = {
         "offload": {"offload": True},
@@ -160,7 +165,7 @@ def tensor_parallel(kind, trouble=""):
             x, target = (each.chunk(2, 1)[group.rank()] for each in (x, target))
         if trouble == "alarm" and step == 10 and is_first:
             compressor._steps.policy._raise_alarm()
-        for each in (twin, model):
+        for each in calls:
             each.zero_grad()
             with torch.autocast("cpu", enabled=trouble == "autocast"):
                 y = each(x)
@@ -178,6 +183,54 @@ def tensor_parallel(kind, trouble=""):
     return summary(compressor, noises, agree=agree)
 
 
+def uneven(kind):
+    """Rank 0's share of the work is small, or it skips it. Replicated work follows in the same module."""
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+            self.shard = nn.Parameter(torch.randn(WIDTH, WIDTH if dist.get_rank() else 1) / 8)
+
+        def forward(self, x):
+            own = Copy.apply(x := self.first(x))
+            if kind == "tiny" or dist.get_rank():
+                own = F.gelu(own @ self.shard) @ self.shard.T
+            return self.last(F.gelu(x + Sum.apply(own)))
+
+    comet.attach(model := Layer(), replicas=dist.group.WORLD)
+    agree = True
+    for step in range(9):
+        model.zero_grad()
+        x, target = batch(step)
+        F.mse_loss(model(x), target).backward()
+        agree &= are_equal(torch.cat([gradient_of(model.first), gradient_of(model.last)]), dist.group.WORLD)
+    return agree
+
+
+def sharded_loss():
+    """Whether the noise is held, with a vocabulary that the ranks divide unevenly."""
+
+    class Head(nn.Sequential):
+        def forward(self, x):
+            return F.cross_entropy(super().forward(x.flatten(0, 1)), torch.arange(256) % 101)
+
+    mesh, models, noises = init_device_mesh("cpu", (dist.get_world_size(),)), [], []
+    for _ in range(2):
+        torch.manual_seed(0)
+        model = Head(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, 101))
+        models.append(parallelize_module(model, mesh, {"2": ColwiseParallel(use_local_output=False)}))
+    comet.attach(models[0])
+    for step in range(9):
+        for model in models:
+            model.zero_grad()
+            with loss_parallel():
+                model(batch(step)[0]).backward()
+        noises.append(noise(*map(gradient_of, models)))
+    return all(each < 0.1 for each in noises) and noises[-1] > 0
+
+
 def changed_in_place():
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 
@@ -187,12 +240,12 @@ def changed_in_place():
             x.mul_(2)
             return y.to_local()
 
-    comet.attach(model := Changing(WIDTH, WIDTH))
+    comet.attach(model := Changing(WIDTH, WIDTH), replicas=dist.group.WORLD)
     try:
         model(torch.randn(128, WIDTH)).sum().backward()
     except RuntimeError as error:
-        return str(error)
-    return ""
+        return "modified by an inplace operation" in str(error)
+    return False
 
 
 # ---- Pipelines

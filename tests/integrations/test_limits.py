@@ -173,6 +173,7 @@ def test_jvp_trains_correctly(where):
     assert ["jvp" in message for message in messages] == [True] * (where == "around")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_jit_trace():
     model, x = mlp_block(), torch.randn(128, 64)
     comet.attach(model)

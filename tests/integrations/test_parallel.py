@@ -61,15 +61,12 @@ def slow(*values):
         slow(
             2, "plain wrapped sequence hand plain-offload plain-none plain-fixed plain-alarm plain-autocast"
         ),
-        slow(4, "fsdp fsdp-offload fsdp-full"),
+        slow(4, "fsdp fsdp-offload fsdp-full ddp"),
     ],
 )
 def test_replicas_get_the_same_gradient_whatever_one_rank_meets(tmp_path, size, kinds):
     cases = [f"tensor_parallel-{kind}" for kind in kinds.split()]
-    for case, found in run(tmp_path, size, [*cases, "changed_in_place"]):
-        if case == "changed_in_place":
-            assert "modified by an inplace operation" in found
-            continue
+    for case, found in run(tmp_path, size, cases):
         assert_held(case, found)
         assert found["agree"], case
         if case.endswith("budget"):  # only one rank needs the checkpoints
@@ -78,6 +75,11 @@ def test_replicas_get_the_same_gradient_whatever_one_rank_meets(tmp_path, size, 
             assert found["derived_bytes"] > 0.3 * found["raw_bytes"], case
         if case.endswith("alarm"):
             assert found["exact_steps"] == 14
+
+
+def test_uneven_work_a_sharded_loss_and_a_change_in_place(tmp_path):
+    cases = ["uneven-tiny", "uneven-skipped", "sharded_loss", "changed_in_place"]
+    assert [case for case, holds in run(tmp_path, 2, cases) if holds is not True] == []
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.integrations.common import gradient, noise, twins
 
 pytestmark = [
     pytest.mark.usefixtures("without_tier"),
-    pytest.mark.filterwarnings("error:.*respect_saved_tensors_hooks"),
+    pytest.mark.filterwarnings("error::FutureWarning"),
     pytest.mark.skipif(
         "respect_saved_tensors_hooks" not in inspect.signature(checkpoint).parameters,
         reason="this torch shows the cache to no hooks",

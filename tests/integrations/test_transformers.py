@@ -242,3 +242,15 @@ def test_the_callback_offloads(tmp_path):
         trainer_of(tmp_path, callback, max_steps=8).train()
     report = callback.compressor.report()
     assert report.ratio > 5 and report.offloaded_bytes > 0.7 * report.stored_bytes and not messages
+
+
+def test_a_compiled_model_keeps_its_own_checkpointing(tmp_path):
+    options = {
+        "gradient_checkpointing": True,
+        "torch_compile": True,
+        "torch_compile_backend": "eager",
+        "max_steps": 1,
+    }
+    with comet_warnings() as messages, mock.patch.dict(os.environ):
+        (trainer := trainer_of(tmp_path, CompressionCallback(budget="1GiB"), **options)).train()
+    assert trainer.model.is_gradient_checkpointing and "unless the model is compiled" in messages[0]

@@ -416,6 +416,7 @@ def test_other_threads_are_left_alone_and_two_compressors_run_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_modules():
     model = nn.Sequential(nn.Linear(64, 64), torch.jit.script(nn.Linear(64, 64)), nn.GELU(), nn.Linear(64, 8))
     x = torch.randn(128, 64)

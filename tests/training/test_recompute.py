@@ -348,7 +348,11 @@ def test_true_finds_the_repeated_blocks():
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.gate, self.experts = nn.Linear(2, 2), nn.ModuleList(layer() for _ in range(4))
+            self.norm, self.mixture = nn.LayerNorm(2), nn.Module()
+            self.mixture.gate, self.mixture.experts = (
+                nn.Linear(2, 2),
+                nn.ModuleList(layer() for _ in range(4)),
+            )
 
     def layer():
         return nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2))
@@ -362,5 +366,5 @@ def test_true_finds_the_repeated_blocks():
     ]
     stages = nn.Sequential(nn.Linear(2, 2), *(nn.Sequential(Block(), Block()) for _ in range(2)))
     assert found(stages) == ["1.0", "1.1", "2.0", "2.1"]
-    with pytest.raises(ValueError, match="recompute=True found no list"):
+    with pytest.raises(ValueError, match="recompute=True found no repeated"):
         found(layer())

@@ -24,7 +24,7 @@ from comet.planning.trace import Consumer, consumer
 from comet.rules.kernels import Kernel, kernels_of, requirement_of
 from comet.rules.lookup import RULES, RuleContext, argument_names, requirement_for
 from comet.rules.reasons import Reason
-from comet.rules.requirements import Exact, Integers, Mask, Requirement, Transform, Values
+from comet.rules.requirements import Exact, Integers, Mask, Requirement, Shape, Transform, Values
 from comet.rules.table import PADDED, consumer_name
 
 _QKV = "query", "key", "value"
@@ -82,6 +82,17 @@ def _tensor_of(saved: object, beside: Handle) -> Tensor | None:
 
 def _tensor_in(node: Node, slot: str, beside: Handle) -> Tensor | None:
     return _tensor_of(internals.slot_reader(slot)(node).data, beside)
+
+
+def _has_own_formula(required: Requirement, handle: Activation) -> bool:
+    """Whether a DTensor's backward may read more than the rule says. Under `loss_parallel`, that of the loss
+    reads values in place of a shape, and a softmax's rows are spread over the ranks.
+    """
+    if isinstance(required, Values) and (
+        required.renormalise or required.transform is Transform.PROBABILITIES
+    ):
+        return any(each.is_shard(required.dim % handle.held.ndim) for each in dtensor.placements(handle.spec))
+    return isinstance(required, Shape)
 
 
 def _mask_level(constant: Tensor) -> float | None:
@@ -145,6 +156,8 @@ class ConsumerReader:
                     slot.op, slot.name, x.dtype, x.ndim, needs_grad, feeds, level or 0.0, arguments
                 )
                 self.found[reference] = found
+                if handle.spec is not None and _has_own_formula(found.requirement, handle):
+                    self.kept[reference] = Reason.OWN_FORMULA
                 if found.needs_extras or self._observer:
                     operands = self._take_extras(node, slot, handle, found.requirement, operands)
                 # The look at a constant is slow, and it is safe to take a mask for any other constant.
