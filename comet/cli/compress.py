@@ -13,8 +13,8 @@ from torch import Tensor
 
 from comet.cli import options
 from comet.cli.terminal import human_bytes, progress_bar, say
-from comet.codec.api import compress
-from comet.codec.fills import unnamed_fills
+from comet.codec.api import MOST_NAMED_FILLS, compress
+from comet.codec.fills import is_zero_apart, unnamed_fills
 from comet.codec.header import Header
 from comet.codec.recipe import FLOATS
 from comet.files import folders, formats, variances
@@ -151,7 +151,8 @@ class _Compression:
             chosen["seed"] += len(self.bounds)
         if chosen.get("abs_error") or chosen.get("rel_error"):
             named = [chosen["fill"]] if "fill" in chosen else []
-            chosen["fill"] = named + unnamed_fills(tensor, named)
+            fills = named + unnamed_fills(tensor, named)
+            chosen["fill"] = fills + [0.0] * (len(fills) < MOST_NAMED_FILLS and is_zero_apart(tensor, fills))
         with warnings.catch_warnings():  # only a fill that the user has named is worth a warning
             warnings.simplefilter("default" if "fill" in self._chosen else "ignore")
             packed = compress(tensor, **chosen)

@@ -23,7 +23,7 @@ from comet.codec import api, missing
 from comet.codec.backend import engine_for
 from comet.codec.byte_form import Parts
 from comet.codec.compressed import Compressed
-from comet.codec.fills import unnamed_fills
+from comet.codec.fills import is_zero_apart, unnamed_fills
 from comet.codec.layout import Layout
 from comet.codec.recipe import Mode, Recipe, Scale, real_dtype
 
@@ -50,7 +50,12 @@ def _nested_step(present: Tensor, share: float, is_random: bool) -> float:
     if is_random:
         return _cut(bound, 0)
     own, real = torch.finfo(present.dtype), torch.finfo(real_dtype(present.dtype))
-    rounding = (max(-low, high, own.tiny) + bound) * (own.eps / 2 + 2 * real.eps)  # of a grid point, at most
+    # How far a decoded point may lie from its grid, by the rounding of the step and of the product, and by
+    # the cast.
+    off = {torch.float16: own.eps / 2 + real.eps, torch.float32: real.eps, torch.float64: 3 * real.eps}[
+        present.dtype
+    ]
+    rounding = (max(-low, high, own.tiny) + bound) * off * (1 + 2**-10)
     if bound <= 2 * rounding:
         return 0.0
     widest = 2 * (bound - rounding)
@@ -107,6 +112,7 @@ def compress_rewritable(
     values = api.in_coding_order(x, layout, recipe)
     named += [padding] if padding and math.isfinite(padding) else []
     fills = named + unnamed_fills(values, named)
+    fills += [0.0] if is_zero_apart(values, fills) else []
 
     is_random, real = recipe.mode in _RANDOM, torch.finfo(real_dtype(x.dtype))
     if rel_error:
@@ -118,7 +124,7 @@ def compress_rewritable(
         step = _cut(min(bound, real.max / 4), _STEP_BITS[x.dtype]) * (2 - is_random)
     # Random rounding gives the grid's own points, which need no dither to be stored.
     stored = replace(recipe, mode=recipe.mode if recipe.mode in _SIGNED else Mode.NEAREST, seed=0)
-    if not (len(values) and real.tiny * 2**32 < step < real.max):
+    if not (len(values) and 4 * real.tiny < step < real.max):
         return Compressed(api.without_loss(engine, values, layout, stored))
 
     if places := missing.find(values, fills, thoroughly=False):

@@ -14,7 +14,8 @@ from comet.files.atomic import sync
 
 # What a loader may pick up from a model's folder, whatever else is there.
 _LOADED = re.compile(
-    r"\.(cmz|safetensors|bin|pt|pth|ckpt|npy|npz|h5|msgpack|gguf|onnx|distcp|index\.json)$|config\.json$|^tokenizer",
+    r"\.(cmz|safetensors|bin|pt|pth|ckpt|npy|npz|h5|msgpack|gguf|onnx|distcp|json|model|jinja|tiktoken)$"
+    r"|^(vocab|merges)\.",
     re.IGNORECASE,
 )
 _MOST_NAMED = 12

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import re
+import shutil
 import stat
 import tempfile
 import zipfile
@@ -28,7 +30,7 @@ _SUFFIXES |= {".pth": "pt", ".ckpt": "pt"} | dict.fromkeys(raw.SUFFIXES, "raw")
 OF_TENSORS = ("npy", "npz", "safetensors", "pt")
 AMBIGUOUS = (".bin", ".dat", ".out")
 _HEADER_BYTES = 256  # that a compressed file may be larger than its input
-_LEGACY_PT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
+_LEGACY_PT = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", re.DOTALL)  # in any protocol
 
 
 def _read_cmz(path: Path) -> Document:
@@ -68,16 +70,16 @@ def format_of(path: Path) -> str | None:
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(errno.EINVAL, "is a directory" if path.is_dir() else "is not a regular file", str(path))
     with path.open("rb") as file:
-        front = file.read(10)
+        front = file.read(20)
     if front.startswith((schema.MAGIC, byte_form.MAGIC)):
         return "cmz"
     if front.startswith(b"\x93NUMPY"):
         return "npy"
-    if front.startswith(_LEGACY_PT):
+    if _LEGACY_PT.match(front):
         return "pt"
     if members := _members(path):
         return "pt" if any(member.filename.endswith("/data.pkl") for member in members) else "npz"
-    if front[8:] == b'{"' and int.from_bytes(front[:8], "little") < path.stat().st_size:
+    if front[8:10] == b'{"' and int.from_bytes(front[:8], "little") < path.stat().st_size:
         return "safetensors"
     return format_named(path)
 
@@ -215,10 +217,11 @@ def write_compressed(document: Document, path: Path, source: Path, *, overwrite:
     notes = document.notes
     with replacing(path, overwrite=overwrite) as draft:
         _write_cmz(document, draft)
-        if "format" not in notes or format_of(source) == "cmz":
-            return False
         if draft.stat().st_size <= source.stat().st_size + _HEADER_BYTES:
             return False
+        if format_of(source) == "cmz":
+            shutil.copyfile(source, draft)
+            return True
         kept: dict[str, Any] = {
             name: notes[name] for name in ("format", "suffix", "big_endian", "in_folder") if name in notes
         }

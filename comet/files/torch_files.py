@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from comet.files.arrays import to_tensor
 from comet.files.schema import Document
@@ -30,6 +31,8 @@ def _harmless() -> list[Any]:
     dtypes = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efdFDUS"}
     return [
         Namespace,
+        TorchVersion,
+        bytes,
         PosixPath,
         (PosixPath, "pathlib._local.PosixPath"),
         np.ndarray,

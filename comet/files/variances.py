@@ -14,7 +14,7 @@ _VARIANCE = re.compile(
     r"(running|moving|row|col)_var|variance|avg_sq|square_avg|second_moment", re.IGNORECASE
 )
 _OPTIMIZER = re.compile(r"(^|[._/-])opt(im\w*|_state\w*)?($|[._/-])", re.IGNORECASE)
-_SCALE = re.compile(r"(^|[._/])(scales?|absmax|amax|scb|zero_points?)(_inv|_?\d+)?$", re.IGNORECASE)
+_SCALE = re.compile(r"(scal(e|ing)|absmax|zero_point)[^./]*$|(^|[._/])(amax|scb|q?zeros|zp)$", re.IGNORECASE)
 SMALL = 4096  # values, as rotary frequencies and noise schedules have at most
 
 

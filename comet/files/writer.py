@@ -23,6 +23,12 @@ def _encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+def _plain_key(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    return key.item() if isinstance(key, np.integer | np.floating | np.bool_) else key
+
+
 class _Writer:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -58,7 +64,7 @@ class _Writer:
             self.scalar(item, keys)
 
     def scalar(self, item: Any, keys: Keys) -> None:
-        if isinstance(item, np.generic) and item.dtype.kind in "biuf":
+        if isinstance(item, np.generic) and item.dtype.kind in "biufc":
             item = item.item()
         if item is None or isinstance(item, bool):
             self.put(bytes([Tag.NONE if item is None else Tag.TRUE if item else Tag.FALSE]))
@@ -128,7 +134,7 @@ class _Writer:
             self.item(getattr(item, "_metadata", None), (*keys, "_metadata"), name_bytes)
 
     def key(self, key: Any, keys: Keys) -> None:
-        key = int(key) if isinstance(key, np.integer) else key
+        key = _plain_key(key)
         if not schema.is_plain_key(key):
             if isinstance(key, int):
                 raise ValueError(f"{describe(keys)} has an integer key past the limit of 64 bits")

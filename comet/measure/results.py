@@ -21,7 +21,7 @@ _SEED_STEP = 0x9E3779B97F4A7C15
 _RESCALED = 0.7  # it is far from any power of two, so every product is rounded differently
 # A gradient that moves by this share of its square when only the roundings change is rounding error. In
 # BERT and ViT, the keys' biases move by 0.27 or more, and every other gradient by under 0.003.
-_ROUNDING = 0.1
+_ROUNDING = 0.15
 _SAME_LOSS = 0.01  # of the whole gradient's square, which is far above bfloat16's rounding
 _SAME = 1e-4  # of a gradient's square, under which a baseline has reproduced it
 

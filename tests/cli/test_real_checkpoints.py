@@ -26,7 +26,7 @@ def test_small_tensors_and_scales_stay_exact(cometz):
         "alphas_cumprod": (1 - torch.linspace(1e-4, 0.02, 4096)).cumprod(0),
         **{
             f"layer.{name}": torch.randn(9000).exp()
-            for name in ("weight_scale_inv", "scales", "weight.absmax")
+            for name in ("weight_scale_inv", "wscales", "weight.absmax")
         },
     }
     lossy = {"upscale.weight": torch.randn(4097), "weight": torch.randn(256, 256)}
@@ -48,9 +48,10 @@ def test_settings_and_numpys_values_come_back(cometz):
     )
     scalars = [np.float32(0.5), np.float64(0.1), np.int64(7), np.bool_(True)]
     state = {"weight": torch.randn(256, 256), "args": args, "best": scalars, "rng": np.random.get_state()}
+    state["more"] = [torch.__version__, b"", {np.float32(0.5): 1, (np.int64(1),): np.complex64(1j)}]
     allowed, (back, _) = set(torch.serialization.get_safe_globals()), round_trip(cometz, state)
     assert_same(vars(vars(back["args"]).pop("inner")), vars(vars(args).pop("inner")))
-    assert back["args"] == args and back["best"] == scalars
+    assert back["args"] == args and back["best"] == scalars and back["more"] == state["more"]
     assert_same(back["rng"], state["rng"])
     assert set(torch.serialization.get_safe_globals()) == allowed
 
@@ -100,7 +101,7 @@ def test_a_fill_that_is_not_named(cometz, field, bound):
 
 
 @pytest.mark.parametrize(
-    "stale", ["model.safetensors", "pytorch_model.bin.index.json", "adapter_config.json"]
+    "stale", ["model.safetensors", "pytorch_model.bin.index.json", "vocab.json", "merges.txt"]
 )
 def test_force_leaves_no_mixture(cometz, stale):
     for folder in ("new", "out"):
@@ -145,4 +146,11 @@ def test_no_file_grows_by_more_than_a_header(cometz, make):
         assert torch.equal(back[key], x) and torch.equal(
             comet.decompress(loaded if key is ... else loaded[key]), x
         )
+    cometz("compress out.cmz twice.cmz --abs-error 1")
+    assert os.path.getsize("twice.cmz") <= os.path.getsize("out.cmz") + 256
     assert "--memory" in cometz.error("decompress out.cmz again.pt --memory 1000")
+
+
+def test_an_old_file_with_another_protocol_is_known_by_its_start(cometz):
+    torch.save({"w": torch.ones(2)}, "a.bin", pickle_protocol=4, _use_new_zipfile_serialization=False)
+    assert "pickle protocol 4" in cometz.error("compress a.bin a.cmz --rel-error 1e-3")

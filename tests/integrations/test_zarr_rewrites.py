@@ -113,3 +113,35 @@ def test_fills_that_lie_apart_are_exact_and_out_of_the_range(options, fills):
 def test_a_chunk_of_little_but_fills(values):
     codec, data = numcodecs.get_codec({"id": "cometz", "abs_error": 0.07}), np.float32(values * 100)
     assert np.array_equal(codec.decode(codec.encode(data)), data, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("centre", "spread", "options", "fills"),
+    [
+        (101325, 300, {"rel_error": 1e-2}, {-999: 1, 0: 500}),
+        (101325, 300, {"rel_error": 1e-2}, {-999: 50, 0: 500}),
+        (50, 50, {"abs_error": 0.4}, {-1: 20}),
+        (290, 10, {"rel_error": 1e-3}, {-999: 10, -998: 10}),
+        (290, 10, {"rel_error": 1e-3}, {-999: 1, 9999: 1, -9999: 1}),
+    ],
+)
+def test_fills_hide_behind_neither_the_padding_nor_one_another_nor_the_rounding(
+    centre, spread, options, fills
+):
+    places = np.repeat(np.float32(list(fills)), list(fills.values()))
+    chunk = data = np.concatenate(
+        [places, np.random.default_rng(0).uniform(-1, 1, 900) * spread + centre], dtype="f4"
+    )
+    codec = numcodecs.get_codec({"id": "cometz", **options})
+    for _ in range(3):
+        chunk = codec.decode(codec.encode(chunk))
+        assert np.array_equal(chunk[: len(places)], places)
+        assert abs(chunk.astype(float) - data).max() <= options.get(
+            "abs_error", options.get("rel_error", 0) * 2 * spread
+        )
+
+
+@pytest.mark.parametrize(("centre", "spread", "share"), [(1e5, 400, 1e-4), (0, 1e-28, 1e-2)])
+def test_a_fine_grid_still_compresses(centre, spread, share):
+    data = (centre + np.random.default_rng(0).uniform(-spread, spread, 10_000)).astype("f4")
+    assert len(numcodecs.get_codec({"id": "cometz", "rel_error": share}).encode(data)) < data.nbytes / 2

@@ -13,7 +13,7 @@ from comet.capture.handle import Activation, Handle
 from comet.internals import dynamo
 from comet.rules.kernels import WORDS, Kernel, Saved, check_attention, kernels_of, words_for
 
-_MATCH = "comet.kernel"  # a key of a node's metadata
+_MATCH = "_comet_kernel"  # an attribute of a Function's context, which is its node
 _FACTORS = "softmax_scale", "sm_scale", "scale"  # the attributes in which contexts keep attention's
 _REPLACED = Saved((), False)  # a parameter's cast, which has been dropped
 
@@ -70,19 +70,19 @@ def _described(saved: object) -> Saved | None:
 
 def match(node: Node, function: type, saved: Sequence[object]) -> Match | None:
     """Finds the node's row, while its handles still hold their tensors, and notes it on the node."""
-    if _MATCH not in node.metadata:  # type: ignore[operator]
+    if not hasattr(node, _MATCH):
         described = tuple(map(_described, saved))
         rows = (row for row in kernels_of(function) if not row.when or getattr(node, row.when, False))
         fitting = (
             Match(row, words) for row in rows if (words := words_for(row.saves, described)) is not None
         )
-        node.metadata[_MATCH] = next(fitting, None)  # type: ignore[index]
+        setattr(node, _MATCH, next(fitting, None))
     return match_of(node)
 
 
 def match_of(node: Node | None) -> Match | None:
     """None unless `match` has found a row."""
-    return node.metadata.get(_MATCH) if node and internals.function_of(node) else None  # type: ignore[attr-defined]
+    return getattr(node, _MATCH, None)
 
 
 def attention_factor(node: Node) -> float | None:
