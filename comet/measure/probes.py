@@ -26,8 +26,8 @@ from torch.autograd.graph import Node
 
 from comet import internals
 from comet.capture.arguments import tensors_within
-from comet.capture.graph.nodes import nodes_behind
-from comet.capture.handle import Perturbation
+from comet.capture.graph.nodes import all_saved, nodes_behind
+from comet.capture.handle import Activation, Perturbation
 from comet.internals import Gradients, dtensor, dynamo
 from comet.measure.closed_forms import length
 from comet.measure.fidelity import Fidelity
@@ -80,6 +80,7 @@ class Prober:
         # The relative noise of each draw at the opaque nodes, by the parameter that one feeds.
         self.passed: dict[Tensor, Tensor] = {}
         self.terms: dict[Tensor, Tensor] = {}  # ‖dy‖ there, for each bias or scale
+        self.summed: dict[Tensor, Tensor] = {}  # each draw's squared error in those, where it can be told
         self.epsilon = 0.0  # of the coarsest dtype of those gradients
         self._repeatable, self._is_stepwise = probing.repeatable, probing.is_stepwise
         self._sketch = Sketcher()
@@ -133,6 +134,8 @@ class Prober:
         relative = None if energy is None else _relative(energy, carriers)
         if is_skipped:
             self._pass_through(head, given, relative)
+            if 0 in errors:
+                self.summed |= _summed_errors(head, errors[0])
             return
 
         def perturbed(number: int) -> Inputs:
@@ -274,6 +277,23 @@ class Prober:
             for index, gradient in inputs.items()
             if is_measurable(gradient)
         }
+
+
+def _summed_errors(node: Node, errors: list[Tensor]) -> dict[Tensor, Tensor]:
+    """For each bias or scale of an opaque node, from each draw's error in dy. Their gradients sum dy over the
+    rows, or its product with a saved tensor, and a norm's errors add up in those sums far faster than random
+    ones.
+    """
+    shape = errors[0].shape
+    vectors = [
+        e.parameter for e in edges_of(node) if e.parameter is not None and e.parameter.shape == shape[-1:]
+    ]
+    if not vectors:
+        return {}
+    saved = (each.unpack() for each in all_saved(node) if type(each) is Activation)
+    factors = [errors[0].new_ones(()), *(x for x in saved if x.shape == shape)]
+    sums = [[length((error.float() * x).reshape(-1, shape[-1]).sum(0)) for x in factors] for error in errors]
+    return dict.fromkeys(vectors, torch.stack([torch.stack(each).amax() for each in sums]).double().square())
 
 
 def _relative(energy: Tensor, given: Inputs) -> Tensor | None:

@@ -110,9 +110,12 @@ class ProbeRun:
         """
         prober = self.prober
         passed = {p: np.array(each.tolist()) for p, each in prober.passed.items() if p in gradient.squares}
-        return {
+        errors = {
             p: each * max(kappa * gradient.squares[p], terms.get(p, 0) ** 2) for p, each in passed.items()
         }
+        for p in errors.keys() & prober.summed.keys():
+            errors[p] = np.maximum(errors[p], prober.summed[p].tolist())
+        return errors
 
     def _result(
         self, probe: Probe, numbers: range, gradient: Gradient, origin: Sketches, passed: dict[Tensor, Array]

@@ -54,6 +54,17 @@ HARD = {
         form="with",
         seed=2,
     ),
+    "a custom Function's scale of large values": Program(
+        [
+            Read("attribute", "log"),
+            Gated(["clamp", "written_out_layer_norm"]),
+            "function_saving_a_weight",
+            Gated(["batch_norm", Residual([Read("hook", "log"), "avg_pool"])]),
+        ],
+        "ranking",
+        precision="bfloat16",
+        seed=2,
+    ),
     "tokens that are zero": Program(
         ["overlapping", "masked_attention", Residual(["einsum_by_head", "rotary"])],
         "contrastive",
