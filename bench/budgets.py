@@ -1,6 +1,6 @@
 """Draws a training step's time against its memory for a sweep of budgets, beside gradient checkpointing.
 
-python bench/budgets.py --text shakespeare.txt --images photos/ --picture docs/budgets.png
+python bench/budgets.py --text shakespeare.txt --images photos/
 """
 
 import argparse
@@ -10,7 +10,7 @@ from pathlib import Path
 import command
 import torch
 import workloads
-from methods import Figures, Method, device_name, measure
+from methods import WARMUP, Figures, Method, compare, device_name, table
 
 from comet.cli.bench import choose_device
 from comet.cli.options import list_of, parse_size
@@ -26,12 +26,8 @@ def sweep(
     workload: workloads.Workload, shares: Sequence[float], device: torch.device, warmup: int, steps: int
 ) -> Sweep:
     methods = REFERENCES | {f"{share:.0%}": Method(True, share, recomputes=True) for share in shares}
-    found = {}
-    print("| method or budget | held | peak | step time | noise |\n|---|---|---|---|---|")
-    for name, method in methods.items():
-        figures = found[name] = measure(workload, method, device, warmup, steps)
-        sizes = f"{figures.held / 2**20:.0f} MiB | {figures.peak / 2**20:.0f} MiB"
-        print(f"| {name} | {sizes} | {figures.slowdown:.2f}× | {figures.noise:.3f} |", flush=True)
+    found = compare(workload, methods, device, warmup, steps)
+    print(table(found), flush=True)
     return found
 
 
@@ -39,7 +35,7 @@ def draw(sweeps: Mapping[str, Sweep], setting: str, path: Path) -> None:
     figure = require("matplotlib.figure", "bench").Figure((5.5 * len(sweeps), 3.6), layout="constrained")
     panels = figure.subplots(1, len(sweeps), squeeze=False)[0]
     for axes, (title, found) in zip(panels, sweeps.items(), strict=True):
-        points = {name: (figures.held / 2**20, figures.slowdown) for name, figures in found.items()}
+        points = {name: (figures.memory.held / 2**20, figures.slowdown) for name, figures in found.items()}
         budgets = {name: point for name, point in points.items() if name not in REFERENCES}
         axes.plot(*zip(*budgets.values(), strict=True), "o-", label="comet, by its budget")
         for name, point in budgets.items():
@@ -69,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
         metavar="LIST",
         help="the budgets, as shares of what plain training holds (default: %(default)s)",
     )
-    for option, default in (("--warmup", 12), ("--steps", 5)):
+    for option, default in (("--warmup", WARMUP), ("--steps", 5)):
         parser.add_argument(option, type=parse_size, default=default, help="default: %(default)s")
     parser.add_argument("--picture", type=Path, default=Path("budgets.png"), help="default: %(default)s")
     args = parser.parse_args(argv)

@@ -15,25 +15,13 @@ from pathlib import Path
 
 import command
 import torch
-from catalog import TASKS
-from outcomes import PLAIN, Run, plot, table
-from tasks import PolicyMaker
+from catalog import DEFAULT, PLAIN, POLICIES, TASKS
+from outcomes import Run, plot, table
 
-import comet
 from comet.cli.options import parse_size
 from comet.files.atomic import replacing
 
-DEFAULT = "GradientNoise"
-SWEPT_TASK, SWEPT_SEEDS = "fashion", 3  # the other tasks get the default policy alone
-POLICIES: dict[str, PolicyMaker] = {
-    DEFAULT: lambda optimizer: comet.policies.GradientNoise(),
-    "COMET": comet.policies.COMET,
-    "ACGC": lambda optimizer: comet.policies.ACGC(),
-    "GACT": lambda optimizer: comet.policies.GACT(),
-} | {
-    f"fixed-{bound}": lambda optimizer, bound=bound: comet.policies.FixedBound(abs_error=bound)
-    for bound in (0.3, 1.0, 3.0)
-}
+OTHERS_SEEDS = 3  # for a task's other methods
 
 
 def train(name: str, method: str, seed: int, steps: int, source: Path) -> Run:
@@ -71,8 +59,8 @@ def wanted(args: argparse.Namespace) -> Iterator[tuple[str, str, int]]:
     """Seed by seed, so that a run that is cut short leaves pairs."""
     for name in args.tasks:
         for seed in range(args.seeds or TASKS[name].seeds):
-            swept = name == SWEPT_TASK and seed < (args.seeds or SWEPT_SEEDS)
-            yield from ((name, m, seed) for m in args.methods if swept or m in (PLAIN, DEFAULT))
+            others = TASKS[name].others if seed < (args.seeds or OTHERS_SEEDS) else ()
+            yield from ((name, m, seed) for m in args.methods if m in (PLAIN, DEFAULT, *others))
 
 
 def read(path: Path) -> Run:

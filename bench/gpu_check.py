@@ -1,9 +1,9 @@
-"""Checks comet on this machine's GPU, in four parts: kernels, training, offload and tools.
+"""Checks comet on this machine's GPU, in parts that take half an hour at most.
 
     python3 bench/gpu_check.py [PART ...]
 
-It needs no network, and uses whatever torch, nvcc and pytest are installed. Each part builds first, stops
-after eight minutes, and writes its report as it goes. Every step runs even if one before it has failed, so
+It needs no network, and uses whatever torch, nvcc and pytest are installed. Each part builds first, has its
+share of the time, and writes its report as it goes. Every step runs even if one before it has failed, so
 that one run tells all. --rehearse runs the same at small sizes on the emulator or the CPU, without NVIDIA's
 tools.
 """
@@ -27,7 +27,9 @@ from tempfile import TemporaryFile
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = sys.executable
 
-PART_SECONDS = 8 * 60
+# With two minutes for the build, these make half an hour.
+PART_SECONDS = {"kernels": 210, "training": 270, "offload": 270, "losses": 150, "tools": 270, "compiled": 510}
+STEP_SECONDS = 8 * 60
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 SHOWN_LINES = 200  # from the end of a step's output
 
@@ -57,7 +59,7 @@ class Step:
     environment: tuple[tuple[str, str], ...] = ()
     whole: bool = False  # the report keeps all its output
     packages: tuple[str, ...] = ()  # optional ones, without which it is skipped
-    seconds: float = PART_SECONDS  # so that a step that hangs leaves time for the others
+    seconds: float = STEP_SECONDS  # so that a step that hangs leaves time for the others
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Parts:
 
     def __init__(self, directory: Path, rehearses: bool) -> None:
         self._results, self._rehearses = directory / "gpu-check.xml", rehearses
+        self._resnet, self._llama = ("small-resnet", "small-llama") if rehearses else ("resnet50", "llama")
         self._on_device = [str(ROOT / "tests/emulator/run")] if rehearses else [PYTHON]
 
     def _tests(self, name: str, python: Sequence[str], arguments: str, seconds: float) -> Step:
@@ -118,28 +121,34 @@ class Parts:
         )
         return [
             Step("rates", [*self._on_device, "bench/kernel_rates.py", *sizes], whole=True, seconds=120),
-            self._tests("agreement with the CPU", self._on_device, tests, PART_SECONDS),
+            self._tests("agreement with the CPU", self._on_device, tests, STEP_SECONDS),
         ]
 
-    def _training(self, name: str, model: str, *options: str) -> Step:
+    def _training(self, name: str, model: str, *options: str, seconds: float = 100) -> Step:
         few = ["--warmup=2", "--steps=1", "--device=cpu"] * self._rehearses
         command = [PYTHON, "bench/gpu_training.py", model, *few, *options]
-        return Step(f"{model}, {name}", command, whole=True, packages=("transformers",), seconds=150)
+        return Step(f"{model}, {name}", command, whole=True, packages=("transformers",), seconds=seconds)
 
     def training(self) -> list[Step]:
-        models = ("small-resnet", "small-llama") if self._rehearses else ("resnet50", "llama")
-        step = self._training
-        eager = [step("eager", m, "--methods=plain,checkpointing,comet,budget", "--limits") for m in models]
-        # Compiling takes the longest, so it comes last. It is the same code for both models.
-        compiled = [
-            step("compiled", m, "--methods=comet-compiled") for m in models[::-1][: 2 - self._rehearses]
-        ]
+        step, methods = self._training, "--methods=plain,checkpointing,comet"
+        eager = [step("eager", m, f"{methods},budget", "--limits") for m in (self._llama, self._resnet)]
         tests = (
             "tests/training/test_report.py"
             if self._rehearses
             else "tests/training tests/integrations -k cuda"
         )
-        return [*eager, self._tests("tests", [PYTHON], tests, 90), *compiled]
+        mixed = step("float16 autocast, channels_last", self._resnet, methods, "--autocast")
+        return [*eager, mixed, self._tests("tests", [PYTHON], tests, 90)]
+
+    def losses(self) -> list[Step]:
+        small = ["--width=64", "--layers=1", "--length=32", "--batch=4", "--steps=12", "--device=cpu"]
+        command = [PYTHON, "bench/gpu_losses.py", *(small if self._rehearses else [])]
+        return [Step("a GPT with and without comet", command, whole=True)]
+
+    def compiled(self) -> list[Step]:
+        """Each step compiles its model twice, with and without comet."""
+        models = [self._llama] if self._rehearses else [self._llama, self._resnet]
+        return [self._training("compiled", m, "--methods=comet-compiled", seconds=400) for m in models]
 
     def offload(self) -> list[Step]:
         size = ["--size=64K", "--device=cpu"] * self._rehearses
@@ -148,7 +157,7 @@ class Parts:
         if self._rehearses:
             return [rates, self._training("offloaded", "small-llama", methods)]
         watched = self._training(
-            "torch's stream sanitizer", "deep-llama", "--methods=comet-offload", "--steps=1"
+            "torch's stream sanitizer", "deep-llama", "--methods=comet-offload", "--warmup=9", "--steps=1"
         )
         return [
             rates,
@@ -182,7 +191,7 @@ class Parts:
         return steps
 
 
-PARTS = {"kernels": Parts.kernels, "training": Parts.training, "offload": Parts.offload, "tools": Parts.tools}
+PARTS = {name: getattr(Parts, name) for name in PART_SECONDS}
 
 
 def any_test_passed(results: Path) -> bool:
@@ -236,9 +245,11 @@ def markdown(title: str, plan: Sequence[Step], outcomes: Sequence[Outcome]) -> s
 
 
 def check(
-    plan: Sequence[Step], report: Path, seconds: float = PART_SECONDS, say: Callable[[str], None] = print
+    plan: Sequence[Step], report: Path, seconds: float = STEP_SECONDS, say: Callable[[str], None] = print
 ) -> bool:
-    """The report is rewritten after each step, so that an interrupted check leaves what it found."""
+    """The report is rewritten after each step, so that an interrupted check leaves what it found. The
+    `seconds` count from the last step that is needed, so that the first part does not pay for the build.
+    """
     report.parent.mkdir(parents=True, exist_ok=True)
     outcomes: list[Outcome] = []
     deadline = time.monotonic() + seconds
@@ -246,12 +257,14 @@ def check(
         if (left := deadline - time.monotonic()) <= 0:
             break
         say(f"gpu-check: {step.name} ...")
-        outcomes.append(outcome := execute(step, min(left, step.seconds)))
+        outcomes.append(outcome := execute(step, step.seconds if step.needed else min(left, step.seconds)))
         report.write_text(markdown(report.stem, plan, outcomes), encoding="utf-8")
         if outcome.verdict != "passed":
             say("\n".join([*outcome.output.splitlines()[-10:], f"gpu-check: {step.name} {outcome.verdict}"]))
-        if outcome.verdict == "FAILED" and step.needed:
-            break
+        if step.needed:
+            if outcome.verdict == "FAILED":
+                break
+            deadline = time.monotonic() + seconds
     passed = len(outcomes) == len(plan) and all(outcome.verdict != "FAILED" for outcome in outcomes)
     say(f"gpu-check {'passed' if passed else 'FAILED'}. The report is {report}")
     return passed
@@ -270,7 +283,7 @@ def main() -> int:
     directory = args.reports.resolve()
     parts, prefix = Parts(directory, args.rehearse), "gpu-rehearsal" if args.rehearse else "gpu-check"
     passed = [
-        check([*parts.start(), *PARTS[name](parts)], directory / f"{prefix}-{name}.md")
+        check([*parts.start(), *PARTS[name](parts)], directory / f"{prefix}-{name}.md", PART_SECONDS[name])
         for name in args.parts or PARTS
     ]
     return 0 if all(passed) else 1

@@ -2,46 +2,44 @@
 
     python bench/headline.py --text shakespeare.txt --images photos/
 
-It runs on a GPU if there is one. docs/figures.md has the method.
+It runs on a GPU if there is one. docs/internals/figures.md has the method.
 """
 
 import argparse
-import gc
+from collections.abc import Iterator
+from dataclasses import replace
 
 import command
 import torch
 import workloads
-from methods import METHODS, Figures, Method, device_name, measure
+from methods import COMPARED, METHODS, WARMUP, compare, device_name, table
 
 from comet.cli.bench import choose_device
 from comet.cli.options import parse_size
 
-COMPARED = ["plain", "checkpointing", "comet", "budget", "comet-compiled"]
-HOST_WARMUP, HOST_STEPS = 40, 30
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M"
 
 
-def host_slowdown(workload: workloads.Workload, method: Method) -> float:
-    """A CPU is its own host. So the host's share is measured on the same graph with tiny tensors."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        return measure(
-            workloads.miniature(workload), method, torch.device("cpu"), HOST_WARMUP, HOST_STEPS
-        ).slowdown
-    finally:
-        torch.set_num_threads(threads)
+def wide_llama(device: torch.device) -> tuple[str, workloads.Workload]:
+    """A 1B Llama's layers, with the share of its vocabulary that they would have."""
+    layers, batch = (8, 4) if device.type == "cuda" else (2, 1)
+    vocabulary = workloads.LLAMA_1B["vocab_size"] * layers // workloads.LLAMA_1B["num_hidden_layers"]
+    workload = workloads.random_llama(batch, 1024, num_hidden_layers=layers, vocab_size=vocabulary)
+    return f"{layers} layers of a 1B Llama, {batch} × 1,024 tokens", workload
 
 
-def row(name: str, found: Figures) -> str:
-    sizes = f"{found.held / 2**20:.0f} MiB | {found.peak / 2**20:.0f} MiB"
-    return f"| {name} | {sizes} | {found.slowdown:.2f}× | {found.host_slowdown:.2f}× | {found.noise:.3f} |"
+def chosen(args: argparse.Namespace, device: torch.device) -> Iterator[tuple[str, workloads.Workload]]:
+    yield from workloads.chosen(args).items()
+    if args.text:
+        title, workload = wide_llama(device)
+        yield title, replace(workload, dtype=getattr(torch, args.dtype))
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    workloads.add_options(parser)
+    workloads.add_options(parser, LANGUAGE_MODEL, tokens=2048)
     parser.add_argument(
         "--methods",
         type=command.some_of(list(METHODS)),
@@ -49,19 +47,17 @@ def main(argv: list[str] | None = None) -> None:
         metavar="LIST",
         help=", ".join(METHODS),
     )
-    for option, default in (("--warmup", 16), ("--steps", 5)):
+    for option, default in (("--warmup", WARMUP), ("--steps", 3)):
         parser.add_argument(option, type=parse_size, default=default, help="default: %(default)s")
     args = parser.parse_args(argv)
     device = choose_device(args.device)
-    for title, workload in workloads.chosen(args).items():
-        print(f"\n{title} in {args.dtype}, on {device_name(device)}\n")
-        print("| method | held | peak | step time | host time | noise |\n" + "|---" * 6 + "|")
-        for name in args.methods:
-            found = measure(workload, METHODS[name], device, args.warmup, args.steps)
-            if device.type == "cpu":
-                found = found._replace(host_slowdown=host_slowdown(workload, METHODS[name]))
-            print(row(name, found), flush=True)
-            gc.collect()
+    for title, workload in chosen(args, device):
+        found = compare(
+            workload, {name: METHODS[name] for name in args.methods}, device, args.warmup, args.steps
+        )
+        name, first = next(iter(found.items()))
+        print(f"\n{title}, in {args.dtype}, on {device_name(device)}.")
+        print(f"A {name} step takes {first.times.seconds:.3g} s.\n\n{table(found)}", flush=True)
 
 
 if __name__ == "__main__":

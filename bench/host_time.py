@@ -17,12 +17,14 @@ import command
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from workloads import TINY_LLAMA, TINY_RESNET
 
 import comet
 from comet.cli.bench import choose_device
 from comet.cli.options import parse_size
 from comet.optional import require
+
+TINY_LLAMA = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
+TINY_RESNET = {"embedding_size": 32, "hidden_sizes": [32]}
 
 Loss = Callable[[nn.Module, int], Tensor]
 """Of a model, on the batch of a step."""

@@ -1,21 +1,26 @@
-"""Measures one way of training a workload against plain training. docs/figures.md has the method."""
+"""Measures ways of training a workload beside plain training. docs/internals/figures.md has the method."""
 
 import copy
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple
 
 import torch
 from memory import allocated, keep_freed_memory, peak_of
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from workloads import Workload, blocks_of
 
 import comet
+
+WARMUP = 15
+"""Steps, which take in the exact ones and the first routine check."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Method:
     recomputes: bool = False
     checkpoints: bool = False
     compiles: bool = False
-    offloads: bool = False  # with comet, or else a checkpoint's inputs with save_on_cpu
+    offloads: bool = False  # with comet, or else the checkpoints' inputs
     level: float = 0.05
 
 
@@ -40,105 +45,173 @@ METHODS = {
     "compiled": Method(compiles=True),
     "comet-compiled": Method(True, compiles=True),
 }
+COMPARED = ["plain", "checkpointing", "checkpointing-offload", "comet", "comet-offload", "exact-offload"]
+
+
+class Memory(NamedTuple):
+    """In bytes, beyond the weights and their gradients. All but the first are of a settled step."""
+
+    worst_peak: float  # of any step, the first ones included
+    peak: float
+    held: float  # when the forward pass has returned
+    offloaded: float
+
+
+class Times(NamedTuple):
+    seconds: float
+    host_seconds: float  # until the host has launched everything, which on a CPU is the whole step
 
 
 class Figures(NamedTuple):
-    """Of a settled step. Bytes are beyond the weights and their gradients."""
-
-    held: float  # when the forward pass has returned
-    peak: float
-    seconds: float
-    slowdown: float  # the time over that of the twin's step on the same batch
-    host_seconds: float  # until the host has launched everything, which on a CPU is the whole step
-    host_slowdown: float  # that time over the twin's
+    memory: Memory
+    times: Times
+    slowdown: float  # the time over that of the plain step on the same batch
     noise: float
-    worst_peak: float | None = None  # of any step, the first ones included
-
-
-class Step(NamedTuple):
-    held: int
-    seconds: float
-    host_seconds: float
+    report: str  # comet's
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
 
 
-def run_step(model: nn.Module, batch: list[Tensor]) -> Step:
-    device = batch[0].device
-    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
-    model.zero_grad(set_to_none=False)
-    wait()
-    before, start = allocated(device), time.perf_counter()
-    loss = model(*batch)
-    held = allocated(device) - before
-    loss.backward()
-    launched = time.perf_counter()
-    wait()
-    return Step(held, time.perf_counter() - start, launched - start)
+def _write(tensor: Tensor) -> IO[bytes]:
+    file = TemporaryFile()  # noqa: SIM115
+    torch.save(tensor, file)
+    return file
 
 
-def _offloaded_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.autograd.graph.save_on_cpu(pin_memory=True):
-        return checkpoint(function, *args, **kwargs)
+def _read(file: IO[bytes]) -> Any:
+    with file:
+        file.seek(0)
+        return torch.load(file)
 
 
-def prepared(
-    workload: Workload, method: Method, device: torch.device
-) -> tuple[nn.Module, comet.ActivationCompressor | None]:
-    """A copy of the model that has its gradients, and is set up for the method."""
-    model: nn.Module = copy.deepcopy(workload.model).to(device, workload.dtype).train()
-    run_step(model, batch := workload.batch_on(device, 0))
-    budget = None if method.share is None else int(method.share * run_step(model, batch).held)
-    blocks = blocks_of(model)
-    wrapper = _offloaded_checkpoint if method.offloads else checkpoint
-    for block in blocks * method.checkpoints:
-        block.forward = partial(wrapper, block.forward, use_reentrant=False)
-    if method.compiles:
-        model.compile()
-    if not method.compresses:
-        return model, None
-    policy, recompute = comet.policies.GradientNoise(method.level), blocks * method.recomputes
-    return model, comet.attach(
-        model, policy, budget=budget, recompute=recompute, offload=method.offloads or None
-    )
+class Run:
+    """A copy of the model that has its gradients, and is set up for a method. Its weights stay fixed."""
 
+    def __init__(self, workload: Workload, method: Method, device: torch.device) -> None:
+        self.model: nn.Module = copy.deepcopy(workload.model).to(device, workload.dtype).train()
+        self.compressor: comet.ActivationCompressor | None = None
+        self._workload, self._method, self._device = workload, method, device
+        self._offloaded_inputs = 0  # bytes
+        self._peaks: list[float] = []
+        for parameter in self.model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        budget = None if method.share is None else int(method.share * self._held()[0])
+        blocks = blocks_of(self.model)
+        if method.checkpoints:
+            wrapper = self._offloaded_checkpoint if method.offloads else checkpoint
+            for block in blocks:
+                block.forward = partial(wrapper, block.forward, use_reentrant=False)
+        if method.compiles:
+            self.model.compile()
+        if method.compresses:
+            self.compressor = comet.attach(
+                self.model,
+                comet.policies.GradientNoise(method.level),
+                budget=budget,
+                recompute=blocks if method.recomputes else (),
+                offload=method.offloads or None,
+            )
 
-def measure(
-    workload: Workload, method: Method, device: torch.device, warmup: int, steps: int, worst: bool = False
-) -> Figures:
-    """The weights stay fixed, so an untouched twin gives the exact gradient. It is compiled alike. With
-    `worst`, the peak of each warm-up step is read too, which is slow on a CPU.
-    """
-    keep_freed_memory()
-    twin, _ = prepared(workload, Method(compiles=method.compiles), device)
-    model, compressor = prepared(workload, method, device)
-    first_peaks = []
-    for step in range(warmup if method.compresses else 1):
-        run = partial(run_step, model, workload.batch_on(device, step))
-        if worst:
-            first_peaks.append(peak_of(run, device))
-        else:
-            run()
-    keep_freed_memory()
-    run_step(twin, workload.batch_on(device, 0))
+    def _offloaded_checkpoint(self, function: Callable[..., Any], x: Tensor, **kwargs: Any) -> Any:
+        """On a CPU, save_on_cpu would move nothing. So the input goes to a file, as comet's tensors do."""
+        self._offloaded_inputs += x.nbytes
+        with save_on_cpu(pin_memory=True) if x.is_cuda else saved_tensors_hooks(_write, _read):
+            return checkpoint(function, x, **kwargs)
 
-    ours, ratios, error, signal = [], [], 0.0, 0.0
-    for step in range(warmup, warmup + steps):
-        batch = workload.batch_on(device, step)
+    def _wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def step(self, batch: list[Tensor]) -> Times:
+        self.model.zero_grad(set_to_none=False)
+        self._wait()
+        start = time.perf_counter()
+        self.model(*batch).backward()
+        launched = time.perf_counter()
+        self._wait()
+        return Times(time.perf_counter() - start, launched - start)
+
+    def _held(self) -> tuple[int, int]:
+        """On the device and off it, after a forward pass. report() waits for the streams in flight."""
+        batch = self._workload.batch_on(self._device, 0)
         gc.collect()
-        ours.append(run_step(model, batch))
-        plain = run_step(twin, batch)
-        ratios.append((ours[-1].seconds / plain.seconds, ours[-1].host_seconds / plain.host_seconds))
-        for lossy, exact in zip(model.parameters(), twin.parameters(), strict=True):
-            error += (lossy.grad.float() - exact.grad.float()).square().sum().item()
-            signal += exact.grad.float().square().sum().item()
+        before, self._offloaded_inputs = allocated(self._device), 0
+        loss = self.model(*batch)
+        offloaded = self.compressor.report().offloaded_bytes if self.compressor else self._offloaded_inputs
+        held = allocated(self._device) - before
+        del loss
+        return held, offloaded
 
-    peak = statistics.median(peak_of(partial(run_step, model, batch), device) for _ in range(min(steps, 3)))
-    if compressor is not None:
-        compressor.detach()
-    held, seconds, host_seconds = map(statistics.median, zip(*ours, strict=True))
-    slowdown, host_slowdown = map(statistics.median, zip(*ratios, strict=True))
-    worst_peak = max([peak, *first_peaks]) if worst else None
-    return Figures(held, peak, seconds, slowdown, host_seconds, host_slowdown, error / signal, worst_peak)
+    def warm_up(self, steps: int) -> None:
+        """Reads each step's peak. A method that learns nothing from its first steps takes fewer."""
+        method = self._method
+        if not (method.compresses and method.level):
+            steps = min(steps, 3 if method.compresses or method.compiles else 1)
+        for number in range(steps):
+            batch = self._workload.batch_on(self._device, number)
+            self._peaks.append(peak_of(partial(self.step, batch), self._device))
+
+    def memory(self) -> Memory:
+        return Memory(max(self._peaks), statistics.median(self._peaks[-3:]), *self._held())
+
+    def detach(self) -> None:
+        if self.compressor is not None:
+            self.compressor.detach()
+
+
+def _squares(ours: nn.Module, exact: nn.Module) -> tuple[float, float]:
+    """Of the gradient's error, and of the exact gradient."""
+    error = signal = 0.0
+    for lossy, true in zip(ours.parameters(), exact.parameters(), strict=True):
+        error += (lossy.grad.float() - true.grad.float()).square().sum().item()
+        signal += true.grad.float().square().sum().item()
+    return error, signal
+
+
+def compare(
+    workload: Workload, methods: Mapping[str, Method], device: torch.device, warmup: int, steps: int
+) -> dict[str, Figures]:
+    """The methods take turns at each batch, so that all meet the same load on the machine. Times and noise
+    are against a plain twin, which is compiled if the method is.
+    """
+    twins = {method: Method(compiles=method.compiles) for method in methods.values()}
+    runs = {method: Run(workload, method, device) for method in dict.fromkeys([*twins.values(), *twins])}
+    first, batch = next(iter(runs.values())), workload.batch_on(device, 0)
+    first.step(batch)  # what torch allocates once in a process belongs to no method's peak
+    for run in runs.values():
+        run.warm_up(warmup)
+    keep_freed_memory()
+    first.step(batch)
+
+    times: dict[Method, list[Times]] = {method: [] for method in runs}
+    squares: dict[Method, list[tuple[float, float]]] = {method: [] for method in twins}
+    for number in range(warmup, warmup + steps):
+        batch = workload.batch_on(device, number)
+        for method, run in runs.items():
+            gc.collect()
+            times[method].append(run.step(batch))
+        for method, twin in twins.items():
+            squares[method].append(_squares(runs[method].model, runs[twin].model))
+
+    found = {}
+    for method, twin in twins.items():
+        run, pairs = runs[method], zip(times[method], times[twin], strict=True)
+        slowdown = statistics.median(ours.seconds / plain.seconds for ours, plain in pairs)
+        error, signal = map(sum, zip(*squares[method], strict=True))
+        usual = Times(*map(statistics.median, zip(*times[method], strict=True)))
+        report = str(run.compressor.report()) if run.compressor else ""
+        found[method] = Figures(run.memory(), usual, slowdown, error / signal, report)
+        run.detach()
+    return {name: found[method] for name, method in methods.items()}
+
+
+def table(found: Mapping[str, Figures]) -> str:
+    lines = ["| method | worst step's peak | step time | noise | settled peak | held | offloaded |"]
+    lines.append("|---" * 7 + "|")
+    for name, figures in found.items():
+        worst, *others = (f"{size / 2**20:,.0f} MiB" for size in figures.memory)
+        cells = name, worst, f"{figures.slowdown:.2f}×", f"{figures.noise:.3f}", *others
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)

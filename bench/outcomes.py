@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from catalog import TASKS
+from catalog import PLAIN, TASKS
 
 from comet.optional import require
-
-PLAIN = "plain"
 
 
 @dataclass

@@ -13,7 +13,7 @@ from unittest import mock
 import command
 import torch
 import workloads
-from methods import METHODS, prepared, run_step
+from methods import METHODS, Run
 
 from comet import _native
 from comet.codec.header import Header
@@ -42,9 +42,9 @@ def traits(header: Header) -> Iterator[tuple[str, str]]:
 
 def settled_streams(workload: workloads.Workload) -> list[bytes]:
     device, streams, store = torch.device("cpu"), [], _native.cpu_store
-    model, _ = prepared(workload, METHODS["comet"], device)
+    run = Run(workload, METHODS["comet"], device)
     for step in range(SETTLING_STEPS):
-        run_step(model, workload.batch_on(device, step))
+        run.step(workload.batch_on(device, step))
 
     def recording_store(*arguments: object) -> tuple[bytes, float]:
         stream, unit = store(*arguments)
@@ -52,7 +52,7 @@ def settled_streams(workload: workloads.Workload) -> list[bytes]:
         return stream, unit
 
     with mock.patch.object(_native, "cpu_store", recording_store):
-        model(*workload.batch_on(device, SETTLING_STEPS))
+        run.model(*workload.batch_on(device, SETTLING_STEPS))
     return streams
 
 

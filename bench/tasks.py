@@ -16,7 +16,8 @@ import comet
 from comet.optional import require
 from comet.policies.base import Policy
 
-PolicyMaker = Callable[[torch.optim.Optimizer], Policy]
+PolicyMaker = Callable[[torch.optim.Optimizer], Policy | None]
+"""A control, which changes the gradients without comet, gives None."""
 
 
 class Outcome(NamedTuple):
@@ -35,7 +36,8 @@ class Training:
 
     def run(self, steps: int, policy: PolicyMaker | None) -> Outcome:
         schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: rate_factor(step, steps))
-        compressor = None if policy is None else comet.attach(self.model, policy(self.optimizer))
+        chosen = None if policy is None else policy(self.optimizer)
+        compressor = None if chosen is None else comet.attach(self.model, chosen)
         self.model.train()
         losses, sizes = [], []
         for _ in range(steps):
@@ -51,6 +53,18 @@ class Training:
         self.model.eval()
         with torch.no_grad():
             return Outcome(self.score(), sizes, losses, {})
+
+
+def add_white_noise(optimizer: torch.optim.Optimizer, level: float) -> None:
+    """Before each step, each gradient gets Gaussian noise with `level` times its own mean square."""
+    generator = torch.Generator().manual_seed(torch.initial_seed() + 1)
+
+    def disturb(*_: object) -> None:
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            size = (level * parameter.grad.square().mean()).sqrt()
+            parameter.grad += size * torch.randn(parameter.shape, generator=generator)
+
+    optimizer.register_step_pre_hook(disturb)
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -145,15 +159,15 @@ def _language(
     return Training(model, torch.optim.AdamW(trained, lr=rate, fused=True), loss, score)
 
 
-def characters(text: Path, generator: torch.Generator) -> Training:
+def characters(text: Path, generator: torch.Generator, width: int, layers: int, batch: int) -> Training:
     transformers = require("transformers", "bench")
     alphabet, tokens = torch.tensor(list(text.read_bytes())).unique(return_inverse=True)
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config = transformers.GPT2Config(
-        vocab_size=len(alphabet), n_positions=64, n_embd=128, n_layer=3, n_head=4, **no_dropout
+        vocab_size=len(alphabet), n_positions=64, n_embd=width, n_layer=layers, n_head=4, **no_dropout
     )
     config.bos_token_id = config.eos_token_id = None
-    return _language(transformers.GPT2LMHeadModel(config), tokens, generator, (16, 64), 2e-3, tests=1600)
+    return _language(transformers.GPT2LMHeadModel(config), tokens, generator, (batch, 64), 2e-3, tests=1600)
 
 
 def llama(text: Path, generator: torch.Generator) -> Training:

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from networks import labelled_files, photographs
 from samples import CNN, LANGUAGE_MODEL
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from comet.cli.options import parse_size
 from comet.optional import require
 
 LLAMA_1B = {
@@ -23,28 +25,53 @@ LLAMA_1B = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
-# Models with a large one's graph, over tensors so small that the host's work is most of a step.
-TINY_LLAMA = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
-TINY_RESNET = {"embedding_size": 32, "hidden_sizes": [32]}
+
+LOSS_CHUNK = 256  # tokens, as in TRL
+LOSS_SCALE = 1024.0
 
 
-class WithLoss(nn.Module):
-    """Takes tokens, or images and their labels."""
+class WithChunkedLoss(nn.Module):
+    """A language model whose logits exist for only one chunk of the tokens at a time."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
-        if labels is None:
-            return self.network(input_ids=x, labels=x, use_cache=False).loss
-        output = self.network(x)
+    def _summed_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.network.lm_head(hidden).float(), labels, reduction="sum")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.network.model(input_ids=tokens, use_cache=False).last_hidden_state.flatten(0, 1)
+        labels = F.pad(tokens[:, 1:], (0, 1), value=-100).flatten()
+        chunks = zip(hidden.split(LOSS_CHUNK), labels.split(LOSS_CHUNK), strict=True)
+        losses = [checkpoint(self._summed_loss, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.stack(losses).sum() / tokens[:, 1:].numel()
+
+
+class Classifier(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        output = self.network(images)
         return F.cross_entropy(getattr(output, "logits", output).float(), labels)
+
+
+class UnderAutocast(Classifier):
+    """In float16 and channels_last, where a GPU runs cuDNN's batch norm. In bfloat16 it runs torch's own."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__(network.to(memory_format=torch.channels_last))
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, torch.float16):
+            return LOSS_SCALE * super().forward(images.contiguous(memory_format=torch.channels_last), labels)
 
 
 @dataclass(frozen=True)
 class Workload:
-    model: WithLoss  # which is copied for each run
+    model: nn.Module  # which returns its loss, and is copied for each run
     inputs: Callable[[int, int], tuple[Tensor, ...]]  # from a step's number and the batch's size
     batch: int
     dtype: torch.dtype = torch.bfloat16
@@ -63,9 +90,9 @@ def _random(step: int) -> torch.Generator:
     return torch.Generator().manual_seed(step)
 
 
-def pretrained_llama(text: Path, batch: int = 1, length: int = 512) -> Workload:
+def pretrained_llama(name: str, text: Path, length: int) -> Workload:
     transformers = require("transformers", "bench")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = torch.tensor(tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids)
     if len(tokens) < length:
         raise ValueError(f"{text} has {len(tokens)} tokens, and {length} are needed")
@@ -74,14 +101,14 @@ def pretrained_llama(text: Path, batch: int = 1, length: int = 512) -> Workload:
     def inputs(step: int, size: int) -> tuple[Tensor]:
         return (windows[torch.randint(len(windows), (size,), generator=_random(step))],)
 
-    network = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL)
-    return Workload(WithLoss(network), inputs, batch)
+    network = transformers.AutoModelForCausalLM.from_pretrained(name)
+    return Workload(WithChunkedLoss(network), inputs, batch=1)
 
 
 def pretrained_resnet(images: Path, batch: int = 16) -> Workload:
     files = labelled_files(images, batch)
     network = require("timm", "bench").create_model(CNN, pretrained=True)
-    return Workload(WithLoss(network), lambda step, size: photographs(files, size, step), batch)
+    return Workload(Classifier(network), lambda step, size: photographs(files, size, step), batch)
 
 
 def random_llama(batch: int, length: int, **sizes: Any) -> Workload:
@@ -91,7 +118,15 @@ def random_llama(batch: int, length: int, **sizes: Any) -> Workload:
     def inputs(step: int, size: int) -> tuple[Tensor]:
         return (torch.randint(config.vocab_size, (size, length), generator=_random(step)),)
 
-    return Workload(WithLoss(transformers.LlamaForCausalLM(config)), inputs, batch)
+    return Workload(WithChunkedLoss(transformers.LlamaForCausalLM(config)), inputs, batch)
+
+
+def deep_llama(batch: int, length: int, width: int = 128, layers: int = 32) -> Workload:
+    """It has an 8B model's proportions."""
+    heads = max(width // 64, 1)
+    sizes = {"hidden_size": width, "intermediate_size": width * 7 // 2, "vocab_size": 32 * width}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": max(heads // 4, 1)}
+    return random_llama(batch, length, num_hidden_layers=layers, **sizes)
 
 
 def random_resnet(batch: int, pixels: int, **sizes: Any) -> Workload:
@@ -105,22 +140,17 @@ def random_resnet(batch: int, pixels: int, **sizes: Any) -> Workload:
         images = F.interpolate(coarse, size=pixels, mode="bilinear")
         return images, torch.randint(1000, (size,), generator=generator)
 
-    return Workload(WithLoss(transformers.ResNetForImageClassification(config)), inputs, batch)
+    return Workload(Classifier(transformers.ResNetForImageClassification(config)), inputs, batch)
 
 
-def miniature(workload: Workload) -> Workload:
-    """A tiny model with the same kind and number of blocks."""
-    blocks = len(blocks_of(workload.model))
-    if workload.inputs(0, 1)[0].is_floating_point():
-        return replace(random_resnet(8, 32, depths=[blocks], **TINY_RESNET), dtype=torch.float32)
-    sizes = TINY_LLAMA | {"num_hidden_layers": blocks, "num_key_value_heads": 2}
-    return replace(random_llama(1, 64, **sizes), dtype=torch.float32)
+def under_autocast(workload: Workload) -> Workload:
+    return replace(workload, model=UnderAutocast(workload.model.network), dtype=torch.float32)
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="measure SmolLM2-135M, a Llama, on this text"
-    )
+def add_options(parser: argparse.ArgumentParser, model: str = LANGUAGE_MODEL, tokens: int = 512) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", help="measure a language model on this text")
+    parser.add_argument("--model", default=model, help="a Llama (default: %(default)s)")
+    parser.add_argument("--tokens", type=parse_size, default=tokens, help="default: %(default)s")
     parser.add_argument(
         "--images", type=Path, metavar="DIR", help="measure ResNet-50 on these, named like 002_shark.jpg"
     )
@@ -134,8 +164,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen(args: argparse.Namespace) -> dict[str, Workload]:
-    found = {"SmolLM2-135M": pretrained_llama(args.text)} if args.text else {}
-    found |= {"ResNet-50": pretrained_resnet(args.images)} if args.images else {}
+    found = {}
+    if args.text:
+        title = f"{args.model.rpartition('/')[2]}, {args.tokens:,} tokens"
+        found[title] = pretrained_llama(args.model, args.text, args.tokens)
+    if args.images:
+        found["ResNet-50"] = pretrained_resnet(args.images)
     if not found:
         raise ValueError("give --text, --images or both")
     return {name: replace(each, dtype=getattr(torch, args.dtype)) for name, each in found.items()}

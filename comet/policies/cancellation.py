@@ -1,6 +1,7 @@
 """What a policy makes of κ, the cancellation in each step's gradient (see measure/watch.py)."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from comet.policies import tuning
 
@@ -52,7 +53,14 @@ class Cancellation:
         if not (recent := self.history[: tuning.RECENT_STEPS]):
             return 0.0
         peak = max([kappa * tuning.PEAK_FADING**age for age, kappa in enumerate(self.history)])
-        return max(sum(recent) / len(recent), tuning.PEAK_SHARE * peak, self.floor)
+        usual = recent[0] if self._is_rising else sum(recent) / len(recent)
+        return max(usual, tuning.PEAK_SHARE * peak, self.floor)
+
+    @property
+    def _is_rising(self) -> bool:
+        """A mean lags behind a κ that grows, as it does while a model learns an easy preference."""
+        latest = self.history[: tuning.RISING_STEPS]
+        return len(latest) == tuning.RISING_STEPS and all(a > b for a, b in pairwise(latest))
 
     @property
     def drift(self) -> float:

@@ -76,6 +76,9 @@ RISE, FALL = 1.6, 0.4
 RECENT_STEPS = 8
 """Whose mean κ is expected. Flat."""
 
+RISING_STEPS = 6
+"""In a row, each with more κ than the last, which chance gives once in 720."""
+
 PEAK_STEPS, PEAK_FADING, PEAK_SHARE = 50, 0.97, 1 / 3
 """A rare hard batch gets three times the level. Half the steps regain a fifth of the ratio after a hard
 spell, and protect only against batches that recur twice as often. The others are flat.

@@ -14,8 +14,8 @@ def test_the_sweep_measures_each_budget_and_draws_it(script, tmp_path, capsys, m
     monkeypatch.setattr(script("methods"), "keep_freed_memory", lambda: None)  # it lasts for the process
     workload = workloads.random_llama(2, 256, **SIZES, num_attention_heads=4, num_key_value_heads=4)
     found = budgets.sweep(workload, [0.5], torch.device("cpu"), warmup=2, steps=1)
-    assert found["checkpointing"].held < 0.3 * found["plain"].held
-    assert found["50%"].held < 0.55 * found["plain"].held
+    assert found["checkpointing"].memory.held < 0.3 * found["plain"].memory.held
+    assert found["50%"].memory.held < 0.55 * found["plain"].memory.held
     assert found["plain"].noise == 0 < found["50%"].noise < 0.1
     assert "| 50% | " in capsys.readouterr().out
     budgets.draw({"Llama": found}, "a CPU", tmp_path / "budgets.png")

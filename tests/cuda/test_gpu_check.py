@@ -94,3 +94,8 @@ def test_the_files_that_the_steps_name_exist(tmp_path):
     words = [word for step in steps for word in step.command if word.startswith(("bench/", "tests/"))]
     assert len(words) > 10
     assert all((gpu_check.ROOT / word).exists() for word in words)
+
+
+def test_the_build_takes_none_of_a_part_s_time(tmp_path):
+    plan = python("build", "import time; time.sleep(3.1)", needed=True), python("b", "")
+    assert gpu_check.check(plan, tmp_path / "report.md", seconds=3)

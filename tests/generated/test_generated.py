@@ -65,6 +65,15 @@ HARD = {
         precision="bfloat16",
         seed=2,
     ),
+    "a cancellation that grows while it is measured": Program(
+        ["offset", Checkpoint(["glu"], reentrant=True), ReadAttention("hook")],
+        "preference",
+        change=(12, "binary"),
+        precision="bfloat16",
+        offload=True,
+        batch=13,
+        seed=6,
+    ),
     "tokens that are zero": Program(
         ["overlapping", "masked_attention", Residual(["einsum_by_head", "rotary"])],
         "contrastive",

@@ -1,5 +1,6 @@
 """What a build needs is in the sdist. check.sh builds and installs it, which takes minutes."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -40,4 +41,5 @@ sys.exit(comet.cli.main())
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "activation memory" in result.stdout
+    peaks = dict(re.findall(r"^ +(\S.*?) +([\d.]+) MiB", result.stdout, re.MULTILINE))
+    assert float(peaks["comet, offload=True"]) < float(peaks["checkpointing"]) < float(peaks["plain"])
