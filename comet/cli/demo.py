@@ -89,7 +89,7 @@ def _network(checkpoints: bool) -> nn.Module:
 
 
 def _allocated(work: Callable[[], object], device: torch.device) -> list[int]:
-    """The bytes that `work` has added, after each allocation and release. A CPU has no other counter."""
+    """The bytes that `work` has added, after each of torch's allocations. A CPU has no other counter."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         _result = work()  # what it holds is not released within the profile
     with NamedTemporaryFile(suffix=".json") as file:
@@ -129,9 +129,16 @@ def _train(
             compressor.report()  # which waits for a GPU's streams in flight
         return output
 
-    peak = max(_allocated(lambda: [step(batch) for batch in batches[:_FIRST_STEPS]], images.device))
+    def streams() -> int:
+        """On a CPU they are not torch's allocations. All count towards a peak, whenever that comes."""
+        if compressor is None or images.is_cuda:
+            return 0
+        report = compressor.report()
+        return report.stored_bytes - report.offloaded_bytes
+
+    peak = max(max(_allocated(partial(step, b), images.device)) + streams() for b in batches[:_FIRST_STEPS])
     seconds = statistics.median(map(step, batches[_FIRST_STEPS:]))
-    held = _allocated(partial(forward, images[:_BATCH]), images.device)[-1]
+    held = _allocated(partial(forward, images[:_BATCH]), images.device)[-1] + streams()
     if compressor is not None:
         compressor.detach()
     with torch.no_grad():

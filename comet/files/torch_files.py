@@ -20,8 +20,7 @@ _SAVE_AGAIN = "If you trust the file, torch.load it with weights_only=False, and
 
 
 def _harmless() -> list[Any]:
-    """What training scripts save beside their tensors. Making any of them runs no code of the file's choice.
-    """
+    """What training scripts save beside tensors. Making any of them runs no code of the file's choice."""
     numpy_makers: Any = np.float32().__reduce__()[0], np.empty(0).__reduce__()[0]
     named = [
         (maker, f"numpy.{core}.multiarray.{maker.__name__}")

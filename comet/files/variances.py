@@ -1,5 +1,4 @@
-"""Finds the tensors of a checkpoint that training divides by or takes a root of, and those that scale others.
-"""
+"""Finds a checkpoint's tensors that training divides by or takes a root of, and those that scale others."""
 
 import re
 from collections.abc import Hashable, Iterator

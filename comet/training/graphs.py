@@ -28,8 +28,7 @@ class Graph:
 
 
 def leaves_weights_for_later() -> bool:
-    """Whether the running backward pass keeps its graph, and gives none of the parameters there a gradient.
-    """
+    """Whether the running backward pass keeps its graph, and gives no parameter there a gradient."""
     if not internals.keeps_graph():
         return False
     behind = nodes_behind([internals.running_node()])

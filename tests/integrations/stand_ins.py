@@ -1,5 +1,4 @@
-"""Functions with the names of other libraries' kernels, which save what those do and write where they write.
-"""
+"""Functions named as other libraries' kernels are, which save what those do and write where they write."""
 
 import torch
 import torch.nn.functional as F

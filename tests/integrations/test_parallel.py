@@ -1,5 +1,4 @@
-"""Tensor, pipeline and sharded parallelism on gloo ranks, beside untouched twins. They run parallel_ranks.py.
-"""
+"""Tensor, pipeline and sharded parallelism on gloo ranks, beside untouched twins (parallel_ranks.py)."""
 
 import importlib.util
 import json

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs an sdist, a wheel built from it and the committed tree's git URL, each into a new environment outside
-# the checkout, and runs the README's example and `cometz demo` there. The one wheel is tried with two versions
-# of torch.
+# the checkout, and runs the README's example and `cometz demo` there. The one wheel is tried with the newest
+# torch and with the oldest that is supported.
 #
 #   tests/package/check.sh [PYTHON PYTHON]
 #
@@ -17,10 +17,10 @@ unset PYTHONPATH
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 if [ $# -eq 0 ]; then
-    for version in 2.13 2.14; do
-        python3 -m venv "torch-$version"
-        "torch-$version/bin/pip" install --quiet "torch==$version.*" numpy rich
-        set -- "$@" "$work/torch-$version/bin/python"
+    for torch in torch 'torch==2.11.*'; do
+        python3 -m venv "torch-$#"
+        "torch-$#/bin/pip" install --quiet "$torch" numpy rich
+        set -- "$@" "$work/torch-$#/bin/python"
     done
 fi
 [ $# -eq 2 ] || { echo "usage: $0 [PYTHON PYTHON]" >&2; exit 2; }

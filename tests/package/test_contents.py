@@ -42,4 +42,6 @@ sys.exit(comet.cli.main())
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     peaks = dict(re.findall(r"^ +(\S.*?) +([\d.]+) MiB", result.stdout, re.MULTILINE))
+    held = re.search(r"^ +comet +\S+ MiB +([\d.]+) MiB", result.stdout, re.MULTILINE)
+    assert float(held[1]) > 1  # the streams, which torch's allocator does not see on a CPU
     assert float(peaks["comet, offload=True"]) < float(peaks["checkpointing"]) < float(peaks["plain"])

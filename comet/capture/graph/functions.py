@@ -95,8 +95,7 @@ def _is_parameter(saved: object) -> TypeGuard[Handle]:
 
 
 def _own(tensor: Tensor | None, is_written: bool) -> Tensor | None:
-    """A derived tensor may be computed from this one after the kernel has run, as in a second backward pass.
-    """
+    """A derived tensor may be computed from this one after the kernel has run, as in a second backward."""
     is_shared = is_written and tensor is not None and internals.storage_users(tensor) > 1
     return tensor.clone() if is_shared and tensor is not None else tensor
 
