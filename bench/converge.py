@@ -3,7 +3,7 @@
     python bench/converge.py --fashion fashion-mnist/ --text shakespeare.txt --cora cora.npz
 
 Each finished run is a file in --out, and is not run again: repeat the command to resume. Several commands
-with different --tasks may share the folder. docs/convergence.md has the method.
+with different --tasks may share the folder. docs/internals/figures.md has the method.
 """
 
 import argparse

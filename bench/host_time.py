@@ -3,7 +3,7 @@
     python bench/host_time.py
 
 On a GPU the host only launches kernels. These models have a large model's graph over tensors so small that
-the same is nearly true of a CPU. docs/figures.md has the method.
+the same is nearly true of a CPU. docs/internals/figures.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python bench/largest_batch.py --cap 256M
 
 The cap is on what a step adds to the weights, gradients and inputs: allocated bytes on a GPU, and resident
-bytes on the CPU, which needs Linux and glibc. docs/convergence.md has the method.
+bytes on the CPU, which needs Linux and glibc. docs/internals/figures.md has the method.
 """
 
 import argparse

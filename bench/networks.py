@@ -2,7 +2,7 @@
 
     python bench/networks.py --images photos/
 
-A photograph's name starts with its class's index. docs/figures.md has the method.
+A photograph's name starts with its class's index. docs/internals/figures.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python bench/peers.py --images photos/ --text book.txt --sizes 64K,4M --json rows.json
 
-docs/codec.md says how each figure is taken.
+docs/internals/figures.md says how each figure is taken.
 """
 
 import argparse

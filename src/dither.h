@@ -1,4 +1,4 @@
-// The random offsets that make rounding unbiased. docs/format.md specifies both kinds.
+// The random offsets that make rounding unbiased. docs/internals/format.md specifies both kinds.
 #pragma once
 
 #include "element.h"

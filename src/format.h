@@ -1,4 +1,5 @@
-// The layout of a stream, which every backend reads and writes. docs/format.md specifies it in full.
+// The layout of a stream, which every backend reads and writes. docs/internals/format.md specifies it in
+// full.
 //
 //   Header | steps | centres | code lengths | directory | chunks
 //

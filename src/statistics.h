@@ -135,7 +135,7 @@ struct Slice {
 };
 
 // The units of fused attention's tensors. That of q and of k is what moves a score by about 1, unless its own
-// size is less. docs/method.md gives the reasons.
+// size is less. docs/internals/method.md gives the reasons.
 struct AttentionJob {
   Matrices q, k, v;
   Dtype dtype;

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page):
@@ -39,6 +39,7 @@ def test_links(page):
 def test_the_warnings_that_the_manual_quotes_are_the_code_s():
     nodes = (node for path in ROOT.glob("comet/**/*.py") for node in ast.walk(ast.parse(path.read_text())))
     texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    rows = (ROOT / "docs/out-of-memory.md").read_text().partition("| the warning says")[2].splitlines()[2:]
+    table = (ROOT / "docs/reference.md").read_text().partition("| the warning says")[2].partition("\n\n")[0]
+    rows = table.splitlines()[2:]
     quotes = [quote for row in rows for quote in re.findall("`(.*?)`", row.split("|")[1])]
     assert quotes and [quote for quote in quotes if not any(quote in text for text in texts)] == []

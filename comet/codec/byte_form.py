@@ -1,4 +1,4 @@
-"""A compressed tensor's parts, and their byte form (docs/format.md)."""
+"""A compressed tensor's parts, and their byte form (docs/internals/format.md)."""
 
 import struct
 import zlib

@@ -1,4 +1,4 @@
-"""The constants and limits of a .cmz file, which docs/format.md specifies."""
+"""The constants and limits of a .cmz file, which docs/internals/format.md specifies."""
 
 import re
 import struct
@@ -86,4 +86,4 @@ class Document(NamedTuple):
     """What a file of any format holds."""
 
     tree: Any
-    notes: dict[str, Any]  # docs/format.md lists them
+    notes: dict[str, Any]  # docs/internals/format.md lists them

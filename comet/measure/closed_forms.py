@@ -1,4 +1,4 @@
-"""The error of a parameter's gradient, from the gradient dy of its layer's output (docs/method.md).
+"""The error of a parameter's gradient, from the gradient dy of its layer's output (docs/internals/method.md).
 
 With independent errors of mean square v in the saved input, E‖δW‖² = v · gain · ‖dy‖², where `gain` counts
 the weights that one output value's gradient reaches through a saved value.

@@ -1,4 +1,4 @@
-"""COMET (Jin et al., VLDB 2022). The formula is derived in docs/method.md, and the constants are ours."""
+"""COMET (Jin et al., VLDB 2022). The formula, derived in docs/internals/method.md, is ours."""
 
 from torch import Tensor
 from torch.optim import Optimizer

@@ -103,7 +103,7 @@ of a ReLU's open gates, which is a noise of 0.4·b·κ, and here a fifth of the 
 ASSUMED_NOISE = 2.0
 """Over κ, of unmeasured sites with a mean square error of 1. Half or twice moves the report by a third."""
 
-# ---- GradientNoise's budgets, in units of its level. docs/method.md gives their reasons.
+# ---- GradientNoise's budgets, in units of its level. docs/internals/method.md gives their reasons.
 
 USUAL_LEVEL = 0.05
 """The default, which the rules' starting bounds suit."""

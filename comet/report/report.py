@@ -75,7 +75,7 @@ class Report:
 
     @property
     def sites(self) -> list[dict[str, Any]]:
-        """One dict for each stored piece of memory; docs/training.md lists the keys."""
+        """One dict for each stored piece of memory; docs/reference.md lists the keys."""
         return [
             {
                 "name": site.name,

@@ -29,7 +29,7 @@ WORDS: dict[str, Requirement] = {
     "norm": _norm("row"),
     **_ATTENTION_WORDS,
 }
-"""How a user can say that a Function's backward reads a tensor. docs/training.md explains them."""
+"""How a user can say that a Function's backward reads a tensor. docs/reference.md explains them."""
 
 _STATISTIC = Exact(Reason.NORM_STATISTIC)
 _ALL_WORDS: dict[str, Requirement] = {

@@ -1,4 +1,4 @@
-"""The one table of rules, for eager and compiled code. docs/method.md gives the reasons for its numbers."""
+"""The one table of rules, for eager and compiled code. docs/internals/method.md gives its reasons."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,5 +1,5 @@
 """One forward pass: takes each save from the pack hook, and carries it from the recorder through the planner
-to the executor. docs/architecture.md follows that way, and numbers the invariants that the code cites.
+to the executor. docs/internals/architecture.md follows that way, and numbers the cited invariants.
 """
 
 from collections import Counter

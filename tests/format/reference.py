@@ -1,4 +1,4 @@
-"""A plain decoder that follows docs/format.md, and shares nothing with comet. It is for valid input only.
+"""A plain decoder that follows docs/internals/format.md, for valid input. It shares nothing with comet.
 
 Values come back as unsigned integers with their bits, since NumPy has no bfloat16.
 """

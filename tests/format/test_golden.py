@@ -1,4 +1,4 @@
-"""Files that an earlier release wrote keep their values, and docs/format.md is enough to read them."""
+"""Earlier releases' files keep their values, and docs/internals/format.md is enough to read them."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Streams with a valid checksum and false contents are refused, or decode as docs/format.md says."""
+"""Forged streams with a valid checksum are refused, or decode as docs/internals/format.md says."""
 
 import math
 import random

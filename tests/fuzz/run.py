@@ -1,4 +1,4 @@
-"""Builds the fuzzers and runs them in turn, on one core. docs/format.md says what each looks for."""
+"""Builds the fuzzers and runs them in turn. docs/internals/format.md says what each looks for."""
 
 import argparse
 import importlib.util

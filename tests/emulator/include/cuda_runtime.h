@@ -1,5 +1,6 @@
 // The part of CUDA that the kernels use, for the host compiler. What is missing here does not compile, so a
-// kernel cannot come to rely on something that the emulator does not check. docs/cuda.md has the rules.
+// kernel cannot come to rely on something that the emulator does not check. docs/internals/cuda.md has
+// the rules.
 #pragma once
 
 #include <cmath>
