@@ -65,7 +65,7 @@ TASKS = {
     "characters": Task("GPT of 0.6M, Tiny Shakespeare", "loss", "text", 1000, 3, _GPT, CONTROLS),
     "short": Task("GPT of 0.1M, 1,000 steps", "loss", "text", 1000, 3, _SMALLER_GPT),
     "long": Task("GPT of 0.1M, 20,000 steps", "loss", "text", 20_000, 3, _SMALLER_GPT),
-    "llama": Task("Llama of 0.3M, bfloat16 autocast", "loss", "text", 3000, 3, _looped(llama)),
+    "llama": Task("Llama of 0.3M, bfloat16 autocast", "loss", "text", 3000, 3, _looped(llama), CONTROLS),
     "finetune": Task("distilgpt2, whole", "loss", "text", 60, 3, _looped(distilgpt2, lora=False)),
     "lora": Task("distilgpt2, LoRA", "loss", "text", 60, 3, _looped(distilgpt2, lora=True)),
     "dpo": Task("distilgpt2, DPO with TRL", "loss", "text", 40, 3, dpo),
