@@ -30,7 +30,8 @@ from tests.training.setups import Scorer, likelihood, nearly_cancelled
 
 _NOTABLE = 1.1  # a figure has changed if it has moved by this factor
 _SHOWN = 4
-_PROMISED = "ROLE_STEPS", "CHECK_STEPS", "EXACT_STEPS", "USUAL_LEVEL"  # to users, and so not tuned
+# These are promised to users, and so not tuned.
+_PROMISED = "ROLE_STEPS", "CHECK_STEPS", "EXACT_STEPS", "FIRST_CHECK", "USUAL_LEVEL"
 # Below these, a figure counts as zero. A ratio's change is raised to a power, since 3% of it matters.
 _FLOORS = {"noise": 0.005, "parameter": 0.05, "told": 0.005, "loud": 0.5, "exact": 1, "passes": 1, "ratio": 1}
 _RATIO_POWER = 3

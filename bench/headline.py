@@ -47,7 +47,7 @@ def main(argv: list[str] | None = None) -> None:
         metavar="LIST",
         help=", ".join(METHODS),
     )
-    for option, default in (("--warmup", WARMUP), ("--steps", 3)):
+    for option, default in (("--warmup", WARMUP), ("--steps", 5)):
         parser.add_argument(option, type=parse_size, default=default, help="default: %(default)s")
     args = parser.parse_args(argv)
     device = choose_device(args.device)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from workloads import Workload, blocks_of
 
 import comet
+from comet.policies.tuning import FIRST_CHECK
 
-WARMUP = 15
+WARMUP = FIRST_CHECK + 1
 """Steps, which take in the exact ones and the first routine check."""
 
 
@@ -112,6 +114,7 @@ class Run:
                 budget=budget,
                 recompute=blocks if method.recomputes else (),
                 offload=method.offloads or None,
+                seed=0,
             )
 
     def _offloaded_checkpoint(self, function: Callable[..., Any], x: Tensor, **kwargs: Any) -> Any:
@@ -180,7 +183,9 @@ def compare(
     runs = {method: Run(workload, method, device) for method in dict.fromkeys([*twins.values(), *twins])}
     first, batch = next(iter(runs.values())), workload.batch_on(device, 0)
     first.step(batch)  # what torch allocates once in a process belongs to no method's peak
-    for run in runs.values():
+    names = dict.fromkeys(twins.values(), "twin") | {method: name for name, method in methods.items()}
+    for method, run in runs.items():
+        print(f"{names[method]}: reading the first steps' peaks", file=sys.stderr)
         run.warm_up(warmup)
     keep_freed_memory()
     first.step(batch)
@@ -192,6 +197,9 @@ def compare(
         for method, run in runs.items():
             gc.collect()
             times[method].append(run.step(batch))
+            print(
+                f"{names[method]}: step {number + 1} took {times[method][-1].seconds:.3g} s", file=sys.stderr
+            )
         for method, twin in twins.items():
             squares[method].append(_squares(runs[method].model, runs[twin].model))
 

@@ -30,6 +30,9 @@ CURVES_EVERY = 6
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 8, 192
 """Steps between checks. Flat for the noise. At the longest, checks add about 1% to the backward passes."""
 
+FIRST_CHECK = EXACT_STEPS + SHORTEST_INTERVAL
+"""The steps before the first routine check, unless something brings it forward. Benchmarks run past it."""
+
 INTERVAL_GROWTH = 1.6
 """Without growth, a run of 300 steps repeats backward 51 times in place of 19."""
 

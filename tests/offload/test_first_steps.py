@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import comet
 from comet.policies import ACGC, COMET, GACT, GradientNoise
-from comet.policies.tuning import EXACT_STEPS
+from comet.policies.tuning import EXACT_STEPS, FIRST_CHECK
 from tests.integrations.common import comet_warnings, mlp_block, stack
 from tests.offload.common import gradients, on_device, open_files
 from tests.training import models
@@ -57,6 +57,16 @@ def test_they_find_the_bounds_that_compressed_steps_would(make):
     assert max(noises[:EXACT_STEPS]) < ROUNDING
     assert 0.5 < report.noise / statistics.mean(noises[EXACT_STEPS:]) < 2
     assert report.ratio == pytest.approx(without.ratio, rel=0.1)
+
+
+def test_the_first_routine_check_comes_when_the_benchmarks_expect_it():
+    torch.manual_seed(0)
+    model, policy, due = models.Transformer(), GradientNoise(), []
+    comet.attach(model, policy)
+    for step in range(FIRST_CHECK + 1):
+        due += [step] * policy.is_due()
+        gradient(model)
+    assert due == [*range(EXACT_STEPS), FIRST_CHECK]
 
 
 def test_they_are_exact_on_a_gpu_too(gpu):
