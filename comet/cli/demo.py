@@ -25,7 +25,6 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from comet.policies.tuning import FIRST_CHECK
 from comet.sizes import readable_bytes
 from comet.training.compressor import attach
 
@@ -33,7 +32,7 @@ HELP = "train a small CNN plainly, with checkpointing and with comet, and compar
 
 _BATCH, _TRAINING = 64, 1344
 _BLOCKS, _WIDTH = 8, 16
-_FIRST_STEPS = FIRST_CHECK + 1  # which take in the exact ones and the first routine check
+_FIRST_STEPS = 16  # which take in the exact ones and the first routine check
 
 
 class Method(NamedTuple):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import comet
+from comet.cli import demo
 from comet.policies import ACGC, COMET, GACT, GradientNoise
 from comet.policies.tuning import EXACT_STEPS, FIRST_CHECK
 from tests.integrations.common import comet_warnings, mlp_block, stack
@@ -67,6 +68,7 @@ def test_the_first_routine_check_comes_when_the_benchmarks_expect_it():
         due += [step] * policy.is_due()
         gradient(model)
     assert due == [*range(EXACT_STEPS), FIRST_CHECK]
+    assert due[-1] < demo._FIRST_STEPS
 
 
 def test_they_are_exact_on_a_gpu_too(gpu):
