@@ -54,7 +54,7 @@ torch-check: $(TORCHES:%=build/torch-%/ready) build
 build/torch-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --upgrade '$(if $(filter newest,$*),torch,torch==$*.*)' numpy rich \
-		pytest pytest-xdist hypothesis transformers accelerate peft trl lightning deepspeed pillow
+		xxhash pytest pytest-xdist hypothesis transformers accelerate peft trl lightning deepspeed pillow
 	touch $@
 
 package-check:

@@ -11,29 +11,23 @@ from torch.autograd.graph import Node
 
 from comet.internals import dtensor
 from comet.measure.graph import reads_sites
-from comet.measure.sketch import is_measurable
+from comet.measure.sketch import Blanks, is_measurable
 
 _SAMPLE, _SUMS = 2048, 16
-_BATCH = 256  # fingerprints that are allocated together
 _STRIDE = 2_654_435_761  # a prime, whose multiples meet every row and channel of any tensor
 _MOST_MISSED = 0.01  # of the gradient's square at one node, which is far above bfloat16's rounding
 
 
 class Fidelity:
     """A fingerprint is a few sums of scattered values. It is linear, so it adds up over the segments through
-    a node. Allocating each by itself, between larger temporaries, would fragment the host's heap for good.
+    a node.
     """
 
     def __init__(self) -> None:
         self._expected: dict[Node, Tensor | None] = {}  # None until the baseline brings the node a gradient
         self._differs: dict[torch.device, Tensor] = {}
-        self._blanks: dict[torch.device, list[Tensor]] = {}
+        self._blanks = Blanks(_SUMS)
         self._places: dict[tuple[int, torch.device], Tensor] = {}  # by a gradient's size
-
-    def _blank(self, device: torch.device) -> Tensor:
-        if not self._blanks.get(device):
-            self._blanks[device] = list(torch.zeros(_BATCH, _SUMS, dtype=torch.float64, device=device))
-        return self._blanks[device].pop()
 
     def _sums(self, gradients: Mapping[int, Tensor]) -> Iterator[Tensor]:
         for gradient in map(dtensor.local, gradients.values()):
@@ -50,7 +44,7 @@ class Fidelity:
     def add(self, node: Node, gradients: Mapping[int, Tensor]) -> None:
         for sums in self._sums(gradients) if node in self._expected else ():
             if (total := self._expected[node]) is None:
-                total = self._expected[node] = self._blank(sums.device)
+                total = self._expected[node] = self._blanks.like(sums)
             total += sums.to(total.device)
 
     def compare(self, node: Node, gradients: Mapping[int, Tensor]) -> None:
@@ -66,7 +60,7 @@ class Fidelity:
         self._differs.setdefault(found.device, differs).logical_or_(differs)
 
     def close(self) -> None:
-        self._expected, self._blanks, self._places = {}, {}, {}
+        self._expected, self._blanks, self._places = {}, Blanks(_SUMS), {}
 
     @property
     def has_strayed(self) -> bool:

@@ -14,6 +14,7 @@ from comet.internals import dtensor
 _COLUMNS, _ROWS = 4, 128
 SKETCH_SIZE = _COLUMNS * _ROWS
 _SIGNS = 4093  # they repeat along a longer side, at a length that no layer's width divides
+_BATCH = 64  # blank rows that are allocated together
 
 Sketches = dict[Tensor, Tensor]
 """By parameter."""
@@ -25,11 +26,29 @@ def is_measurable(gradient: Tensor | None) -> TypeGuard[Tensor]:
     )
 
 
+class Blanks:
+    """Rows of zeros that last through a backward pass. Allocating each by itself, between larger temporaries,
+    would fragment the host's heap for good. A GPU's allocator has its own pool for small blocks.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._spare: dict[torch.dtype, list[Tensor]] = {}
+
+    def like(self, other: Tensor) -> Tensor:
+        if not other.is_cpu:
+            return other.new_zeros(self._size)
+        if not self._spare.get(other.dtype):
+            self._spare[other.dtype] = list(other.new_zeros(_BATCH, self._size))
+        return self._spare[other.dtype].pop()
+
+
 class Sketcher:
     """Every one gives the same image of the same gradient."""
 
     def __init__(self) -> None:
         self._signs: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._blanks = Blanks(SKETCH_SIZE)
 
     def _signs_like(self, like: Tensor, count: int) -> Tensor:
         key = like.device, like.dtype
@@ -41,8 +60,10 @@ class Sketcher:
 
     def add(self, sketches: Sketches, parameter: Tensor, term: Tensor, factor: float = 1.0) -> None:
         """Adds one term of a parameter's gradient."""
-        sketch = self(term) if factor == 1 else self(term).mul_(factor)
-        sketches[parameter] = sketches[parameter] + sketch if parameter in sketches else sketch
+        sketch = self(term)
+        if parameter not in sketches:
+            sketches[parameter] = self._blanks.like(sketch)
+        sketches[parameter][: len(sketch)].add_(sketch, alpha=factor)
 
     def __call__(self, gradient: Tensor) -> Tensor:
         gradient, real = dtensor.local(gradient).detach(), real_dtype(gradient.dtype)

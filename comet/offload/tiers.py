@@ -5,7 +5,6 @@ import errno
 import os
 import tempfile
 import weakref
-import zlib
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from typing import IO, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64
 
 from comet.offload.link import Link
 from comet.offload.space import Space
@@ -237,25 +237,26 @@ class FileTier(Tier):
             yield _Part(offset + index * _STAGING_BYTES, part, host, _memory_of(host))
 
     def _write(self, parts: list[_Part], ready: torch.cuda.Event) -> None:
-        checksum = 0
+        checksum = xxh3_64()  # zlib's CRC-32 would take longer than a read from the page cache
         for offset, data, host, memory in parts:
             if self._staging is not None:
                 self._staging[0].copy(host, data, ready).synchronize()
-            checksum, done = zlib.crc32(memory, checksum), 0
+            checksum.update(memory)
+            done = 0
             while done < len(memory):
                 done += os.pwrite(self._file.fileno(), memory[done:], offset + done)
-        self._checksums[parts[0].offset] = checksum
+        self._checksums[parts[0].offset] = checksum.intdigest()
 
     def _read(self, parts: list[_Part], ready: torch.cuda.Event) -> None:
-        checksum = 0
+        checksum = xxh3_64()
         for offset, data, host, memory in parts:
             done = 0
             while done < len(memory):
                 if not (count := os.preadv(self._file.fileno(), [memory[done:]], offset + done)):
                     raise OSError(errno.EIO, "the file has been cut short")
                 done += count
-            checksum = zlib.crc32(memory, checksum)
+            checksum.update(memory)
             if self._staging is not None:
                 self._staging[0].copy(data, host, ready).synchronize()
-        if checksum != self._checksums.get(parts[0].offset):
+        if checksum.intdigest() != self._checksums.get(parts[0].offset):
             raise OSError(errno.EIO, "the file does not hold what was written to it")

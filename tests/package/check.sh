@@ -6,7 +6,7 @@
 #   tests/package/check.sh [PYTHON PYTHON]
 #
 # torch is large, so it is installed once a version and the new environments borrow it. The arguments are two
-# interpreters of one Python version that have torch, numpy and rich already; without them both are set up.
+# interpreters of one Python version that have the dependencies already; without them both are set up.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -19,7 +19,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1
 if [ $# -eq 0 ]; then
     for torch in torch 'torch==2.11.*'; do
         python3 -m venv "torch-$#"
-        "torch-$#/bin/pip" install --quiet "$torch" numpy rich
+        "torch-$#/bin/pip" install --quiet "$torch" numpy rich xxhash
         set -- "$@" "$work/torch-$#/bin/python"
     done
 fi
