@@ -30,6 +30,7 @@ def test_a_generated_model_keeps_every_promise(program):
 
 HARD = {
     "a view that is changed in place": Program(["half_in_place", "tanh"]),
+    "a dropped save that is changed in place": Program(["halves", Checkpoint(["mul_"])], seed=5),
     "a view with gaps": Program(["sliced", "linear"], budget=0.6, recompute=True),
     "gates in a checkpoint": Program(
         [Checkpoint(["linear_relu_", "causal_attention", "sin"], reentrant=True)], "two_backwards", seed=3

@@ -206,7 +206,7 @@ class ExpressionReader:
     def _save_of(self, node: Node, output: int) -> Activation | None:
         for reference, maker, number in self._outputs:
             if maker is node and number == output and (saved := reference()) and saved.tensor is not None:
-                return saved
+                return None if saved.is_stale() else saved
         return None
 
     def _wider_cast_of(self, node: Node | None, output: int) -> Activation | None:
