@@ -4,7 +4,7 @@ With independent errors of mean square v in the saved input, E‖δW‖² = v ·
 the weights that one output value's gradient reaches through a saved value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import gcd, prod
 
@@ -18,10 +18,27 @@ from comet.internals import dtensor
 from comet.planning.merge import values_each
 from comet.rules.requirements import Deviation, Feed, Values
 
+_LEAST_PART, _MOST_PARTS = 1 << 20, 8  # values, and parts of one tensor
 
-def length(tensor: Tensor) -> Tensor:
-    """Of a DTensor, that of this rank's part."""
-    return torch.linalg.vector_norm(dtensor.local(tensor).detach(), dtype=real_dtype(tensor.dtype))  # type: ignore[no-any-return]
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=real_dtype(tensor.dtype))  # type: ignore[no-any-return]
+
+
+def length(tensor: Tensor, plus: Tensor | None = None) -> Tensor:
+    """Of the tensor or of the sum, and of a DTensor, that of this rank's part.
+
+    A sum is a copy, and a CPU widens 16-bit values in another. Taken in parts, neither sets the step's peak.
+    """
+    tensor, plus = dtensor.local(tensor).detach(), plus if plus is None else plus.detach()
+    is_copied = plus is not None or (tensor.is_cpu and tensor.itemsize < 4)
+    if not is_copied or (parts := min(tensor.numel() // _LEAST_PART, _MOST_PARTS)) < 2:
+        return _norm(tensor if plus is None else tensor + plus)
+    dim = max(range(tensor.ndim), key=lambda d: (tensor.size(d) >= parts, tensor.stride(d)))
+    chunks: Iterable[Tensor] = tensor.chunk(parts, dim)
+    if plus is not None:
+        chunks = map(torch.add, chunks, plus.chunk(parts, dim))
+    return _norm(torch.stack(list(map(_norm, chunks))))
 
 
 def _pairs(narrow: int, wide: int, taps: int, stride: int, padding: int, dilation: int) -> int:

@@ -198,7 +198,7 @@ class WatchedLayer:
             return
         if weight.is_leaf and (earlier := dtensor.local(weight.grad)) is not None and _is_real(earlier):
             self.before = length(earlier) if self.gradient is None else self.before
-            self.after = None if self.before is None else length(earlier + gradient)
+            self.after = None if self.before is None else length(earlier, plus=gradient)
         if self.replays < 2:
             self.gradient = length(gradient)
         else:  # each reentrant region delivers its own part
