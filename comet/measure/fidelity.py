@@ -26,7 +26,7 @@ class Fidelity:
     def __init__(self) -> None:
         self._expected: dict[Node, Tensor | None] = {}  # None until the baseline brings the node a gradient
         self._differs: dict[torch.device, Tensor] = {}
-        self._blanks = Blanks(_SUMS)
+        self._blanks = Blanks()
         self._places: dict[tuple[int, torch.device], Tensor] = {}  # by a gradient's size
 
     def _sums(self, gradients: Mapping[int, Tensor]) -> Iterator[Tensor]:
@@ -60,7 +60,7 @@ class Fidelity:
         self._differs.setdefault(found.device, differs).logical_or_(differs)
 
     def close(self) -> None:
-        self._expected, self._blanks, self._places = {}, Blanks(_SUMS), {}
+        self._expected, self._blanks, self._places = {}, Blanks(), {}
 
     @property
     def has_strayed(self) -> bool:

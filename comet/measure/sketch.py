@@ -31,16 +31,15 @@ class Blanks:
     would fragment the host's heap for good. A GPU's allocator has its own pool for small blocks.
     """
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._spare: dict[torch.dtype, list[Tensor]] = {}
+    def __init__(self) -> None:
+        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = {}
 
-    def like(self, other: Tensor) -> Tensor:
-        if not other.is_cpu:
-            return other.new_zeros(self._size)
-        if not self._spare.get(other.dtype):
-            self._spare[other.dtype] = list(other.new_zeros(_BATCH, self._size))
-        return self._spare[other.dtype].pop()
+    def like(self, row: Tensor) -> Tensor:
+        if not row.is_cpu:
+            return torch.zeros_like(row)
+        if not self._spare.get(key := (len(row), row.dtype)):
+            self._spare[key] = list(row.new_zeros(_BATCH, len(row)))
+        return self._spare[key].pop()
 
 
 class Sketcher:
@@ -48,7 +47,7 @@ class Sketcher:
 
     def __init__(self) -> None:
         self._signs: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        self._blanks = Blanks(SKETCH_SIZE)
+        self._blanks = Blanks()
 
     def _signs_like(self, like: Tensor, count: int) -> Tensor:
         key = like.device, like.dtype
@@ -63,7 +62,7 @@ class Sketcher:
         sketch = self(term)
         if parameter not in sketches:
             sketches[parameter] = self._blanks.like(sketch)
-        sketches[parameter][: len(sketch)].add_(sketch, alpha=factor)
+        sketches[parameter].add_(sketch, alpha=factor)
 
     def __call__(self, gradient: Tensor) -> Tensor:
         gradient, real = dtensor.local(gradient).detach(), real_dtype(gradient.dtype)
