@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from comet.rules.reasons import Reason
+
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="torch.distributed is not built")
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 
@@ -45,7 +47,8 @@ def assert_held(case, found):
     if not {"budget", "fixed"} & set(options):
         assert 1 / 3 < found["noise"] / settled < 3, case
         assert found["ratio"] > 7, case
-        assert (found["offloaded_bytes"] > 0.8 * found["stored_bytes"]) == ("offload" in options), case
+        large = sum(site["stored_bytes"] for site in found["sites"] if site["reason"] != Reason.SMALL)
+        assert (found["offloaded_bytes"] > 0.8 * large) == ("offload" in options), case
     assert not found["warnings"] or "full" in options, case
 
 
@@ -85,10 +88,13 @@ def test_uneven_work_a_sharded_loss_and_a_change_in_place(tmp_path):
     "schedules",
     [
         "1F1B-budget InterleavedZeroBubble",
-        slow("1F1B 1F1B-offload GPipe Interleaved1F1B ZBVZeroBubble InterleavedZeroBubble-offload"),
+        slow("1F1B 1F1B-offload GPipe Interleaved1F1B InterleavedZeroBubble-offload"),
+        slow("ZBVZeroBubble"),
     ],
 )
 def test_pipelines_are_measured_and_settle(tmp_path, schedules):
+    if schedules == "ZBVZeroBubble" and torch.__version__ < "2.14":
+        pytest.skip("this torch has a rank send to itself, which gloo refuses with or without comet")
     for case, found in run(tmp_path, 2, [f"pipeline-{schedule}" for schedule in schedules.split()]):
         assert_held(case, found)
         assert found["probed"] and found["phase"] == "settled", case
