@@ -1,8 +1,10 @@
-"""A tied weight's two gradients are summed in place."""
+"""The gradients of a tied weight, or of one that a chunked loss uses again and again, are summed in place."""
 
+import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import comet
 from comet.policies import FixedBound
@@ -19,18 +21,30 @@ class Tied(nn.Module):
         return self.head(self.embedding(tokens).tanh()).square().mean()
 
 
-def new_sums(model, tokens):
+class Chunked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(700, 64), nn.Linear(64, 500, bias=False)
+
+    def forward(self, tokens):
+        chunks = self.embedding(tokens).tanh().split(32)
+        return sum(checkpoint(lambda x: self.head(x).square().mean(), x, use_reentrant=False) for x in chunks)
+
+
+def new_sums(model, tokens, autocast):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as seen:
-        result = gradient(model, tokens)
+        result = gradient(model, tokens, autocast=autocast)
     return result, sum(e.name == "aten::add" and e.input_shapes[0] == [500, 64] for e in seen.events())
 
 
-def test_the_sum_is_the_same_and_takes_no_new_tensor():
-    model, tokens = Tied(), torch.randint(500, (128,))
-    exact, _ = new_sums(model, tokens)
+@pytest.mark.parametrize(("make", "autocast"), [(Tied, None), (Chunked, None), (Chunked, torch.bfloat16)])
+def test_the_sum_is_the_same_and_takes_no_new_tensor(make, autocast):
+    model, tokens = make(), torch.randint(500, (128,))
+    exact, _ = new_sums(model, tokens, autocast)
     comet.attach(model, FixedBound(abs_error=0))
-    ours, sums = new_sums(model, tokens)
-    assert torch.equal(ours, exact) and sums == 0
+    for _ in range(3):  # the third pass may be replayed
+        ours, sums = new_sums(model, tokens, autocast)
+        assert torch.equal(ours, exact) and sums == 0
 
 
 def test_a_gradient_that_a_hook_keeps_is_not_overwritten():

@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 from comet import internals
 from comet.capture.graph.consumers import ConsumerReader, Slot, slots_of
 from comet.capture.graph.hazards import FOLLOWERS, LOGARITHM_NODES, HazardSearch
+from comet.capture.graph.tied import TRANSPOSES, RepeatedWeights
 
 _MOST_KNOWN = 4096  # runs of saves. A model of a hundred layers has a few hundred
 
@@ -62,6 +63,7 @@ class GraphWalk:
         self.prehook: Callable[[internals.Gradients], None] | None = None  # for every node that is searched
         self._known, self._reader, self._hazards, self._is_thorough = known, reader, hazards, is_thorough
         self._walked: set[tuple[int, type]] = set()
+        self._repeated = RepeatedWeights()
 
     def read(self, run: Hashable, roots: Sequence[Node | None], is_saving: bool) -> tuple[Replay, bool]:
         """Reads the new nodes behind the `roots`, and also returns whether that took a search. While an op
@@ -110,6 +112,7 @@ class GraphWalk:
     def _search(self, roots: Sequence[Node | None], is_saving: bool) -> list[Route]:
         self.has_searched = True
         routes: list[Route] = []
+        transposes: list[Node] = []
         queue: list[tuple[Node | None, int, tuple[int, ...]]] = [
             (root, n, ()) for n, root in enumerate(roots)
         ]
@@ -126,7 +129,10 @@ class GraphWalk:
             if not is_unfinished and (slots := self._visit(node, number)) is not None:
                 routes.append(Route(start, edges, kind, slots))
                 start, edges = -len(routes), ()
+            if kind in TRANSPOSES:
+                transposes.append(node)
             queue += [(parent, start, (*edges, edge)) for edge, (parent, _) in enumerate(node.next_functions)]
+        self._repeated.see(transposes)
         return routes
 
     def _visit(self, node: Node, number: int) -> list[Slot] | None:
