@@ -99,7 +99,8 @@ class Run:
         self._peaks: list[float] = []
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        budget = None if method.share is None else int(method.share * self._held()[0])
+        # A process's first pass also allocates what torch keeps for good.
+        budget = None if method.share is None else int(method.share * min(self._held()[0] for _ in range(2)))
         blocks = blocks_of(self.model)
         if method.checkpoints:
             wrapper = self._offloaded_checkpoint if method.offloads else checkpoint

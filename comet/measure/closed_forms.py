@@ -34,7 +34,7 @@ def length(tensor: Tensor, plus: Tensor | None = None) -> Tensor:
     is_copied = plus is not None or (tensor.is_cpu and tensor.itemsize < 4)
     if not is_copied or (parts := min(tensor.numel() // _LEAST_PART, _MOST_PARTS)) < 2:
         return _norm(tensor if plus is None else tensor + plus)
-    dim = max(range(tensor.ndim), key=lambda d: (tensor.size(d) >= parts, tensor.stride(d)))
+    dim = max(range(tensor.ndim), key=lambda d: (tensor.shape[d] >= parts, tensor.stride(d)))
     chunks: Iterable[Tensor] = tensor.chunk(parts, dim)
     if plus is not None:
         chunks = map(torch.add, chunks, plus.chunk(parts, dim))
