@@ -108,10 +108,11 @@ class Run:
                 block.forward = partial(wrapper, block.forward, use_reentrant=False)
         if method.compiles:
             self.model.compile()
+        self._policy = comet.policies.GradientNoise(method.level)
         if method.compresses:
             self.compressor = comet.attach(
                 self.model,
-                comet.policies.GradientNoise(method.level),
+                self._policy,
                 budget=budget,
                 recompute=blocks if method.recomputes else (),
                 offload=method.offloads or None,
@@ -149,11 +150,15 @@ class Run:
         return held, offloaded
 
     def warm_up(self, steps: int) -> None:
-        """Reads each step's peak. A method that learns nothing from its first steps takes fewer."""
+        """Reads each step's peak. A method that learns nothing from its first steps takes fewer, and one
+        whose last check has called for an exact step takes more, so that the next step is a settled one.
+        """
         method = self._method
         if not (method.compresses and method.level):
             steps = min(steps, 3 if method.compresses or method.compiles else 1)
-        for number in range(steps):
+        for number in range(2 * steps):
+            if number >= steps and not (steps >= WARMUP and self._policy.is_measuring):
+                break
             batch = self._workload.batch_on(self._device, number)
             self._peaks.append(peak_of(partial(self.step, batch), self._device))
 
