@@ -1,21 +1,17 @@
 """The watch reads lengths in every step, and must not add a weight's size to the peak for them."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 from torch import nn
 
 import comet
+from comet.cli.demo import _allocated
 from comet.measure.closed_forms import length
 from comet.policies import GradientNoise
 
 
 def peak_of(step):
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        step()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    return max(_allocated(step, torch.device("cpu")))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -30,7 +30,7 @@ def tied_weights(model: nn.Module) -> frozenset[int]:
 
 
 def sum_in_place(transpose: Node | None) -> None:
-    """`transpose` is the node between a linear layer and its tied weight."""
+    """`transpose` is the node between a linear layer and a weight that has other uses too."""
     if transpose is not None and type(transpose) in TRANSPOSES:
         transpose.register_hook(_without_base)
 
