@@ -36,7 +36,7 @@ _MOST_IN_MEAN = 2.0  # that one tensor counts for, lest a gradient that happens 
 class Probe(NamedTuple):
     label: str
     multiples: Mapping[str, float]  # by site name
-    twice: bool  # a second draw shows the bias, and halves the variance of the noise
+    twice: bool  # a second draw shows the bias
 
 
 class Probing(NamedTuple):

@@ -112,14 +112,13 @@ class ProbingPolicy(MeasuringPolicy):
         def of_role(members: list[Site]) -> Probe:
             # A far tighter bound might leave 16-bit values as they are, and show no noise at all.
             multiples = {site.name: max(site.multiple, site.start) for site in members}
-            return Probe(members[0].role, multiples, is_lopsided or not all(site.known for site in members))
+            return Probe(members[0].role, multiples, twice=not all(site.known for site in members))
 
         def check(twice: bool) -> Probe:
             everything = {site.name: site.multiple for site in sites if site.multiple}
             return Probe(_ALL, everything, twice or learned.checks.biased > 0)
 
         learned, phase, roles = self._learned, self._learned.phase, self._roles(sites)
-        is_lopsided = max(learned.parameters.shares.values(), default=0) > tuning.LOPSIDED
         if isinstance(phase, Measuring):
             left = [group for group in grouped(roles) if not is_covered(group, phase.probed)]
             if not left or phase.steps > tuning.ROLE_STEPS:

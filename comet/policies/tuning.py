@@ -16,11 +16,6 @@ MOST_GROUPS = 12
 SMALL_ROLE = 0.01
 """Of the values. A smaller role without a rule is not worth the two passes that would admit it. Flat."""
 
-LOPSIDED = 0.5
-"""One parameter's share of the gradient's square, from which each role's probe draws twice. A few channels
-then have most of the noise, and in ResNet-50 a single draw of it can be off by a factor of ten.
-"""
-
 MANY_NEW = 0.02
 """Of a step's values, from which new sites are measured without waiting for their turn. Flat."""
 

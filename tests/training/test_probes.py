@@ -11,7 +11,6 @@ from torch import nn
 
 import comet
 from comet.measure.graph import obstacle_at, segment_from
-from comet.measure.results import ProbeRun
 from comet.measure.sketch import Sketcher
 from comet.policies import GradientNoise, tuning
 from comet.rules.requirements import Values
@@ -255,21 +254,3 @@ def test_a_sketch_is_linear_small_and_keeps_lengths(shape):
     assert sketch(a).numel() <= 512
     torch.testing.assert_close(sketch(a) - Sketcher()(b), sketch(a - b), rtol=0, atol=1e-2)
     assert sketch(a).norm().item() == pytest.approx(a.norm().item(), rel=0.2)
-
-
-@pytest.mark.parametrize(("scale", "draws"), [(1, 1), (0.03, 2)])
-def test_a_role_is_drawn_twice_where_one_parameter_has_most_of_the_gradient(monkeypatch, scale, draws):
-    """In front of a norm, a small weight has a large gradient."""
-
-    def recording(probes, *arguments):
-        seen.extend(probes)
-        return ProbeRun(probes, *arguments)
-
-    layers = [nn.Linear(64, 64, bias=False) for _ in range(4)]
-    model, seen = nn.Sequential(*(m for layer in layers for m in (layer, nn.LayerNorm(64), nn.GELU()))), []
-    layers[0].weight.data *= scale
-    monkeypatch.setattr("comet.measure.step.ProbeRun", recording)
-    comet.attach(model)
-    for _ in range(2):
-        gradient(model, torch.randn(256, 64))
-    assert {1 + probe.twice for probe in seen} == {draws}
