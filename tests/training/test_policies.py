@@ -374,3 +374,18 @@ def test_a_state_of_version_1_gives_every_site_the_bound_that_it_had(measured_st
     assert measured_steps == [] and not all(site.is_source for site in sites)
     run.train(RELEASED[case]["state"]["schedule"]["interval"] + 1)
     assert measured_steps
+
+
+VERSION_2 = json.loads((Path(__file__).parent / "golden" / "states-v2.json").read_text())
+
+
+@pytest.mark.parametrize("case", VERSION_2)
+def test_a_state_of_version_2_opens_whole_and_starts_at_its_bounds(measured_steps, case):
+    (policy, model), state = case.split(), VERSION_2[case]
+    run = Run(getattr(models, model)(), COMET if policy == "COMET" else getattr(comet.policies, policy)())
+    run.compressor.load_state_dict(copy.deepcopy(state))
+    assert run.compressor.state_dict() == state
+    run.step = 14
+    run.train(1)
+    assert run.bounds() == {name: s["multiple"] for name, s in state["sites"].items() if s["multiple"]}
+    assert run.bounds() and measured_steps == []
