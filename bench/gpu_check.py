@@ -1,4 +1,4 @@
-"""Checks comet on this machine's GPU, in parts that take half an hour at most.
+"""Checks comet on this machine's GPU, in parts that take about half an hour in all.
 
     python3 bench/gpu_check.py [PART ...]
 
@@ -249,13 +249,13 @@ def check(
 ) -> bool:
     """The report is rewritten after each step, so that an interrupted check leaves what it found. The
     `seconds` count from the last step that is needed, so that the first part does not pay for the build.
+    Each step leaves every later one half of an equal share of them.
     """
     report.parent.mkdir(parents=True, exist_ok=True)
     outcomes: list[Outcome] = []
-    deadline = time.monotonic() + seconds
-    for step in plan:
-        if (left := deadline - time.monotonic()) <= 0:
-            break
+    deadline, reserve = time.monotonic() + seconds, seconds / len(plan) / 2
+    for later, step in zip(reversed(range(len(plan))), plan, strict=True):
+        left = max(deadline - time.monotonic() - later * reserve, reserve)
         say(f"gpu-check: {step.name} ...")
         outcomes.append(outcome := execute(step, step.seconds if step.needed else min(left, step.seconds)))
         report.write_text(markdown(report.stem, plan, outcomes), encoding="utf-8")

@@ -135,13 +135,15 @@ def compress(
         x: A float32, float16, bfloat16 or float64 tensor of any shape and strides, or a NumPy array.
         abs_error: The bound; 0 is lossless. A tensor must broadcast to x's shape and vary along one run of
             adjacent dimensions, such as channels or rows.
-        rel_error: The bound as a share of the finite values' range. Give this or `abs_error`. rounding: With
-        "unbiased", the mean over seeds is x, up to the rounding of x's dtype. seed: For "unbiased". The
-        default is a fresh one, never drawn from torch's generators. preserve: "zeros" keeps each zero, and
-        "sign" each value's sign as well. predictor: Changes the size, never the values. coder: "bitpack" is
-        faster and larger. fill: A value that marks missing points, such as -999, or up to four. It comes back
-        exactly, costs little, and
-            stays out of `rel_error`'s range. NaN, infinities and huge fills such as 1e20 need not be named.
+        rel_error: The bound as a share of the finite values' range. Give this or `abs_error`.
+        rounding: With "unbiased", the mean over seeds is x, up to the rounding of x's dtype.
+        seed: For "unbiased". The default is a fresh one, never drawn from torch's generators.
+        preserve: "zeros" keeps each zero, and "sign" each value's sign as well.
+        predictor: Changes the size, never the values.
+        coder: "bitpack" is faster and larger.
+        fill: A value that marks missing points, such as -999, or up to four. It comes back exactly, costs
+            little, and stays out of `rel_error`'s range. NaN and infinities need not be named, nor a huge
+            fill such as 1e20 that occurs 16 times or more.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(compress)(  # type: ignore[no-any-return]

@@ -88,6 +88,12 @@ def test_a_step_that_hangs_keeps_its_output_and_leaves_time_for_the_next(tmp_pat
     assert "so far\n" in report and "stopped after 3 s" in report and "| b | passed |" in report
 
 
+def test_steps_that_would_take_a_whole_part_leave_time_for_the_last(tmp_path):
+    plan = [python(name, "import time; time.sleep(600)") for name in "ab"] + [python("c", "")]
+    assert not gpu_check.check(plan, report := tmp_path / "report.md", seconds=6)
+    assert report.read_text().count("It was stopped") == 2 and "| c | passed |" in report.read_text()
+
+
 def test_the_files_that_the_steps_name_exist(tmp_path):
     parts = gpu_check.Parts(tmp_path, rehearses=False)
     steps = [step for part in gpu_check.PARTS.values() for step in part(parts)]
