@@ -3,9 +3,11 @@
 import contextvars
 import copy
 import dataclasses
+import itertools
 from collections import OrderedDict, UserDict, deque, namedtuple
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,7 +71,21 @@ def changing(function):
     return model, loss
 
 
+def _reading(first, second, use=torch.mul):
+    """The block reads a tensor that is replaced before backward."""
+    return lambda layer, x, s: x + use(mlp(layer, x), first if s.is_on else second)
+
+
+ONE_ROW = torch.ones(*SHAPE[:2], 1).index_put_((torch.tensor(1), torch.tensor(5)), torch.tensor(50.0))
+SIGNS = torch.arange(64) % 2 * 2 - 1
+
 FAULTS = {
+    "a small gate": _reading(torch.tensor(0.01), torch.tensor(0.1)),
+    "small signs": _reading(SIGNS / 100, -SIGNS / 100),
+    "an integer": _reading(torch.tensor(1), torch.tensor(5)),
+    **{f"{t}": _reading(SIGNS.to(t), SIGNS.flip(0).to(t)) for t in (torch.uint8, torch.int8, torch.int16)},
+    "another parameter": _reading(nn.Parameter(torch.eye(64)), nn.Parameter(torch.eye(64) - 1), torch.matmul),
+    "one row": lambda layer, x, s: x + mlp(layer, x, ONE_ROW ** (not s.is_on)),
     "a scale": lambda layer, x, s: x + mlp(layer, x, 0.6 if s.is_on else 1.0),
     "a branch that the input dominates": lambda layer, x, s: x + 1e-6 * mlp(layer, x, 1 + s.is_on),
     "a last gate": lambda layer, x, s: x + mlp(layer, x) * torch.tensor(1.0 + s.is_on),
@@ -131,7 +147,29 @@ def _centred(x):
     return F.batch_norm(x.flatten(0, 1), None, None, training=True).view_as(x)
 
 
+class _Seeded(torch.autograd.Function):
+    """Like a fused kernel, it saves a seed and a workspace that hold whatever the allocator left there."""
+
+    @staticmethod
+    def forward(ctx, x):
+        rng = np.random.default_rng(next(_CALLS))
+        ctx.save_for_backward(
+            torch.tensor(rng.integers(2**62)), torch.tensor(rng.integers(256, size=999)).byte()
+        )
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy if ctx.saved_tensors else None
+
+
+_CALLS = itertools.count()
+
 SOUND = {
+    "a kernel's own buffers": lambda layer, x: mlp(layer, _Seeded.apply(x)),
+    "a gate that is nearly shut": lambda layer, x: (
+        x + layer.down(((h := layer.up(x)) - h.detach().mean() - 4.2 * h.detach().std()).relu())
+    ),
     "gates and dropout": lambda layer, x: layer.down(F.dropout(layer.up(x).relu(), 0.3)),
     "means that cancel": lambda layer, x: mlp(layer, _centred(F.layer_norm(_centred(x), [64]))),
     "centred twice": lambda layer, x: mlp(layer, _centred(_centred(x))),
