@@ -28,6 +28,7 @@ FEW_VALUES = 8
 """A gradient with fewer values often comes near zero by chance."""
 
 _MOST_BY_CHANCE = 4.0  # a larger gradient's usual square, over that in one batch
+_DROWNED = 2 / 3  # of a noisy gradient's square. A parameter at its budget stays under it in any usual batch
 # Of the median parameter's mean square. In float32, what lies below it is usually rounding error.
 _VANISHED = 1e-9
 _MOST_IN_MEAN = 2.0  # that one tensor counts for, lest a gradient that happens to vanish rule the rest
@@ -64,6 +65,7 @@ class ProbeResult(NamedTuple):
     high: float  # their 90th percentile
     bias: float | None
     concentration: float  # the sum of the tensors' squared shares of the noise: 1 if one has all of it
+    drowned: dict[str, float]  # the errors that are most of their gradients, over those; never rescaled
 
 
 @dataclass
@@ -168,6 +170,13 @@ class Gradient:
 
     def by_name(self, errors: Mapping[Tensor, float]) -> dict[str, float]:
         return {self.names[p]: noise for p, noise in self.relative(errors).items()}
+
+    def drowned(self, errors: Mapping[Tensor, float]) -> dict[str, float]:
+        """Of all but small gradients, which fall that far by chance."""
+        large = (
+            p for p in errors if p in self._sizes and nn_module.gathered_shape(p).numel() >= 4 * FEW_VALUES
+        )
+        return {self.names[p]: n for p in large if (n := errors[p] / self.squares[p]) > _DROWNED}
 
     def noise(self, errors: Mapping[Tensor, float]) -> Array:
         each = {p: min(ratio, _MOST_IN_MEAN) for p, ratio in self.relative(errors).items()}

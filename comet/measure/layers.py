@@ -6,6 +6,7 @@ regions. A model without such a module has its matrices searched for in autograd
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from comet.capture.handle import Handle
 from comet.internals import Gradients, dtensor, dynamo, nn_module
 from comet.measure.closed_forms import length
 from comet.measure.graph import edges_of, is_view_of_parameter
+from comet.rules.ops import MATRIX_PRODUCTS
 from comet.runtime.casts import CastAgain
 
 T = TypeVar("T")
@@ -88,9 +90,34 @@ def chosen_modules(model: nn.Module, active: Collection[str]) -> dict[nn.Module,
 
 
 def matrix_uses(nodes: Iterable[Node]) -> list[tuple[Node, Tensor]]:
-    """The nodes that give a trained matrix its gradient, each with that matrix."""
-    edges = ((node, edge) for node in nodes if not is_view_of_parameter(node) for edge in edges_of(node))
-    return [(node, e.parameter) for node, e in edges if e.parameter is not None and e.parameter.ndim > 1]
+    """The nodes that give a trained matrix its gradient, each with that matrix.
+
+    Gradients cancel in the sum over the batch. So if a weight is computed from parameters alone, as by a mask
+    or a scale, their use is the product that takes that weight.
+    """
+    computed: dict[Node, list[Tensor]] = {}  # with the matrices that each is computed from
+    uses: list[tuple[Node, Tensor]] = []
+    indirect: list[tuple[Node, Tensor]] = []
+    for node in sorted(filterfalse(is_view_of_parameter, nodes), key=internals.sequence_number):
+        edges = edges_of(node)
+        own = [e.parameter for e in edges if e.parameter is not None and e.parameter.ndim > 1]
+        earlier = list(dict.fromkeys(matrix for e in edges for matrix in computed.get(e.parent, ())))
+        uses += [(node, matrix) for matrix in own]
+        if _is_layer(node, len(own)):
+            indirect += [(node, matrix) for matrix in earlier if not own]  # or else those make its input
+        elif "Embedding" not in node.name() and all(
+            e.parameter is not None or e.parent in computed for e in edges
+        ):
+            computed[node] = own + earlier
+    found = {matrix for _, matrix in indirect}
+    return [(node, matrix) for node, matrix in uses if not (node in computed and matrix in found)] + indirect
+
+
+def _is_layer(node: Node, matrices: int) -> bool:
+    """A product of two trained `matrices` gives a weight, and so does a Function that saves no input."""
+    if internals.function_of(node) is not None:
+        return _input_of(node) is not None
+    return type(node).__name__ in MATRIX_PRODUCTS and matrices < 2
 
 
 def chosen_matrices(uses: list[tuple[Node, Tensor]]) -> Sequence[Tensor]:
@@ -171,18 +198,19 @@ class WatchedLayer:
             self.see(weight, factor, size, dy)
 
     def see_node(self, weight: Tensor, gradients: Gradients) -> None:
-        """The prehook of a node that uses the weight. An input that cannot be seen counts as a unit vector,
-        as an embedding's is. Changes of κ still show then.
+        """The prehook of a node that uses the weight. If a product's input cannot be seen, as within a
+        checkpoint, its values count as 1. Any other input counts as a unit vector, as an embedding's is.
         """
         if torch.compiler.is_compiling() or not internals.is_running_a_node():
             return
         if (dy := next(filter(_is_real, gradients), None)) is None or not (dy.ndim and dy.numel()):
             return
-        handle = _input_of(internals.running_node())
+        handle = _input_of(node := internals.running_node())
         if handle is not None and _is_real(x := handle.unpack()) and x.numel():
             self.see(weight, _fan_in(weight, dy) / x.numel(), length(x), dy)
         else:
-            self.see(weight, 1.0, length(dy.new_ones(1)), dy)
+            factor = _fan_in(weight, dy) if type(node).__name__ in MATRIX_PRODUCTS else 1.0
+            self.see(weight, factor, length(dy.new_ones(1)), dy)
 
     def see(self, weight: Tensor, factor: float, size: Tensor, dy: Tensor) -> None:
         if self.is_retired:

@@ -139,6 +139,7 @@ class ProbeRun:
         high = float(np.interp(0.9 * (len(ratios) - 1), range(len(ratios)), ratios))
         total = sum(errors.values())
         shares = np.array([error / total for error in errors.values() if 0 < total < math.inf])
+        concentration, drowned = float(shares @ shares), gradient.drowned(errors)
         return ProbeResult(
-            probe.label, probe.multiples, multiples, noise, each, high, bias, float(shares @ shares)
+            probe.label, probe.multiples, multiples, noise, each, high, bias, concentration, drowned
         )

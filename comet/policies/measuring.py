@@ -90,7 +90,13 @@ class MeasuringPolicy(Policy):
         if site.is_region_input:  # the gates that its error flips add noise with the bound, not its square
             excess = max(cancellation.tightening, cancellation.tuned / tuning.GATE_KAPPA)
             return site.start / (excess * math.sqrt(cancellation.amplification))
-        return site.start / math.sqrt(cancellation.tightening)
+        noise = self._lacks_closed_form(site) * tuning.INPUT_NOISE * cancellation.tuned * site.start**2 / 3
+        return site.start / math.sqrt(max(cancellation.tightening, noise / tuning.ORDINARY_NOISE))
+
+    def _lacks_closed_form(self, site: Site) -> bool:
+        """Whether it is a layer's input that has been measured in vain, as a custom Function's is."""
+        estimate = self._estimate(site)
+        return site.terminal and estimate is not None and not estimate.direct.value.any()
 
     def choose(self, site: Site) -> Choice:
         """A new site takes the bound of its kin. Without any, it waits for a measurement."""
@@ -352,10 +358,16 @@ class MeasuringPolicy(Policy):
     def _assumed(self, sites: list[Site]) -> dict[str, float]:
         """The noise of each site that has no model, from its rounding error alone."""
         kappa, total = self._learned.cancellation.unit or 1, values_in(sites)
-        # A layer's input has a wide bound, so a κ that is high in the watched layers alone would alarm.
-        factors = {False: tuning.ASSUMED_NOISE * kappa, True: min(kappa / 2, tuning.ASSUMED_NOISE)}
+
+        def factor(site: Site) -> float:
+            if not site.terminal:
+                return tuning.ASSUMED_NOISE * kappa
+            # A layer's input has a wide bound, so a κ that is high in the watched layers alone would alarm.
+            most = math.inf if self._lacks_closed_form(site) else tuning.ASSUMED_NOISE
+            return min(tuning.INPUT_NOISE * kappa, most)
+
         return {
-            site.name: factors[site.terminal] * site.values / total * site.multiple**2 / 3
+            site.name: factor(site) * site.values / total * site.multiple**2 / 3
             for site in sites
             if (estimate := self._estimate(site)) is None or not estimate.modelled
         }

@@ -16,7 +16,7 @@ from comet.policies.cancellation import saturation
 from comet.policies.estimates import Tuned
 from comet.policies.learned import Checks
 from comet.policies.measuring import MeasuringPolicy
-from comet.policies.phases import Doubting, Measuring
+from comet.policies.phases import Doubting, Measuring, Settled
 from comet.policies.roles import by_role, divide, extend, grouped, is_covered
 
 _ALL = "all sites"
@@ -216,8 +216,11 @@ class ProbingPolicy(MeasuringPolicy):
         weight = max(1 / checks.gain.count, tuning.CHECK_WEIGHT)
         checks.concentration += (result.concentration - checks.concentration) * weight
         if not findings.is_exact:
+            # A gradient that is mostly noise may have fallen by any factor, so its usual size is no excuse.
+            drowned = result.drowned if isinstance(learned.phase, Settled) else {}
+            each = result.each | {name: n / findings.factor for name, n in drowned.items()}
             result = result._replace(
-                each={name: n * saturation(findings.factor * n) for name, n in result.each.items()}
+                each={name: n * saturation(findings.factor * n) for name, n in each.items()}
             )
         worst = findings.factor * parameters.take_check(learned.parameters, result, members, weight, most)
         is_surprised = checks.surprise > tuning.SURPRISE

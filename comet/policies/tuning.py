@@ -106,6 +106,11 @@ of a ReLU's open gates, which is a noise of 0.4·b·κ, and here a fifth of the 
 ASSUMED_NOISE = 2.0
 """Over κ, of unmeasured sites with a mean square error of 1. Half or twice moves the report by a third."""
 
+INPUT_NOISE = 0.5
+"""The same for a layer's input without a closed form. By κ's definition it is the input's variance over its
+mean square, which is a little over a half after a ReLU or a GELU.
+"""
+
 # ---- GradientNoise's budgets, in units of its level. docs/internals/method.md gives their reasons.
 
 USUAL_LEVEL = 0.05

@@ -1,6 +1,6 @@
 """Kinds of autograd's nodes, for the searches that look beyond a tensor's own consumer."""
 
-from comet.rules.table import node_name
+from comet.rules.table import CONVOLUTIONS, node_name
 
 
 def _nodes(ops: str) -> frozenset[str]:
@@ -24,6 +24,9 @@ REARRANGING = _nodes(
 
 MASKING = _nodes("Mul0 NativeDropout0 MaskedFill0")
 """The ops by which dropout or a mask may be applied to attention's weights."""
+
+MATRIX_PRODUCTS = _nodes(f"Mm0 Addmm0 Bmm0 Baddbmm0 Addbmm0 Mv0 Addmv0 GroupedMm0 {CONVOLUTIONS}")
+"""The ops that sum a weight's gradient over the batch."""
 
 PRODUCTS = frozenset(["mm", "addmm", "bmm", "convolution", "_grouped_mm", "_scaled_mm"])
 """Of ATen's ops, these and fused attention give results that are like a layer's input. Others may give masks,
